@@ -1,0 +1,1 @@
+"""From a suspect to a finding, on the host: confirm, locate, shrink."""

@@ -1,0 +1,52 @@
+"""Runs one input alone, on the user's unmodified function under `jax.jit`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jfuzz.objectives.base import Objective, Trial
+from jfuzz.target import Target
+from jfuzz.tracing.evaluate import evaluate
+from jfuzz.tracing.program import trace
+from jfuzz.types import PyTree
+
+MOST_ITERATIONS = 10_000_000
+
+
+class Confirmer:
+    """The function, each reference or gradient, and each verdict are compiled apart.
+
+    Compiled together they would fuse differently from what the user runs, and round differently.
+    """
+
+    def __init__(self, target: Target, objectives: Sequence[Objective]) -> None:
+        self.target, self.objectives = target, objectives
+        self.output = jax.jit(lambda arrays, x: target(arrays, x))
+        self._observe = [jax.jit(functools.partial(o.observe, target)) for o in objectives]
+        self._baseline = [jax.jit(functools.partial(o.baseline, target)) for o in objectives]
+        self._failed = [jax.jit(lambda trial, o=o: o.judge(trial).failed) for o in objectives]
+        self._ends: Any = None
+
+    def trial(self, number: int, arrays: list[Any], x: PyTree, seed: PyTree) -> Trial | None:
+        """The trial of objective `number` if `x` fails it, and None if it passes."""
+        if not self.ends(arrays, x):
+            return None
+        observed, baseline = self._observe[number](arrays, x), self._baseline[number](arrays, seed)
+        trial = Trial(x, self.output(arrays, x), observed, baseline)
+        return trial if self._failed[number](trial) else None
+
+    def ends(self, arrays: list[Any], x: PyTree) -> bool:
+        """Whether all loops end. An endless one would hang the process and ignore Ctrl-C."""
+        if self._ends is None:
+            program, _ = trace(
+                lambda *args: [f(*args) for f in (self.output, *self._observe)], arrays, x
+            )
+            fuel = np.int32(MOST_ITERATIONS)
+            guarded = jax.jit(lambda *args: evaluate(program, jax.tree.leaves(args), fuel)[1] > 0)
+            self._ends = guarded if program.uses("while") else lambda *args: True
+        return bool(self._ends(arrays, x))

@@ -1,0 +1,112 @@
+"""What a campaign returns: plain data, with no reference to the function or the engine."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from jfuzz.types import PyTree, Site
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Finding:
+    """An input that failed alone, on the unmodified function under `jax.jit`.
+
+    Attributes:
+        input: The failing input, shrunk toward its seed and inside the domain.
+        seed: The seed that it came from, which is row `seed_index` of the seeds.
+        output: What the function returns for `input`.
+        objective: The name of the objective that it fails.
+        execution: How many executions it took to find; 0 for a seed that fails as given.
+        site: The operation at fault, or None where there is none.
+        expected: What the reference returns, for objectives that have one.
+        changed_before_shrinking: How many elements differed from the seed when it was found.
+        feature_names: The column names, if the seeds were a table.
+    """
+
+    input: PyTree
+    seed: PyTree
+    seed_index: int
+    output: PyTree
+    objective: str
+    execution: int
+    site: Site | None = None
+    expected: PyTree = None
+    changed_before_shrinking: int = 0
+    feature_names: tuple[str, ...] | None = None
+
+
+class Failures(NamedTuple):
+    """Confirmed failing examples, stacked on a leading axis, and the seed of each."""
+
+    inputs: PyTree
+    seed_index: np.ndarray
+
+
+class Lineage(NamedTuple):
+    """The corpus on the device when the search ended, oldest entry first.
+
+    Entries are numbered in order of admission, the seeds first. A seed's `parent` is -1.
+    """
+
+    coverage: np.ndarray  # [entries, dimensions]
+    number: np.ndarray
+    parent: np.ndarray
+    seed_index: np.ndarray
+    execution: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Approach:
+    """How close the search came to one hazard, whose margin is 0 at the fault.
+
+    `margins[i]` is the least margin seen after `executions[i]`. `site` is None for the
+    objective's own margin.
+    """
+
+    hazard: str
+    site: Site | None
+    executions: np.ndarray
+    margins: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The outcome of a campaign.
+
+    Attributes:
+        findings: One for each objective and site, in the order found.
+        failures: The findings' inputs and a failing example from each seed that gave one.
+        failed_seeds: Per seed: it passed, and a failure was confirmed from it.
+        failed_at_start: Per seed: it failed as given.
+        executions: Inputs evaluated by the search, with or without a gradient.
+        seconds: Wall time, less `compile_seconds`.
+        warnings: The health checks that fired, each as `"name: explanation"`.
+        unconfirmed: Suspects that failed in a batch but not alone.
+        stop_reason: `"max_executions"`, `"max_seconds"`, `"max_findings"`, `"seeds_done"` or
+            `"interrupted"`. The last also marks a campaign that is still going on.
+        function, objectives, domain, strategy: What was searched and how, in words.
+        corpus: The inputs kept for their novelty; None for a strategy that keeps none.
+        corpus_size: How many were kept in all, those in the archive too.
+        approaches: The hazards that the search came closest to, closest first.
+    """
+
+    findings: list[Finding]
+    failures: Failures
+    failed_seeds: np.ndarray
+    failed_at_start: np.ndarray
+    executions: int
+    seconds: float
+    compile_seconds: float
+    warnings: list[str]
+    unconfirmed: int
+    stop_reason: str
+    function: str
+    objectives: tuple[str, ...]
+    domain: str
+    strategy: str
+    corpus: Lineage | None = None
+    corpus_size: int = 0
+    approaches: tuple[Approach, ...] = ()

@@ -1,0 +1,113 @@
+"""Names that every layer shares."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+PyTree = Any
+Array = jax.Array
+
+
+class InputError(ValueError):
+    """Something given to jfuzz can't be used. The message has the cause and the fix."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """One step on the way from a fault to the failure."""
+
+    primitive: str
+    file: str
+    line: int
+    backward: bool
+    operands: tuple[str, ...]
+    result: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """The operation at fault.
+
+    Attributes:
+        primitive: The JAX primitive. For a bad derivative, the one being differentiated.
+        file: The user's file, or a library's where the function is all library code.
+        line: The line in `file`.
+        module_path: The Linen or NNX module that ran it, as `"encoder/norm"`, or `""`.
+        backward: Whether the bad value arises in the derivative.
+        source: The text of the line.
+        iteration: The iteration of each enclosing loop, outermost first.
+        chain: The operations that made or changed the bad value, this one first.
+        remedy: The usual fix for this pattern, or `""`.
+        jit_only: Whether the fault vanishes when operations run one by one.
+    """
+
+    primitive: str
+    file: str
+    line: int
+    module_path: str = ""
+    backward: bool = False
+    source: str = ""
+    iteration: tuple[int, ...] = ()
+    chain: tuple[Operation, ...] = ()
+    remedy: str = ""
+    jit_only: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.primitive}{' (backward)' * self.backward} at {self.file}:{self.line}"
+
+
+def is_float(a: Any) -> bool:
+    return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.floating))
+
+
+def is_inexact(a: Any) -> bool:
+    return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.inexact))
+
+
+def is_integer(a: Any) -> bool:
+    return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.integer))
+
+
+def is_bool(a: Any) -> bool:
+    return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.bool_))
+
+
+def is_key(a: Any) -> bool:
+    return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jax.dtypes.prng_key))
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(tree))
+
+
+def shapes_of(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
+
+
+def take(tree: PyTree, index: Any) -> PyTree:
+    """Index every leaf on its leading axis."""
+    return jax.tree.map(lambda a: a[index], tree)
+
+
+def choose(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
+    """`where` over whole rows of two pytrees."""
+
+    def pick(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(mask, range(mask.ndim, jnp.ndim(a))), a, b)
+
+    return jax.tree.map(pick, chosen, other)
+
+
+def require_count(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int; whole floats such as `1e6` are welcome."""
+    try:
+        whole = not isinstance(value, bool | str) and value == int(value) and value >= least
+    except (TypeError, ValueError, OverflowError):
+        whole = False
+    if not whole:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
