@@ -2,6 +2,7 @@
 
 from jfuzz import domains, objectives
 from jfuzz.result import Finding, Result
+from jfuzz.storage import load
 from jfuzz.types import InputError
 
-__all__ = ["Finding", "InputError", "Result", "domains", "objectives"]
+__all__ = ["Finding", "InputError", "Result", "domains", "load", "objectives"]

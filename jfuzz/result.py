@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jfuzz.recipe import Recipe
 from jfuzz.types import PyTree, Site
 
 
@@ -24,6 +25,7 @@ class Finding:
         expected: What the reference returns, for objectives that have one.
         changed_before_shrinking: How many elements differed from the seed when it was found.
         feature_names: The column names, if the seeds were a table.
+        recipe: How the function was called and the objective made.
     """
 
     input: PyTree
@@ -36,6 +38,7 @@ class Finding:
     expected: PyTree = None
     changed_before_shrinking: int = 0
     feature_names: tuple[str, ...] | None = None
+    recipe: Recipe | None = None
 
 
 class Failures(NamedTuple):
@@ -91,6 +94,7 @@ class Result:
         corpus: The inputs kept for their novelty; None for a strategy that keeps none.
         corpus_size: How many were kept in all, those in the archive too.
         approaches: The hazards that the search came closest to, closest first.
+        seeds_of_failures: The seed of each of `failures`, stacked.
     """
 
     findings: list[Finding]
@@ -110,3 +114,4 @@ class Result:
     corpus: Lineage | None = None
     corpus_size: int = 0
     approaches: tuple[Approach, ...] = ()
+    seeds_of_failures: PyTree = None

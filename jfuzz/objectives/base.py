@@ -48,6 +48,7 @@ class Objective:
         lean: A stand-in for `observe` whose memory doesn't grow with the parameters.
         screen: For a batch of inputs, whether `observe` might fail one that `lean` passes.
         reference: The function that the output is compared with.
+        factory, options: The call that made it, for `jfuzz.replay` and `Finding.as_test`.
     """
 
     name: str
@@ -58,6 +59,11 @@ class Objective:
     lean: Measure | None = None
     screen: Measure | None = None
     reference: Callable[..., Any] | None = None
+    factory: str = ""
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def made_by(self, factory: str, **options: Any) -> Objective:
+        return dataclasses.replace(self, factory=factory, options=options)
 
 
 def as_objectives(objective: Any) -> tuple[Objective, ...]:

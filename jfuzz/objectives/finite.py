@@ -24,7 +24,7 @@ def non_finite() -> Objective:
             )
         return Verdict(has_non_finite(trial.output))
 
-    return Objective("non_finite", judge, blame="output")
+    return Objective("non_finite", judge, blame="output").made_by("non_finite")
 
 
 def non_finite_grad(
@@ -71,7 +71,8 @@ def non_finite_grad(
         return Verdict(has_non_finite(trial.observed))
 
     shortcuts: Any = {} if wrt == "input" else {"lean": lean, "screen": screen}
-    return Objective("non_finite_grad", judge, observe, blame="observed", **shortcuts)
+    objective = Objective("non_finite_grad", judge, observe, blame="observed", **shortcuts)
+    return objective.made_by("non_finite_grad", wrt=wrt, of=of)
 
 
 def _gradient(fn: Callable[..., Array], args: tuple[Any, ...], chosen: tuple[bool, ...]) -> list:

@@ -31,7 +31,7 @@ def violates(prop: Callable[[PyTree, PyTree], Any], *, name: str | None = None) 
             raise InputError("prop(x, y) returned nothing. Return a bool or margins; don't assert.")
         return Verdict(any_of(~(m if is_bool(m) else m > 0) for m in margins), margins)
 
-    return Objective(name or "violates", judge)
+    return Objective(name or "violates", judge).made_by("violates", prop=prop)
 
 
 def differs_from(
@@ -52,7 +52,8 @@ def differs_from(
     def judge(trial: Trial) -> Verdict:
         return compare(trial.output, trial.observed, atol, rtol)
 
-    return Objective("differs_from", judge, observe, blame="difference", reference=reference)
+    objective = Objective("differs_from", judge, observe, blame="difference", reference=reference)
+    return objective.made_by("differs_from", reference=reference, atol=atol, rtol=rtol)
 
 
 def compare(output: PyTree, expected: PyTree, atol: float, rtol: float) -> Verdict:
