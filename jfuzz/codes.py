@@ -96,7 +96,7 @@ class Layout:
     @functools.cached_property
     def members(self) -> Code:
         """The (number, shape) of the leaves in each vector."""
-        coded = [(n, leaf) for n, leaf in enumerate(self.leaves) if leaf and math.prod(leaf.shape)]
+        coded = [(n, leaf) for n, leaf in enumerate(self.leaves) if getattr(leaf, "size", 0)]
         return Code(
             [(n, leaf) for n, leaf in coded if is_float(leaf)],
             [(n, leaf) for n, leaf in coded if not is_float(leaf)],
@@ -114,6 +114,10 @@ class Layout:
     def float_dtype(self) -> np.dtype:
         wide = any(leaf.dtype == np.float64 for _, leaf in self.members.floats)
         return np.dtype(np.float64 if wide else np.float32)
+
+    @property
+    def dtypes(self) -> Code:
+        return Code(self.float_dtype, int_dtype())
 
     @property
     def nbytes(self) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +35,18 @@ def key_words(key: Any) -> Any:
     raise InputError(f"key must be an int or one JAX key, not {key!r}.")
 
 
-class Noise(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Noise:
     """A stream of random numbers. The same name always draws the same numbers from it."""
 
     start: Array
     stride: Array
+    prefix: str = dataclasses.field(default="", metadata={"static": True})
+
+    def within(self, name: str) -> Noise:
+        """The same stream under other names, and so with other numbers."""
+        return Noise(self.start, self.stride, f"{self.prefix}{name}/")
 
     def fold(self, number: Array) -> Noise:
         """An independent stream for each `number`."""
@@ -47,10 +55,12 @@ class Noise(NamedTuple):
 
     @property
     def key(self) -> Array:
-        return jax.random.wrap_key_data(jnp.stack([self.start, self.stride]), impl="threefry2x32")
+        return jax.random.wrap_key_data(self.bits("key", (2,)), impl="threefry2x32")
 
     def bits(self, name: str, shape: tuple[int, ...] = ()) -> Array:
-        counter = lax.iota(_U, int(np.prod(shape))).reshape(shape) + _U(zlib.crc32(name.encode()))
+        counter: Any = _U(zlib.crc32((self.prefix + name).encode()))
+        if shape:
+            counter = lax.iota(_U, int(np.prod(shape))).reshape(shape) + counter
         return mix(counter * (self.stride | _U(1)) + self.start)
 
     def uniform(self, name: str, shape: tuple[int, ...] = ()) -> Array:
@@ -62,7 +72,8 @@ class Noise(NamedTuple):
 
     def below(self, name: str, limit: Any, shape: tuple[int, ...] = ()) -> Array:
         """An int32 in [0, limit)."""
-        return (self.bits(name, shape) % jnp.maximum(limit, 1).astype(_U)).astype(jnp.int32)
+        limit = lax.max(jnp.asarray(limit).astype(_U), _U(1))
+        return lax.rem(self.bits(name, shape), limit).astype(jnp.int32)
 
     def log_uniform(self, name: str, low: Any, high: Any, shape: tuple[int, ...] = ()) -> Array:
         span = jnp.log(jnp.float32(high / low))
@@ -77,7 +88,7 @@ class Noise(NamedTuple):
         return jnp.minimum(index, len(weights) - 1).astype(jnp.int32)
 
     def normal(self, name: str, shape: tuple[int, ...] = ()) -> Array:
-        """Standard normal, by a polynomial inverse CDF that is within 0.004 out to 5.4 sigma."""
+        """Standard normal, by a polynomial inverse CDF that is within 0.005 out to 5.4 sigma."""
         bits = self.bits(name, shape)
         centred = (_as_float(bits >> _U(8)) - np.float32(2**23 - 0.5)) * np.float32(2.0**-23)
         # -log2(1 - u^2), from the float's own exponent and a parabola through its mantissa.

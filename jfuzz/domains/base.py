@@ -35,12 +35,20 @@ class Chart:
     constraint: Constraint | None = None
     hull: tuple[float, float] = (-math.inf, math.inf)  # Holds every value, whatever the seeds.
 
+    @property
+    def moves(self) -> bool:
+        return self.code is not None
+
     def region(self, seeds: Array) -> Region:
         """Codes for all the seeds. The bounds have one row if the seeds share them."""
         raise NotImplementedError
 
     def decode(self, code: Array, seed: Array) -> Array:
         return seed
+
+    def slope(self, seed: Array) -> Any:
+        """What one step of an integer code adds to the value."""
+        return 1
 
     def check(self, seeds: np.ndarray) -> None:
         """Raises `InputError` if a seed is not in the domain."""

@@ -23,7 +23,7 @@ def _in_steps(charts: list[Any], step: PyTree, like: PyTree) -> list[Chart]:
     steps = per_leaf("step", step, like)
     if not all(((s > 0) & np.isfinite(s)).all() for s in steps):
         raise InputError(f"step must be positive, not {step!r}. Leave it out for a continuum.")
-    return [intervals.Stepped(c, s) if c.code else c for c, s in zip(charts, steps)]
+    return [intervals.Stepped(c, s) if c.moves else c for c, s in zip(charts, steps)]
 
 
 def _brief(value: Any) -> str:
@@ -90,7 +90,7 @@ class Neighbourhood(Domain):
         if not self.euclidean:
             return charts
         sphere = intervals.Euclidean(float(self.reach))
-        return [sphere.constrain(chart) if chart.code else chart for chart in charts]
+        return [sphere.constrain(chart) if chart.moves else chart for chart in charts]
 
     def _boxes(self, like: PyTree) -> list[Any]:
         if self.within is None:
@@ -126,7 +126,7 @@ class MaskedDomain(Domain):
         if not all(np.isin(mask, (0, 1)).all() for mask in masks):
             raise InputError("where must be a bool mask like one example, not a list of indices.")
         return [
-            intervals.Masked(chart, mask.astype(bool)) if chart.code else chart
+            intervals.Masked(chart, mask.astype(bool)) if chart.moves else chart
             for chart, mask in zip(charts_of(self.domain, like), masks)
         ]
 

@@ -169,6 +169,8 @@ class Stepped(Chart):
         step = self._full(self.step, seeds)
         return step * seeds.astype(step.dtype) if self.relative else step
 
+    slope = unit
+
     def region(self, seeds: Array) -> Region:
         steps, unit = self._full(self.steps, seeds), self.unit(seeds)
         box = self.interval.within if isinstance(self.interval, Around) else self.interval
@@ -237,6 +239,9 @@ class Masked(Chart):
     def decode(self, code: Array, seed: Array) -> Array:
         moves = jnp.broadcast_to(self.where, seed.shape)
         return jnp.where(moves, self.inner.decode(code, seed), seed)
+
+    def slope(self, seed: Array) -> Any:
+        return self.inner.slope(seed)
 
     def check(self, seeds: np.ndarray) -> None:
         self.inner.check(seeds)

@@ -35,13 +35,13 @@ class Space:
     def check(self, seeds: PyTree) -> None:
         """Raises `InputError` for a seed outside the domain."""
         for chart, leaf in zip(self.charts, jax.tree.leaves(seeds)):
-            if chart.code:
+            if chart.moves:
                 chart.check(np.asarray(leaf))
 
     def regions(self, seeds: PyTree) -> Region:
         """The codes of all seeds. The bounds have one row if all seeds share them."""
         parts = [
-            chart.region(jnp.asarray(leaf)) if chart.code else Region(None, None, None)
+            chart.region(jnp.asarray(leaf)) if chart.moves else Region(None, None, None)
             for chart, leaf in zip(self.charts, jax.tree.leaves(seeds))
         ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,9 +23,17 @@ def non_finite() -> Objective:
                 "The function has no float output, so non_finite() can never fail. Return the "
                 "floats behind it, or use objectives.violates(prop)."
             )
-        return Verdict(has_non_finite(trial.output))
+        return Verdict(has_non_finite(trial.output), _headroom(trial.output))
 
-    return Objective("non_finite", judge, blame="output").made_by("non_finite")
+    return Objective("non_finite", judge, blame="output", weight=0.2).made_by("non_finite")
+
+
+def _headroom(output: PyTree) -> tuple[Array, ...]:
+    """How far the output is from overflow, which guides where sums and products explode."""
+    leaves = [a for a in inexact_leaves(output) if a.size]
+    peaks = [jnp.log(jnp.abs(a).max().astype(jnp.float32) + 1e-30) for a in leaves]
+    rooms = [math.log(float(jnp.finfo(a.dtype).max)) - peak for a, peak in zip(leaves, peaks)]
+    return (jnp.stack(rooms),) if rooms else ()
 
 
 def non_finite_grad(

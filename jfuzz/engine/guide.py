@@ -1,0 +1,138 @@
+"""Runs a lane for its margins, and for the gradient of the one that its walker descends."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz.codes import Code, Region, span
+from jfuzz.domains.space import Space
+from jfuzz.engine.probe import Outcome, Probe
+from jfuzz.goals import GoalTable
+from jfuzz.noise import mix
+from jfuzz.tracing.ranges import Range, within_dtype
+from jfuzz.tracing.shadows import Dual, as_float, follow, unit_shadow
+from jfuzz.tracing.survey import Survey, Watch
+from jfuzz.tracing.taps import Tapper, as_table
+from jfuzz.types import Array, PyTree, is_bool, is_float, shapes_of
+from jfuzz.walkers import AIMS, Reading, Walker
+
+
+
+class Sensed(NamedTuple):
+    margins: Array
+    distances: Array  # Per goal.
+    signature: Array  # Of the harmful hazards crossed, which tells faults apart.
+    reading: Reading
+
+
+class Guide:
+    def __init__(self, probe: Probe, space: Space, arrays: list[Any], like: PyTree, slopes: bool):
+        self.probe, self.space, self.slopes = probe, space, slopes
+        own = [(o, v) for o, values in zip(probe.objectives, probe.margin_values) for v in values]
+        own = [(objective, value) for objective, value in own if value.aval.size]
+        self.program = probe.full_program.keeping([*probe.program.outputs, *(v for _, v in own)])
+        inputs = [Range() for _ in self.program.inputs]
+        for number, (chart, leaf) in enumerate(zip(space.charts, space.leaves)):
+            inputs[len(arrays) + number] = within_dtype(Range(*chart.hull, chart.moves), leaf)
+        users = probe.full_program.keeping(jax.tree.leaves((probe.output_values, probe.observed_values)))
+        self.survey = Survey(self.program, inputs, users.walk())
+        self.has_half = any(v.aval.dtype == np.float16 for n in users.walk() for v in n.outputs if is_float(v.aval))
+
+        code = Code(*(jnp.zeros(size, dtype) if size else None for size, dtype in zip(space.layout.sizes, space.layout.dtypes)))
+        operands = arrays, shapes_of(code), like, probe.baseline_shapes
+        tables = jax.eval_shape(lambda *a: self._tables(*a, None, np.int32(1), np.float32(1))[0], *operands)
+        self.keys = sorted(tables)
+        self.watches: list[Watch | None] = [*self.survey.watches, *[None] * (len(own) + 1)]
+        self.names = [f"{w.node.name} {w.hazard.event}" for w in self.survey.watches]
+        self.names += [f"{objective.name} fails" for objective, _ in own] + [""]
+        weights = [w.hazard.weight for w in self.survey.watches]
+        weights += [objective.weight for objective, _ in own] + [1e-6]
+        self.watches, self.names, weights = ([items[k] for k in self.keys] for items in (self.watches, self.names, weights))
+        self.table = GoalTable([tables[key].shape for key in self.keys], weights)
+        harmful = [watch is not None and watch.hazard.harmful for watch in self.watches]
+        self.marks = np.where(harmful, mix(np.arange(1, len(harmful) + 1, dtype=np.uint32)), 0)
+
+    def _tables(
+        self,
+        arrays: list[Any],
+        code: Code,
+        seed: PyTree,
+        baselines: PyTree,
+        nudge: Any,
+        fuel: Any,
+        through: Any,
+    ) -> tuple[dict[int, Array], Outcome]:
+        """`nudge` is all zeros, laid out like the code. The gradient is taken for it."""
+        tapper = Tapper(self.survey, fuel, jnp.asarray(through))
+        inputs = [*map(Dual, arrays), *self._inputs(code, seed, nudge), *map(Dual, jax.tree.leaves(baselines))]
+        out = tapper.run(self.program, inputs)
+        plain = len(self.probe.program.outputs)
+        own = [as_table(as_float(margin)) for margin in out[plain:]]
+        tables = tapper.taps | dict(enumerate(own, len(self.survey.watches)))
+        if not tables:  # Something to aim at, so that every function has the same machinery.
+            tables = {len(self.survey.watches) + len(own): jnp.ones((1, 1), jnp.float32)}
+        return tables, self.probe.outcome([d.value for d in out[:plain]], tapper.fuel)
+
+    def _inputs(self, code: Code, seed: PyTree, nudge: Any) -> list[Dual]:
+        layout, seeds = self.space.layout, jax.tree.leaves(seed)
+        nudges = layout.split(nudge) if nudge else [None] * len(seeds)
+        inputs = []
+        for chart, part, home, push in zip(self.space.charts, layout.unpack(code), seeds, nudges):
+            if push is not None and is_float(part):
+                part, push = follow(part, push.astype(part.dtype)), None
+            value = chart.decode(part, home)
+            if push is None:
+                inputs.append(Dual(value, unit_shadow(value) if chart.moves else None))
+                continue
+            push = push * chart.slope(home)
+            if is_float(value):
+                inputs.append(Dual(follow(value, push.astype(value.dtype))))
+            else:
+                level = value.astype(jnp.float32) - 0.5 * is_bool(value)
+                inputs.append(Dual(value, follow(level, push.astype(jnp.float32))))
+        return inputs
+
+    def margins(self, arrays: list[Any], code: Code, seed: PyTree, baselines: PyTree, fuel: Any) -> tuple[Array, Outcome]:
+        tables, outcome = self._tables(arrays, code, seed, baselines, None, fuel, np.float32(1))
+        return self.table.pack([tables[key] for key in self.keys]), outcome
+
+    def sense(
+        self,
+        arrays: list[Any],
+        code: Code,
+        region: Region,
+        seed: PyTree,
+        baselines: PyTree,
+        walker: Walker,
+        fuel: Any,
+    ) -> tuple[Outcome, Sensed]:
+        def packed(nudge: Any) -> tuple[Array, Outcome]:
+            through = walker.through.astype(jnp.float32)
+            tables, outcome = self._tables(arrays, code, seed, baselines, nudge, fuel, through)
+            return self.table.pack([tables[key] for key in self.keys]), outcome
+
+        still = jax.tree.map(jnp.zeros_like, walker.gradient)
+        if self.slopes:
+            margins, backward, outcome = jax.vjp(packed, still, has_aux=True)
+        else:
+            margins, outcome = packed(None)
+        to_aims, slopes = jax.vmap(self.table.distance, (None, 0))(margins, walker.aims)
+        level = jnp.where(to_aims > 0, jnp.arange(AIMS, dtype=jnp.int32), AIMS - 1).min()
+        gradient = still
+        if self.slopes:
+            # The log distance: its gradient stays in range while the distance falls by 1e30.
+            lift = 256.0 if self.has_half else 1.0
+            (gradient,) = backward(slopes[level] * lift / jnp.maximum(to_aims[level], 1e-30))
+            gradient = jax.tree.map(lambda g, *ends: _per_width(g / lift, *ends), gradient, region.low, region.high)
+        distances = self.table.distances(margins)
+        signature = jnp.where(distances[: self.table.hazards] == 0, self.marks, 0).sum(dtype=jnp.uint32)
+        return outcome, Sensed(margins, distances, signature, Reading(level, to_aims[level], gradient))
+
+
+def _per_width(gradient: Array, low: Array, high: Array) -> Array:
+    scaled = gradient * span(low, high).astype(jnp.float32)
+    return jnp.where(jnp.isnan(scaled), 0, jnp.clip(scaled, -1e30, 1e30))

@@ -1,0 +1,28 @@
+"""Mutators: functions from a `Mutation` to a new code."""
+
+from jfuzz.mutators.base import Mutation
+from jfuzz.mutators.gradient import descent, newton
+from jfuzz.mutators.random import (
+    block_noise,
+    bounds,
+    copies,
+    crossover,
+    gaussian,
+    jitter,
+    special_values,
+    uniform,
+)
+
+__all__ = [
+    "Mutation",
+    "block_noise",
+    "bounds",
+    "copies",
+    "crossover",
+    "descent",
+    "gaussian",
+    "jitter",
+    "newton",
+    "special_values",
+    "uniform",
+]

@@ -1,0 +1,100 @@
+"""The schedule of guided search. Each lane is a follower, an explorer or a walker.
+
+A follower mutates a goal's champion once, an explorer a seed or a corpus entry. A walker descends
+one margin until it stalls. If it crosses the margin without a failure, it holds it and takes on
+another, which is how conjunctions are found.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz import walkers
+from jfuzz.goals import Aim
+from jfuzz.schedules.base import Lane, Plan
+from jfuzz.types import Array, choose, take
+
+_FOLLOWERS, _EXPLORERS = 0.25, 0.15
+_IDLE_SCALE = 200.0  # Executions without progress that halve a goal's share.
+
+
+@dataclasses.dataclass(frozen=True)
+class Guided:
+    """The switches exist to measure what each part contributes."""
+
+    adapts: bool = True
+    holds: bool = True
+    follows: bool = True
+
+    def __call__(self, lane: Lane) -> Plan:
+        noise, goals, old = lane.noise, lane.goals, lane.walker
+        place = (lane.number + 0.5) / lane.batch_size
+        follower = place < _FOLLOWERS * self.follows
+        explorer = ~follower & (place < _FOLLOWERS * self.follows + _EXPLORERS)
+        walks = ~follower & ~explorer
+
+        goal = noise.weighted("goal", self._goal_weights(lane))
+        rarity = jnp.where(goals.hits > 0, lane.goal_table.weights / jnp.sqrt(goals.hits + 10), 0)
+        crossed = noise.weighted("crossed", rarity)
+        source = noise.uniform("source")
+        from_crossed = walks & (source < 0.25) & (goals.hits[crossed] > 0) & self.holds
+        from_champion = (follower | (walks & (source > 0.9))) & (goals.distance[goal] < np.inf)
+        champion = take(goals.champion, jnp.where(from_crossed, crossed, goal))
+        explored = lane.entry(noise.below("age", 2 * lane.corpus_size))
+        start = lane.or_seed(choose(from_crossed | from_champion, champion, explored))
+
+        alive = walks & (old.patience >= 0) & lane.seeds.is_open[old.point.seed_index]
+        chains = alive & walkers.arrived(old) & noise.chance("chain", 0.8 * self.holds)
+        goes_on = alive & ~walkers.arrived(old) & (old.stalled <= old.patience)
+        nothing = walkers.idle(start).aims
+        held = nothing._replace(goal=nothing.goal.at[-1].set(jnp.where(from_crossed, crossed, -1)))
+        held = choose(chains, old.aims._replace(edge=nothing.edge), held)
+        aims = jax.tree.map(lambda a, new: jnp.append(a[1:], new), held, _aim(lane, goal))
+        new = walkers.begin(
+            choose(chains, old.point, start),
+            aims,
+            step_size=noise.log_uniform("step size", 0.03, 0.7),
+            patience=noise.log_uniform("patience", 8.0, 16 + 4 * jnp.sqrt(lane.step)),
+            through=noise.chance("through", 0.85),
+        )
+        walker = choose(goes_on, old, new)
+        stays = walks & ~goes_on & (chains | from_crossed | noise.chance("stay", 0.5))
+        return Plan(walker.point, jnp.where(stays, -1, self._mutator(lane, walker, goes_on)), walker)
+
+    def _goal_weights(self, lane: Lane) -> Array:
+        weights, goals = jnp.asarray(lane.goal_table.weights), lane.goals
+        if not self.adapts:
+            return weights
+        return weights * jnp.where(goals.hits > 0, 0.3, 1.0) / (1 + goals.idle / _IDLE_SCALE)
+
+    def _mutator(self, lane: Lane, walker: walkers.Walker, goes_on: Array) -> Array:
+        by_gradient = np.array(lane.follows_gradient)
+        hope = np.where(by_gradient, 3.0, 0.1).astype(np.float32)
+        goal = walker.aims.goal[-1]
+        rates = (lane.goals.reward[goal] + hope) / (lane.goals.tries[goal] + 5) + hope / 30
+        rates = jnp.where(goes_on & self.adapts, rates, hope)
+        sloped = walkers.largest(walker.gradient) > 0
+        return lane.noise.weighted("mutator", jnp.where(by_gradient & ~sloped, 0, rates))
+
+
+def _aim(lane: Lane, goal: Array) -> Aim:
+    """The whole goal, or the part of it around an element that was seldom crossed."""
+    noise, table = lane.noise, lane.goal_table
+    start, rows, columns = (
+        jnp.asarray(a[table.hazard_of])[goal] for a in (table.starts, table.rows, table.columns)
+    )
+    elements = noise.below("elements", rows * columns, (3,))
+    crossings = lane.goals.crossings[start + elements]
+    row, column = jnp.divmod(elements[crossings.argmin()], columns)
+    kind, every = noise.uniform("focus"), goal >= table.hazards
+    one = kind < jnp.where(lane.goals.hits[goal] > 0, 0.8, 0.4)
+    return Aim(
+        goal,
+        jnp.where(jnp.where(every, kind < 0.3, one), row, -1),
+        jnp.where(jnp.where(every, kind > 0.7, one), column, -1),
+        ~every & (lane.goals.hits[goal] > 0) & noise.chance("edge", 0.25),
+    )

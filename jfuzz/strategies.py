@@ -1,0 +1,127 @@
+"""How to search. Each strategy only picks mutators, a schedule and a coverage measure.
+
+Every factory takes the same options, which replace its own choices:
+
+    mutators: A list from `jfuzz.mutators`, or your own.
+    schedule: One from `jfuzz.schedules`, or your own.
+    coverage: One from `jfuzz.coverage`, or your own; None keeps no corpus.
+    threshold: The distance beyond which coverage is novel. By default it is calibrated.
+    corpus_size: Entries on the device. By default 1,024, or fewer for large inputs.
+    archive: Whether the host remembers entries that leave the device. By default it starts
+        to when the device corpus fills; True also indexes them from the start.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TypedDict, Unpack
+
+from jfuzz import coverage, mutators, schedules
+from jfuzz.coverage import Coverage
+from jfuzz.mutators.base import Mutator
+from jfuzz.mutators.gradient import GradientMutator
+from jfuzz.schedules.base import Schedule
+from jfuzz.schedules.guided import Guided
+from jfuzz.types import InputError, require_count
+
+__all__ = ["guided", "random_walk", "seed_noise", "tensorfuzz", "uniform"]
+
+
+class Options(TypedDict, total=False):
+    mutators: Sequence[Mutator]
+    schedule: Schedule
+    coverage: Coverage | None
+    threshold: float | None
+    corpus_size: int | None
+    archive: bool | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Strategy:
+    name: str
+    mutators: Sequence[Mutator]
+    schedule: Schedule
+    coverage: Coverage | None = None
+    threshold: float | None = None
+    corpus_size: int | None = None
+    archive: bool | None = None
+
+    @property
+    def is_guided(self) -> bool:
+        return isinstance(self.schedule, Guided)
+
+    @property
+    def follows_gradient(self) -> tuple[bool, ...]:
+        return tuple(isinstance(mutator, GradientMutator) for mutator in self.mutators)
+
+
+def _configured(defaults: Strategy, options: Options) -> Strategy:
+    unknown = set(options) - set(Options.__annotations__)
+    if unknown:
+        raise InputError(
+            f"{defaults.name}() has no option {min(unknown)}. "
+            f"The options are {', '.join(Options.__annotations__)}."
+        )
+    strategy = dataclasses.replace(defaults, **options)
+    if not isinstance(strategy.mutators, Sequence) or not strategy.mutators:
+        raise InputError("mutators must be a list, such as [mutators.gaussian()].")
+    parts = [*strategy.mutators, strategy.schedule, strategy.coverage or len]
+    if not all(map(callable, parts)):
+        raise InputError("Mutators, the schedule and the coverage measure must be functions.")
+    if "mutators" not in options and not strategy.is_guided:
+        kept = [m for m in strategy.mutators if not isinstance(m, GradientMutator)]
+        strategy = dataclasses.replace(strategy, mutators=kept)
+    if any(strategy.follows_gradient) and not strategy.is_guided:
+        raise InputError("descent() and newton() need guided() with its own schedule.")
+    if "coverage" not in options and defaults.is_guided and not strategy.is_guided:
+        strategy = dataclasses.replace(strategy, coverage=coverage.output())
+    if strategy.threshold is not None and not 0 <= strategy.threshold < math.inf:
+        raise InputError(f"threshold must be a distance, not {strategy.threshold!r}.")
+    if strategy.corpus_size is not None:
+        size = require_count("corpus_size", strategy.corpus_size, 8)
+        strategy = dataclasses.replace(strategy, corpus_size=size)
+    return strategy
+
+
+def guided(**options: Unpack[Options]) -> Strategy:
+    """Reads the function's hazards from its jaxpr and walks toward them. The default."""
+    parts = [
+        mutators.descent(),
+        mutators.newton(),
+        mutators.block_noise(),
+        mutators.bounds(),
+        mutators.special_values(),
+        mutators.copies(),
+        mutators.crossover(),
+        mutators.jitter(),
+    ]
+    return _configured(Strategy("guided", parts, Guided(), coverage.margins()), options)
+
+
+def tensorfuzz(**options: Unpack[Options]) -> Strategy:
+    """Adds Gaussian noise to recent corpus entries, and keeps mutants whose output is novel.
+
+    Odena, Olsson, Andersen and Goodfellow, "TensorFuzz: Debugging Neural Networks with
+    Coverage-Guided Fuzzing", ICML 2019.
+
+    >>> strategy = tensorfuzz(schedule=schedules.uniform(), threshold=0.5)
+    """
+    defaults = Strategy("tensorfuzz", [mutators.gaussian()], schedules.recent(), coverage.output())
+    return _configured(defaults, options)
+
+
+def uniform(**options: Unpack[Options]) -> Strategy:
+    """A baseline: independent uniform draws from the domain."""
+    return _configured(Strategy("uniform", [mutators.uniform()], schedules.seeds()), options)
+
+
+def seed_noise(**options: Unpack[Options]) -> Strategy:
+    """A baseline: Gaussian noise, added once to a seed."""
+    return _configured(Strategy("seed_noise", [mutators.gaussian()], schedules.seeds()), options)
+
+
+def random_walk(**options: Unpack[Options]) -> Strategy:
+    """A baseline: Gaussian noise piled up, with every move accepted."""
+    return _configured(Strategy("random_walk", [mutators.gaussian()], schedules.walk()), options)
