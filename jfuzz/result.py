@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jfuzz.recipe import Recipe
 from jfuzz.types import PyTree, Site
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +43,55 @@ class Finding:
     changed_before_shrinking: int = 0
     feature_names: tuple[str, ...] | None = None
     recipe: Recipe | None = None
+
+    def plot(self, *, shape: tuple[int, ...] | None = None) -> Figure:
+        """Draws the seed, the failing input and their difference. Needs matplotlib.
+
+        `shape`, such as `(8, 8)`, draws a flat leaf of that size as an image.
+        """
+        from jfuzz.report import figures, finding_plot, outline
+
+        title = outline.title_of(self)
+        return figures.shown(lambda figure: finding_plot.draw_finding(figure, self, shape), title)
+
+    def as_test(
+        self,
+        *,
+        fn: str | Callable[..., Any] | None = None,
+        params: str | None = None,
+        like: str | None = None,
+        **functions: str | Callable[..., Any],
+    ) -> str:
+        """The text of a pytest file that fails until the fault is fixed, and needs no jfuzz.
+
+        The arguments say where the test imports things from: `"module:name"`, or
+        `"module:name()"` for what a function returns. Functions at the top level of a module
+        are found without help.
+
+        Args:
+            fn: The function under test.
+            params: Its parameters, if it takes any. They are not copied into the test.
+            like: Any one example, if the input has pytree nodes that can't be spelled out.
+            functions: The objective's `prop`, `reference`, `of` or `scores`.
+        """
+        from jfuzz.report import regression
+
+        return regression.as_test(self, {"fn": fn, "params": params, "like": like, **functions})
+
+    def __repr__(self) -> str:
+        from jfuzz.report import outline
+
+        return f"<Finding {outline.title_of(self)}, from seed {self.seed_index}>"
+
+    def __str__(self) -> str:
+        from jfuzz.report import text
+
+        return text.of_finding(self)
+
+    def _repr_html_(self) -> str:
+        from jfuzz.report import html
+
+        return html.of_finding(self)
 
 
 class Failures(NamedTuple):
@@ -115,3 +168,37 @@ class Result:
     corpus_size: int = 0
     approaches: tuple[Approach, ...] = ()
     seeds_of_failures: PyTree = None
+
+    def plot(self) -> Figure:
+        """Draws the corpus, and the least margins over time. Needs matplotlib."""
+        from jfuzz.report import figures, outline, result_plot
+
+        title = outline.headline_of(self)
+        return figures.shown(lambda figure: result_plot.draw_result(figure, self), title)
+
+    def to_json(self) -> str:
+        """The findings and the statistics as standard JSON."""
+        from jfuzz.report import data
+
+        return data.to_json(self)
+
+    def to_html(self) -> str:
+        """The report as one self-contained page, with plots if matplotlib is installed."""
+        from jfuzz.report import html
+
+        return html.page(self)
+
+    def __repr__(self) -> str:
+        from jfuzz.report import outline
+
+        return f"<Result: {outline.headline_of(self)}>"
+
+    def __str__(self) -> str:
+        from jfuzz.report import text
+
+        return text.of_result(self)
+
+    def _repr_html_(self) -> str:
+        from jfuzz.report import html
+
+        return html.of_result(self)

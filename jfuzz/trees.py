@@ -1,4 +1,4 @@
-"""Walks a pytree one level at a time."""
+"""Questions about pytrees that `jax.tree` has no one call for."""
 
 from __future__ import annotations
 
@@ -27,3 +27,9 @@ def plain_key(entry: Any) -> Any:
 
 def is_namedtuple(node: PyTree) -> bool:
     return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def needs_x64(tree: PyTree) -> bool:
+    """Whether a leaf would be narrowed if JAX's 64-bit types were off."""
+    wide = ("float64", "int64", "uint64", "complex128")
+    return any(str(getattr(leaf, "dtype", "")) in wide for leaf in jax.tree.leaves(tree))

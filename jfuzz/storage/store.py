@@ -9,6 +9,7 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
+import filelock
 import numpy as np
 
 from jfuzz.result import Result
@@ -30,8 +31,6 @@ class Store:
     """
 
     def __init__(self, path: pathlib.Path) -> None:
-        import filelock  # Slow to import, and most runs save nothing.
-
         self.path = path.absolute()  # The working directory may change during a run.
         self._identity: dict[str, Any] = {}
         # The system drops this lock when its process dies, so a kill leaves none behind.
