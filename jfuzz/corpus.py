@@ -14,7 +14,6 @@ from jfuzz.codes import Points
 from jfuzz.types import Array, take
 
 BLOCK = 1024  # Rows compared at a time, so that temporary memory doesn't grow with the corpus.
-MOST_ADMITTED = 32  # In one step.
 NOVEL_SHARE = 1 / 100  # What a calibrated threshold is steered to.
 
 
@@ -36,6 +35,11 @@ class Corpus(NamedTuple):
     @property
     def capacity(self) -> int:
         return len(self.parent)
+
+
+def most_admitted(capacity: int) -> int:
+    """In one step."""
+    return min(64, capacity // 4)
 
 
 def start(seeds: Points, coverage: Array, known: bool, capacity: int, threshold: Any) -> Corpus:
@@ -72,7 +76,9 @@ def nearest_distance(corpus: Corpus, queries: Array) -> Array:
         usable = (first + jnp.arange(block) < corpus.size) & (lengths < np.inf)
         rows, lengths = jnp.where(usable[:, None], rows, 0), jnp.where(usable, lengths, np.inf)
         if queries.shape[1] <= 2:
-            squares = sum((rows[:, d, None] - centred[None, :, d]) ** 2 for d in range(rows.shape[1]))
+            squares = sum(
+                (rows[:, d, None] - centred[None, :, d]) ** 2 for d in range(rows.shape[1])
+            )
             return jnp.minimum(least, jnp.where(usable[:, None], squares, np.inf).min(0))
         cross = jnp.matmul(-2 * rows, centred.T, precision=lax.Precision.HIGHEST)
         return jnp.minimum(least, (cross + lengths[:, None]).min(0) + jnp.sum(centred**2, 1))
@@ -88,7 +94,7 @@ def admit(
     """Keeps the farthest mutants that are novel, also to each other. Returns how many were far."""
     usable &= jnp.sum(coverage**2, 1) < np.inf
     distance = jnp.where(usable, nearest_distance(corpus, coverage), -1)
-    most = min(MOST_ADMITTED, len(distance), corpus.capacity // 4)
+    most = min(most_admitted(corpus.capacity), len(distance))
     farthest, lanes = lax.top_k(distance, most)
     threshold = _steered(corpus.threshold, farthest, len(distance)) if steer else corpus.threshold
     vectors = coverage[lanes]
@@ -100,9 +106,14 @@ def admit(
         point = take(points, lanes[rank])
         row = point._replace(ancestor=corpus.admitted), vectors[rank], point.ancestor, step + 1
         written = jax.tree.map(
-            lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, corpus.head, 0), corpus[:4], row
+            lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, corpus.head, 0),
+            corpus[:4],
+            row,
         )
-        size, head = jnp.minimum(corpus.size + 1, corpus.capacity), (corpus.head + 1) % corpus.capacity
+        size, head = (
+            jnp.minimum(corpus.size + 1, corpus.capacity),
+            (corpus.head + 1) % corpus.capacity,
+        )
         return Corpus(*written, size, head, corpus.admitted + 1, threshold), waiting & apart[rank]
 
     state = corpus._replace(threshold=threshold), farthest > threshold

@@ -120,7 +120,9 @@ def history_row(steps: Any) -> Any:
     return jnp.ceil(2 * jnp.log2(jnp.float32(steps)) - 1e-4).astype(jnp.int32)
 
 
-def crown(goals: Goals, points: Points, distances: Array, margins: Array, passed: Array, step: Array) -> Goals:
+def crown(
+    goals: Goals, points: Points, distances: Array, margins: Array, passed: Array, step: Array
+) -> Goals:
     """Takes in a batch. A tie replaces the champion, which so drifts across plateaus."""
     eligible = jnp.where(passed[:, None], distances, np.inf)
     best = eligible.min(0)

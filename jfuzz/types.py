@@ -37,7 +37,7 @@ class Site:
         file: The user's file, or a library's where the function is all library code.
         line: The line in `file`.
         module_path: The Linen or NNX module that ran it, as `"encoder/norm"`, or `""`.
-        backward: Whether the bad value arises in the derivative.
+        backward: Whether the bad value arises in the derivative, or spoils only the derivative.
         source: The text of the line.
         iteration: The iteration of each enclosing loop, outermost first.
         chain: The operations that made or changed the bad value, this one first.
@@ -55,6 +55,11 @@ class Site:
     chain: tuple[Operation, ...] = ()
     remedy: str = ""
     jit_only: bool = False
+
+    @property
+    def identity(self) -> tuple[str, str, int]:
+        """Sites that agree in this are one fault."""
+        return self.primitive, self.file, self.line
 
     def __str__(self) -> str:
         return f"{self.primitive}{' (backward)' * self.backward} at {self.file}:{self.line}"
@@ -85,7 +90,11 @@ def is_traced(tree: PyTree) -> bool:
 
 
 def shapes_of(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, _canonical(a.dtype)), tree)
+
+
+def _canonical(dtype: Any) -> Any:
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
 def take(tree: PyTree, index: Any) -> PyTree:

@@ -67,7 +67,9 @@ def advance(
 ) -> tuple[Walker, Array]:
     """The walker after trying `candidate`, and the reward for the mutator (NaN on a first step)."""
     same = reading.level == walker.level
-    better = usable & jnp.where(same, reading.distance < walker.distance, reading.level > walker.level)
+    better = usable & jnp.where(
+        same, reading.distance < walker.distance, reading.level > walker.level
+    )
     leeway = jnp.where(by_gradient, _TOLERANCE, 1.0)
     tolerated = jnp.where(same, reading.distance <= leeway * walker.distance, by_gradient)
     accepted = better | (usable & tolerated)
@@ -82,7 +84,9 @@ def advance(
     )
     flat = same & (reading.distance == walker.distance)
     growth = jnp.where(better | flat, 1.25, 0.55)
-    step_size = jnp.where(by_gradient, jnp.clip(walker.step_size * growth, 1e-9, 1), walker.step_size)
+    step_size = jnp.where(
+        by_gradient, jnp.clip(walker.step_size * growth, 1e-9, 1), walker.step_size
+    )
 
     own = jnp.where(accepted & (reading.level == AIMS - 1), reading.distance, np.inf)
     progressed = own < PROGRESS * walker.mark

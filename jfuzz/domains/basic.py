@@ -6,6 +6,7 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from jfuzz.domains import intervals
@@ -27,7 +28,12 @@ def _in_steps(charts: list[Any], step: PyTree, like: PyTree) -> list[Chart]:
 
 
 def _brief(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, int | float | np.number) else "..."
+    """A number, or the range of several."""
+    try:
+        numbers = np.concatenate([np.ravel(a).astype(float) for a in jax.tree.leaves(value)])
+        return "..".join(f"{end:g}" for end in np.unique([numbers.min(), numbers.max()]))
+    except (TypeError, ValueError):
+        return "..."
 
 
 def _options(**options: Any) -> str:
@@ -160,7 +166,7 @@ def ball(
     euclidean = norm in (2, "2", "l2", "L2")
     if not euclidean and norm not in ("inf", math.inf):
         raise InputError(f'norm must be "inf" or 2, not {norm!r}.')
-    if euclidean and np.shape(radius) != () or euclidean and isinstance(radius, dict):
+    if euclidean and (isinstance(radius, dict | tuple | list) or np.shape(radius)):
         raise InputError("An L2 ball has one radius. For one ball per leaf, use a pytree of balls.")
     return Neighbourhood(radius, False, euclidean, _as_box(within), step)
 

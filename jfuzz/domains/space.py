@@ -33,9 +33,9 @@ class Space:
             raise InputError(_NOTHING_MOVES)
 
     def check(self, seeds: PyTree) -> None:
-        """Raises `InputError` for a seed outside the domain."""
+        """Raises `InputError` for a seed outside the domain. Traced seeds pass unread."""
         for chart, leaf in zip(self.charts, jax.tree.leaves(seeds)):
-            if chart.moves:
+            if chart.moves and isinstance(leaf, np.ndarray):
                 chart.check(np.asarray(leaf))
 
     def regions(self, seeds: PyTree) -> Region:

@@ -21,7 +21,6 @@ from jfuzz.types import Array, PyTree, is_bool, is_float, shapes_of
 from jfuzz.walkers import AIMS, Reading, Walker
 
 
-
 class Sensed(NamedTuple):
     margins: Array
     distances: Array  # Per goal.
@@ -38,20 +37,33 @@ class Guide:
         inputs = [Range() for _ in self.program.inputs]
         for number, (chart, leaf) in enumerate(zip(space.charts, space.leaves)):
             inputs[len(arrays) + number] = within_dtype(Range(*chart.hull, chart.moves), leaf)
-        users = probe.full_program.keeping(jax.tree.leaves((probe.output_values, probe.observed_values)))
+        users = probe.full_program.keeping(
+            jax.tree.leaves((probe.output_values, probe.observed_values))
+        )
         self.survey = Survey(self.program, inputs, users.walk())
-        self.has_half = any(v.aval.dtype == np.float16 for n in users.walk() for v in n.outputs if is_float(v.aval))
+        self.has_half = any(
+            v.aval.dtype == np.float16 for n in users.walk() for v in n.outputs if is_float(v.aval)
+        )
 
-        code = Code(*(jnp.zeros(size, dtype) if size else None for size, dtype in zip(space.layout.sizes, space.layout.dtypes)))
+        code = Code(
+            *(
+                jnp.zeros(size, dtype) if size else None
+                for size, dtype in zip(space.layout.sizes, space.layout.dtypes)
+            )
+        )
         operands = arrays, shapes_of(code), like, probe.baseline_shapes
-        tables = jax.eval_shape(lambda *a: self._tables(*a, None, np.int32(1), np.float32(1))[0], *operands)
+        tables = jax.eval_shape(
+            lambda *a: self._tables(*a, None, np.int32(1), np.float32(1))[0], *operands
+        )
         self.keys = sorted(tables)
         self.watches: list[Watch | None] = [*self.survey.watches, *[None] * (len(own) + 1)]
         self.names = [f"{w.node.name} {w.hazard.event}" for w in self.survey.watches]
         self.names += [f"{objective.name} fails" for objective, _ in own] + [""]
         weights = [w.hazard.weight for w in self.survey.watches]
         weights += [objective.weight for objective, _ in own] + [1e-6]
-        self.watches, self.names, weights = ([items[k] for k in self.keys] for items in (self.watches, self.names, weights))
+        self.watches, self.names, weights = (
+            [items[k] for k in self.keys] for items in (self.watches, self.names, weights)
+        )
         self.table = GoalTable([tables[key].shape for key in self.keys], weights)
         harmful = [watch is not None and watch.hazard.harmful for watch in self.watches]
         self.marks = np.where(harmful, mix(np.arange(1, len(harmful) + 1, dtype=np.uint32)), 0)
@@ -68,7 +80,11 @@ class Guide:
     ) -> tuple[dict[int, Array], Outcome]:
         """`nudge` is all zeros, laid out like the code. The gradient is taken for it."""
         tapper = Tapper(self.survey, fuel, jnp.asarray(through))
-        inputs = [*map(Dual, arrays), *self._inputs(code, seed, nudge), *map(Dual, jax.tree.leaves(baselines))]
+        inputs = [
+            *map(Dual, arrays),
+            *self._inputs(code, seed, nudge),
+            *map(Dual, jax.tree.leaves(baselines)),
+        ]
         out = tapper.run(self.program, inputs)
         plain = len(self.probe.program.outputs)
         own = [as_table(as_float(margin)) for margin in out[plain:]]
@@ -96,7 +112,9 @@ class Guide:
                 inputs.append(Dual(value, follow(level, push.astype(jnp.float32))))
         return inputs
 
-    def margins(self, arrays: list[Any], code: Code, seed: PyTree, baselines: PyTree, fuel: Any) -> tuple[Array, Outcome]:
+    def margins(
+        self, arrays: list[Any], code: Code, seed: PyTree, baselines: PyTree, fuel: Any
+    ) -> tuple[Array, Outcome]:
         tables, outcome = self._tables(arrays, code, seed, baselines, None, fuel, np.float32(1))
         return self.table.pack([tables[key] for key in self.keys]), outcome
 
@@ -127,10 +145,16 @@ class Guide:
             # The log distance: its gradient stays in range while the distance falls by 1e30.
             lift = 256.0 if self.has_half else 1.0
             (gradient,) = backward(slopes[level] * lift / jnp.maximum(to_aims[level], 1e-30))
-            gradient = jax.tree.map(lambda g, *ends: _per_width(g / lift, *ends), gradient, region.low, region.high)
+            gradient = jax.tree.map(
+                lambda g, *ends: _per_width(g / lift, *ends), gradient, region.low, region.high
+            )
         distances = self.table.distances(margins)
-        signature = jnp.where(distances[: self.table.hazards] == 0, self.marks, 0).sum(dtype=jnp.uint32)
-        return outcome, Sensed(margins, distances, signature, Reading(level, to_aims[level], gradient))
+        signature = jnp.where(distances[: self.table.hazards] == 0, self.marks, 0).sum(
+            dtype=jnp.uint32
+        )
+        return outcome, Sensed(
+            margins, distances, signature, Reading(level, to_aims[level], gradient)
+        )
 
 
 def _per_width(gradient: Array, low: Array, high: Array) -> Array:

@@ -85,8 +85,12 @@ class Engine:
         sizing.require_memory(
             {
                 f"batch_size={self.batch_size}": self.batch_size * (largest + 2 * code_bytes + 64),
-                f"corpus_size={self.capacity}": self.capacity * (code_bytes + 20) * bool(strategy.coverage),
-                f"{self.n_seeds} seeds with per_seed={per_seed}": self.n_seeds * code_bytes * (2 + (per_seed or 1)),
+                f"corpus_size={self.capacity}": self.capacity
+                * (code_bytes + 20)
+                * bool(strategy.coverage),
+                f"{self.n_seeds} seeds with per_seed={per_seed}": self.n_seeds
+                * code_bytes
+                * (2 + (per_seed or 1)),
             }
         )
         self.guide = None
@@ -105,7 +109,9 @@ class Engine:
             lanes = jax.vmap(walkers.idle)(lanes)
             learnt = goals.start(self.guide.table, first, len(self.strategy.mutators))
         if coverage is not None:
-            kept = corpus.start(homes, coverage, not self.guide, self.capacity, self.strategy.threshold)
+            kept = corpus.start(
+                homes, coverage, not self.guide, self.capacity, self.strategy.threshold
+            )
         wanted = jnp.where(failed.any(1), 0, self.per_seed or 1).astype(jnp.int32)
         return State(
             key=key,
@@ -150,7 +156,12 @@ class Engine:
 
         def read_batch(seeds: PyTree) -> Any:
             baselines, outcomes, coverage = probe.over_lanes(read, seeds)
-            return baselines, probe.with_screens(arrays, seeds, outcomes).failed, outcomes.fuel, coverage
+            return (
+                baselines,
+                probe.with_screens(arrays, seeds, outcomes).failed,
+                outcomes.fuel,
+                coverage,
+            )
 
         baselines, failed, left, coverage = self._in_batches(read_batch, seeds)
         usual = jnp.where(left > 0, fuel - left, 0).max()
@@ -176,18 +187,33 @@ class Engine:
         failed, finished = outcomes.failed.any(1), outcomes.fuel > 0
         signature = sensed.signature if sensed else jnp.zeros(self.batch_size, jnp.uint32)
         filed = suspects.report(state.suspects, points, outcomes.failed, signature, state.step)
-        lanes, learnt = self._learn(state, plans, points, sensed, failed, finished) if sensed else (points, None)
+        lanes, learnt = (
+            self._learn(state, plans, points, sensed, failed, finished)
+            if sensed
+            else (points, None)
+        )
         kept, novel = None, jnp.int32(0)
         if coverage is not None:
             steer = self.strategy.threshold is None
-            kept, novel = corpus.admit(state.corpus, points, coverage, finished & ~failed, state.step, steer)
+            kept, novel = corpus.admit(
+                state.corpus, points, coverage, finished & ~failed, state.step, steer
+            )
         outputs = [a for a in jax.tree.leaves(outcomes.output) if not is_key(a)]
         varied = any_of(a != a[:1] for a in outputs) | (self.batch_size == 1)
         info = Info(failed.sum(dtype=jnp.int32), novel, (~finished).sum(dtype=jnp.int32), varied)
         totals = jax.tree.map(lambda total, n: total + n.astype(total.dtype), state.totals, info)
         iterations = state.fuel - outcomes.fuel.min()
         changes = {"lanes": lanes, "goals": learnt, "corpus": kept, "suspects": filed}
-        return state._replace(step=state.step + 1, streams=self._streams(state.key, state.step + 1), totals=totals, **changes), info, iterations
+        return (
+            state._replace(
+                step=state.step + 1,
+                streams=self._streams(state.key, state.step + 1),
+                totals=totals,
+                **changes,
+            ),
+            info,
+            iterations,
+        )
 
     def _plan(self, state: State, number: Array, noise: Noise, own: Any) -> Plan:
         shared = state.regions.home, state.seeds, state.corpus
@@ -200,7 +226,9 @@ class Engine:
         if isinstance(plan, Plan):
             return plan
         if not isinstance(plan, Points):
-            raise InputError("A schedule must return lane.seed(), lane.entry(age) or lane.previous.")
+            raise InputError(
+                "A schedule must return lane.seed(), lane.entry(age) or lane.previous."
+            )
         return Plan(plan, noise.below("mutator", len(self.strategy.mutators)))
 
     def _mutate(self, regions: Region, plan: Plan, mate: Code, noise: Noise) -> Points:
@@ -235,20 +263,47 @@ class Engine:
         return self.probe.with_screens(arrays, xs, outcomes), sensed, coverage
 
     def _learn(
-        self, state: State, plans: Plan, points: Points, sensed: Sensed, failed: Array, finished: Array
+        self,
+        state: State,
+        plans: Plan,
+        points: Points,
+        sensed: Sensed,
+        failed: Array,
+        finished: Array,
     ) -> tuple[walkers.Walker, goals.Goals]:
         by_gradient = jnp.asarray([False, *self.strategy.follows_gradient])[plans.mutator + 1]
         usable = finished & (by_gradient | ~failed)
-        lanes, reward = jax.vmap(walkers.advance)(plans.walker, points, sensed.reading, by_gradient, usable)
+        lanes, reward = jax.vmap(walkers.advance)(
+            plans.walker, points, sensed.reading, by_gradient, usable
+        )
         done = failed & walkers.arrived(lanes)
         lanes = lanes._replace(patience=jnp.where(done, -1, lanes.patience))
         # With `per_seed`, a goal that leads to failures is wanted again for the other seeds.
         spent = jnp.where(done, _KNOWN_FAULT_COST * (-1 if self.per_seed else 1), 1.0)
-        learnt = goals.credit(state.goals, lanes.aims.goal[:, -1], plans.mutator, reward, spent.astype(jnp.float32))
+        learnt = goals.credit(
+            state.goals, lanes.aims.goal[:, -1], plans.mutator, reward, spent.astype(jnp.float32)
+        )
         distances = jnp.where(finished[:, None], sensed.distances, np.inf)
         return lanes, goals.crown(learnt, points, distances, sensed.margins, ~failed, state.step)
 
-    def advance(self, state: State, arrays: list[Any], until: Array, admitted_limit: Array) -> State:
+    def try_codes(
+        self, arrays: list[Any], codes: Code, region: Region, seed: PyTree
+    ) -> tuple[Code, Array]:
+        """Codes of one seed put inside the domain, and per objective whether they fail."""
+        fuel = np.int32(_SEED_ITERATIONS // 10)
+        baselines = self.probe.baselines(arrays, seed, fuel)
+
+        def run(code: Code) -> Any:
+            code = self.space.project(code, region)
+            x = self.space.decode(code, seed)
+            return code, x, self.probe.run(arrays, x, baselines, fuel)
+
+        codes, xs, outcomes = self.probe.over_lanes(run, codes)
+        return codes, self.probe.with_screens(arrays, xs, outcomes).failed
+
+    def advance(
+        self, state: State, arrays: list[Any], until: Array, admitted_limit: Array
+    ) -> State:
         """Steps up to `until`, or until the host has work, or long loops make it late."""
 
         def goes_on(carry: tuple[State, Array]) -> Array:
@@ -279,7 +334,9 @@ class Engine:
         stored = [Points(state.suspects.code, label[:, 0], label[:, 0])]
         stored += [state.corpus.points] if state.corpus else []
         stored += [state.goals.champion] if state.goals else []
-        fails, distances, coverage = self._in_batches(read, jax.tree.map(lambda *a: jnp.concatenate(a), *stored))
+        fails, distances, coverage = self._in_batches(
+            read, jax.tree.map(lambda *a: jnp.concatenate(a), *stored)
+        )
         still = jnp.take_along_axis(fails[: len(label)], label[:, 1:2], 1)[:, 0]
         state = state._replace(suspects=suspects.keep_only(state.suspects, still, ~failed.any(1)))
         if state.corpus:
@@ -287,7 +344,9 @@ class Engine:
             state = state._replace(corpus=state.corpus._replace(coverage=rows))
         if self.guide:
             size = self.guide.table.size
-            fresh = goals.start(self.guide.table, take(state.goals.champion, 0), len(self.strategy.mutators))
+            fresh = goals.start(
+                self.guide.table, take(state.goals.champion, 0), len(self.strategy.mutators)
+            )
             own = jnp.diagonal(distances[-size:])
             learnt = fresh._replace(champion=state.goals.champion, distance=own, mark=own)
             state = state._replace(goals=learnt, lanes=jax.vmap(walkers.idle)(state.lanes.point))
@@ -302,7 +361,7 @@ def open_seeds(is_open: Array) -> Seeds:
 
 
 def visit_interval(step: Any) -> Any:
-    """The host looks at suspects only at fixed steps, so that timing can't change the search."""
+    """The host looks at suspects only at fixed steps, so timing can't change the search."""
     return 1 + 3 * (step > 64) + 12 * (step > 256) + 48 * (step > 1024)
 
 

@@ -38,7 +38,9 @@ class Probe:
         self.screened = [large and objective.screen is not None for objective in objectives]
         try:
             self.baseline_program, self.baseline_shapes = trace(self._baselines, arrays, like)
-            self.full_program, self.shapes = trace(self._examine, arrays, like, self.baseline_shapes)
+            self.full_program, self.shapes = trace(
+                self._examine, arrays, like, self.baseline_shapes
+            )
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise untraceable("The objective's property or reference", error) from error
         self.output_values, self.failed_value, self.margin_values, self.observed_values = (
@@ -48,7 +50,6 @@ class Probe:
             [self.failed_value, *jax.tree.leaves(self.output_values)]
         )
         self.unbatchable = unbatchable(self.program)
-        self.has_loops = self.program.uses("while")
 
     def _baselines(self, arrays: list[Any], seed: PyTree) -> list[PyTree]:
         return [objective.baseline(self.target, arrays, seed) for objective in self.objectives]
@@ -74,6 +75,12 @@ class Probe:
                 avals = [v.aval for n in (node, *inner) for v in n.outputs]
                 sizes += [a.size * a.dtype.itemsize for a in avals if hasattr(a, "size")]
         return max(sizes), sum(sizes)
+
+    @property
+    def reads_input(self) -> bool:
+        outputs = self.program.keeping(self.program.outputs[1:])
+        read = {*outputs.outputs, *(value for node in outputs.nodes for value in node.inputs)}
+        return not read.isdisjoint(outputs.inputs[self.n_arrays :])
 
     @property
     def n_arrays(self) -> int:

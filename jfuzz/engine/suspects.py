@@ -48,7 +48,9 @@ def any_waiting(suspects: Suspects) -> Array:
     return (suspects.status == WAITING).any() | (suspects.waiting > 0).any()
 
 
-def report(suspects: Suspects, points: Points, failed: Array, signature: Array, step: Array) -> Suspects:
+def report(
+    suspects: Suspects, points: Points, failed: Array, signature: Array, step: Array
+) -> Suspects:
     """Files the failures that have room, one by one. Most steps have none and skip the loop."""
     objectives = failed.shape[1]
     signatures = signature[:, None] + mix(np.arange(1, objectives + 1, dtype=np.uint32))[None]
@@ -57,7 +59,9 @@ def report(suspects: Suspects, points: Points, failed: Array, signature: Array, 
 
     def file(state: tuple[Suspects, Array]) -> tuple[Suspects, Array]:
         suspects, left = state
-        filed = (signatures[..., None] == suspects.signature[None, None]) & (suspects.status != EMPTY)[None, None]
+        filed = (signatures[..., None] == suspects.signature[None, None]) & (
+            suspects.status != EMPTY
+        )[None, None]
         new_fault = ~filed.any(-1) & (suspects.status == EMPTY).any()
         seed_room = (suspects.waiting < suspects.wanted)[points.seed_index]
         left &= new_fault | seed_room[:, None]
@@ -65,8 +69,13 @@ def report(suspects: Suspects, points: Points, failed: Array, signature: Array, 
         seed = points.seed_index[lane]
         as_fault, as_seed = left.any() & new_fault[lane, objective], left.any() & seed_room[lane]
         slot = jnp.where(as_fault, jnp.argmax(suspects.status == EMPTY).astype(jnp.int32), spare)
-        seed_slot = jnp.where(as_seed, FAULT_SLOTS + seed * per_seed + suspects.waiting[seed], spare)
-        rows, slots = (take(points.code, lane), jnp.stack([seed, objective, step, lane])), jnp.stack([slot, seed_slot])
+        seed_slot = jnp.where(
+            as_seed, FAULT_SLOTS + seed * per_seed + suspects.waiting[seed], spare
+        )
+        rows, slots = (
+            (take(points.code, lane), jnp.stack([seed, objective, step, lane])),
+            jnp.stack([slot, seed_slot]),
+        )
         code, label = jax.tree.map(lambda a, row: a.at[slots].set(row[None]), suspects[:2], rows)
         here = np.arange(FAULT_SLOTS) == slot
         return Suspects(

@@ -82,7 +82,9 @@ def copies() -> Mutator:
         row = element - (element - block.leaf_start) % block.row_size + v.columns
         other = jnp.asarray(v.grid.leaf_start)[noise.below("other", len(v.grid.leaf_start))]
         across = np.arange(len(v.code), dtype=np.int32) + other - block.leaf_start
-        source = jnp.where(kind < 0.3, element, jnp.where((kind < 0.6) | (other == block.leaf_start), row, across))
+        source = jnp.where(
+            kind < 0.3, element, jnp.where((kind < 0.6) | (other == block.leaf_start), row, across)
+        )
         copied = v.code.at[source].get(mode="clip")
         return jnp.where(noise.chance("mirror", 0.15), -copied, copied)
 
@@ -103,9 +105,9 @@ def jitter() -> Mutator:
             return shift(v.code, jnp.sign(spread) * jnp.ceil(1.3 * abs(spread)), v.low, v.high)
         whole = np.dtype(f"i{v.code.dtype.itemsize}")
         places = jnp.round(spread * v.noise.log_uniform("places", 1.5, 200.0)).astype(whole)
-        moved = lax.bitcast_convert_type(lax.bitcast_convert_type(v.code, whole) + places, v.code.dtype)
+        moved = lax.bitcast_convert_type(
+            lax.bitcast_convert_type(v.code, whole) + places, v.code.dtype
+        )
         return jnp.where(v.code == 0, v.code, moved)
 
     return lambda mutation: mutation.in_block(change)
-
-

@@ -48,6 +48,7 @@ class Objective:
         lean: A stand-in for `observe` whose memory doesn't grow with the parameters.
         screen: For a batch of inputs, whether `observe` might fail one that `lean` passes.
         reference: The function that the output is compared with.
+        tolerance: The absolute and relative gap that the comparison allows.
         weight: The share of lanes that its own margin gets, where a hazard gets about 1.
         factory, options: The call that made it, for `jfuzz.replay` and `Finding.as_test`.
     """
@@ -60,6 +61,7 @@ class Objective:
     lean: Measure | None = None
     screen: Measure | None = None
     reference: Callable[..., Any] | None = None
+    tolerance: tuple[float, float] = (0.0, 0.0)
     weight: float = 6.0
     factory: str = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)

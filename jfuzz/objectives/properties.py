@@ -52,7 +52,15 @@ def differs_from(
     def judge(trial: Trial) -> Verdict:
         return compare(trial.output, trial.observed, atol, rtol)
 
-    objective = Objective("differs_from", judge, observe, blame="difference", reference=reference, weight=1.0)
+    objective = Objective(
+        "differs_from",
+        judge,
+        observe,
+        blame="difference",
+        reference=reference,
+        tolerance=(atol, rtol),
+        weight=1.0,
+    )
     return objective.made_by("differs_from", reference=reference, atol=atol, rtol=rtol)
 
 

@@ -63,7 +63,9 @@ class Guided:
         )
         walker = choose(goes_on, old, new)
         stays = walks & ~goes_on & (chains | from_crossed | noise.chance("stay", 0.5))
-        return Plan(walker.point, jnp.where(stays, -1, self._mutator(lane, walker, goes_on)), walker)
+        return Plan(
+            walker.point, jnp.where(stays, -1, self._mutator(lane, walker, goes_on)), walker
+        )
 
     def _goal_weights(self, lane: Lane) -> Array:
         weights, goals = jnp.asarray(lane.goal_table.weights), lane.goals

@@ -142,6 +142,14 @@ def _result_file(path: Path) -> pathlib.Path:
     return file
 
 
+def require_vacant(path: Path) -> None:
+    """Lets a run refuse a taken directory before it compiles."""
+    try:
+        _require_vacant(_as_path(path))
+    except OSError as error:
+        raise _unwritable(_as_path(path), error) from None
+
+
 def _require_vacant(directory: pathlib.Path) -> None:
     if directory.is_dir():
         names = set(os.listdir(directory)) - _LEFTOVERS

@@ -76,7 +76,9 @@ class Hazard(NamedTuple):
     applies: Callable[[Node], bool] = _floats
 
 
-def _guard(primitives: str, event: str, margin: Any, weight: float, applies: Any = _floats) -> Hazard:
+def _guard(
+    primitives: str, event: str, margin: Any, weight: float, applies: Any = _floats
+) -> Hazard:
     return Hazard(primitives, event, margin, weight, False, applies)
 
 
@@ -178,7 +180,9 @@ def _index_room(op: Op) -> list[Array]:
 
 
 def _other_branches(op: Op) -> list[Array]:
-    return [jnp.abs(op.x - n) for n in range(len(op.node.bodies))] if len(op.node.bodies) > 2 else []
+    return (
+        [jnp.abs(op.x - n) for n in range(len(op.node.bodies))] if len(op.node.bodies) > 2 else []
+    )
 
 
 _SUMS = "add sub reduce_sum cumsum"
@@ -195,7 +199,9 @@ HAZARDS = (
     Hazard(f"{_PRODUCTS} {_CAST} div pow", "overflows", _overflow, 1.0, True, _to_half),
     Hazard(_SUMS, "overflows", _overflow, 0.4, True, _to_half),
     _guard("exp", "underflows", lambda op: op.x - op.log_tiny, 0.5),
-    _guard(f"mul {_CAST}", "underflows", lambda op: _log_size(op.result) - op.log_tiny, 0.1, _to_half),
+    _guard(
+        f"mul {_CAST}", "underflows", lambda op: _log_size(op.result) - op.log_tiny, 0.1, _to_half
+    ),
     Hazard(f"{_PRODUCTS} {_SUMS} {_CAST}", "wraps around", _wraps, 0.7, True, _to_integer),
     Hazard(f"sub {_CAST}", "wraps below zero", lambda op: op.result + 1, 0.7, True, _to_unsigned),
     # Poles and edges.
@@ -216,8 +222,12 @@ HAZARDS = (
     Hazard("igamma igammac regularized_incomplete_beta", "meets an edge", lambda op: op.operands),
     # Saturation.
     _guard("logistic", "saturates", lambda op: [-op.log_epsilon - op.x, op.x - op.log_tiny], 0.5),
-    _guard("tanh", "saturates", lambda op: [0.7 - op.log_epsilon / 2 - x for x in (op.x, -op.x)], 0.5),
-    _guard("erf", "saturates", lambda op: [(-op.log_epsilon) ** 0.5 - x for x in (op.x, -op.x)], 0.5),
+    _guard(
+        "tanh", "saturates", lambda op: [0.7 - op.log_epsilon / 2 - x for x in (op.x, -op.x)], 0.5
+    ),
+    _guard(
+        "erf", "saturates", lambda op: [(-op.log_epsilon) ** 0.5 - x for x in (op.x, -op.x)], 0.5
+    ),
     _guard("erfc", "underflows", lambda op: (-op.log_tiny) ** 0.5 - op.x, 0.5),
     # Linear algebra.
     Hazard("cholesky", "meets a zero pivot", lambda op: jnp.nan_to_num(_diagonal(op.result) ** 2)),

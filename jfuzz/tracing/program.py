@@ -135,12 +135,12 @@ def trace(fn: Callable[..., Any], *args: PyTree, merge: bool = True) -> tuple[Pr
     With `merge`, equal operations on equal operands become one, under the first one's line.
     """
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return _Flattener(merge).program(closed, None), shapes
+    return _Flattener(merge, {}).program(closed, None), shapes
 
 
 class _Flattener:
-    def __init__(self, merge: bool) -> None:
-        self.merge = merge
+    def __init__(self, merge: bool, primals: dict[int, str]) -> None:
+        self.merge, self.primals = merge, primals
         self.nodes: list[Node] = []
         self.seen: dict[Any, Any] = {}
 
@@ -160,7 +160,9 @@ class _Flattener:
 
         for eqn in jaxpr.eqns:
             name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
-            origin = Origin(eqn.source_info, parent)
+            # Derivatives inherit the traceback of the operation that they differentiate.
+            primal = self.primals.setdefault(id(eqn.source_info.traceback), name)
+            origin = Origin(eqn.source_info, parent, primal)
             if _CALLS.get(name) in eqn.params:
                 values.update(
                     zip(eqn.outvars, self.inline(eqn.params[_CALLS[name]], inputs, origin))
@@ -184,7 +186,9 @@ class _Flattener:
                     return self.seen[key]
             except TypeError:  # A parameter that can't be hashed.
                 key = None
-        bodies = tuple(_Flattener(self.merge).program(body, origin) for body in _bodies(eqn))
+        bodies = tuple(
+            _Flattener(self.merge, self.primals).program(body, origin) for body in _bodies(eqn)
+        )
         outputs = [Value(var.aval) for var in eqn.outvars]
         inner_effects = any(node.has_effects for body in bodies for node in body.nodes)
         effects = inner_effects if bodies else bool(eqn.effects)

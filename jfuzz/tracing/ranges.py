@@ -106,7 +106,9 @@ def _dot(node: Node, a: Range, b: Range) -> Ends:
     axes = node.params["dimension_numbers"][0][0]
     terms = math.prod(node.inputs[0].aval.shape[axis] for axis in axes)
     squares = a is b and node.outputs[0].aval.size == 1
-    return _product(Range(*_product(a, b if squares else Range(b.low, b.high))), Range(terms, terms))
+    return _product(
+        Range(*_product(a, b if squares else Range(b.low, b.high))), Range(terms, terms)
+    )
 
 
 def _less(a: Range, b: Range, strict: bool) -> Ends:
@@ -165,7 +167,10 @@ _RULES: dict[str, Callable[..., Ends]] = {
     "integer_pow": lambda node, x: _power(x, node.params["y"]),
     "max": lambda node, a, b: (max(a.low, b.low), max(a.high, b.high)),
     "min": lambda node, a, b: (min(a.low, b.low), min(a.high, b.high)),
-    "clamp": lambda node, a, x, b: (min(max(x.low, a.low), b.low), min(max(x.high, a.high), b.high)),
+    "clamp": lambda node, a, x, b: (
+        min(max(x.low, a.low), b.low),
+        min(max(x.high, a.high), b.high),
+    ),
     "exp": _rising(np.exp),
     "log": _rising(np.log, 0),
     "log1p": _rising(np.log1p, -1),

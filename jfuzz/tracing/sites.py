@@ -25,6 +25,7 @@ class Origin:
 
     info: Any
     parent: Origin | None
+    primal: str  # The primitive that the user's line asked for.
 
     @functools.cached_property
     def frames(self) -> tuple[tuple[str, int], ...]:

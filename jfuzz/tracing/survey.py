@@ -39,10 +39,19 @@ class Watch:
 class Survey:
     """`watches` lists the reachable hazards among `nodes`, in program order."""
 
-    def __init__(self, program: Program, inputs: Sequence[Range], nodes: Iterable[Node]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[Range],
+        nodes: Iterable[Node],
+        wanted: Callable[[Hazard], bool] = lambda hazard: True,
+    ) -> None:
+        self.wanted = wanted
         self.ranges = RangePass()
         self.outputs = self.ranges.run(program, inputs)
-        self.varying = {n for n, args in self.ranges.operands.items() if any(a.varies for a in args)}
+        self.varying = {
+            n for n, args in self.ranges.operands.items() if any(a.varies for a in args)
+        }
         self.blocking = {n for n in self.varying if not n.bodies and not _differentiable(n)}
         self.watches = _fewer(list(self._reachable(n for n in nodes if n in self.varying)))
         self.at: dict[Node, list[tuple[int, Watch]]] = {}
@@ -55,7 +64,9 @@ class Survey:
             values = [*node.inputs, *node.outputs][: 1 if node.bodies else None]
             if not all(is_float(v.aval) or is_integer(v.aval) or is_bool(v.aval) for v in values):
                 continue
-            for hazard in filter(lambda h: h.applies(node), BY_PRIMITIVE.get(node.name, ())):
+            for hazard in filter(
+                lambda h: self.wanted(h) and h.applies(node), BY_PRIMITIVE.get(node.name, ())
+            ):
                 known = [*self.ranges.operands[node], *self.ranges.results[node]]
                 known = [_as_distance(r) if is_bool(v.aval) else r for r, v in zip(known, values)]
                 program = _margin_program(hazard, node, values)
@@ -93,7 +104,9 @@ def _fewer(watches: list[Watch]) -> list[Watch]:
 
 def _traces(transform: Callable[..., Any], node: Node) -> bool:
     try:
-        jax.eval_shape(transform, [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in node.inputs])
+        jax.eval_shape(
+            transform, [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in node.inputs]
+        )
     except Exception:  # Each primitive refuses with an error type of its own.
         return False
     return True
@@ -104,7 +117,10 @@ def _differentiable(node: Node) -> bool:
         return True
 
     def total(args: list[Any]) -> Any:
-        return sum((jnp.abs(out).sum().astype(jnp.float32) for out in node.bind(*args) if is_inexact(out)), 0.0)
+        return sum(
+            (jnp.abs(out).sum().astype(jnp.float32) for out in node.bind(*args) if is_inexact(out)),
+            0.0,
+        )
 
     return _traces(jax.grad(total, allow_int=True), node)
 

@@ -68,7 +68,9 @@ class Tapper:
             return self._plain(node, args)
         if node.bodies:
             self._tap(node, args[:1], [])
-            return {"scan": self._scan, "while": self._while, "cond": self._cond}[node.name](node, args)
+            return {"scan": self._scan, "while": self._while, "cond": self._cond}[node.name](
+                node, args
+            )
         values = [a.value for a in args]
         if node in self.survey.blocking:
             values = lax.stop_gradient(values)
@@ -86,12 +88,18 @@ class Tapper:
     def _with_slope(self, node: Node, args: list[Dual], results: list[Any]) -> list[Any]:
         if shadows.is_step(node):
             guide = args[0].value
-        elif node.name == "convert_element_type" and is_float(results[0]) and args[0].shadow is not None:
+        elif (
+            node.name == "convert_element_type"
+            and is_float(results[0])
+            and args[0].shadow is not None
+        ):
             guide = args[0].shadow
             guide = shadows.soft_count(guide) if is_bool(node.inputs[0].aval) else guide
         else:
             return results
-        return [follow(results[0], (guide.astype(jnp.float32) * self.through).astype(results[0].dtype))]
+        return [
+            follow(results[0], (guide.astype(jnp.float32) * self.through).astype(results[0].dtype))
+        ]
 
     def _tap(self, node: Node, args: list[Dual], results: list[Dual]) -> None:
         if node not in self.survey.at:
@@ -181,7 +189,9 @@ class Tapper:
             away = jnp.abs(as_float(index) - number)
             for key, table in taps.items():
                 known = jnp.where(table < FAR, jnp.maximum(table, 0), 0)
-                self.taps[key] = jnp.where(taken, table, known + away * (1 + lax.stop_gradient(known)))
+                self.taps[key] = jnp.where(
+                    taken, table, known + away * (1 + lax.stop_gradient(known))
+                )
         out, self.fuel = jax.tree.map(lambda *cases: lax.select_n(index.value, *cases), *outcomes)
         return out
 

@@ -1,0 +1,265 @@
+"""The host loop of `run`: dispatches steps, and visits the state between them.
+
+The host changes the state only at steps that the state itself decides, so timing can cut a search
+short but never change it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jfuzz import resuming, storage
+from jfuzz.archive import Archive
+from jfuzz.collecting import Collector, host_copy
+from jfuzz.dispatch import Dispatcher
+from jfuzz.domains.space import require_room
+from jfuzz.engine import suspects
+from jfuzz.engine.loop import visit_interval
+from jfuzz.findings.casebook import Casebook
+from jfuzz.progress import Progress
+from jfuzz.result import Finding, Result
+from jfuzz.schedules.base import Seeds
+from jfuzz.types import PyTree, take
+
+_DISPATCH_SECONDS = 0.2
+_CHECKPOINT_SECONDS = 2.0
+_MOST_STEPS = 2**31 - 1
+
+
+class Budget(NamedTuple):
+    executions: float
+    seconds: float
+    findings: float
+
+
+class Campaign:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        key: Any,
+        seeds: PyTree,
+        arrays: list[Any],
+        domain: PyTree,
+        budget: Budget,
+        progress: Progress,
+        feature_names: tuple[str, ...] | None = None,
+    ) -> None:
+        self.dispatcher, self.engine = dispatcher, dispatcher.engine
+        self.arrays, self.budget, self.progress = arrays, budget, progress
+        progress.doing("compiling")
+        self.state = dispatcher.init(key, seeds, arrays)
+        require_room(self.state.regions)
+        self.casebook = Casebook(dispatcher.examiner, arrays, feature_names, self._on_finding)
+        self.collector = Collector(self.casebook, self.state, domain, budget.findings)
+        self.archive: Archive | None = None
+        if self.state.corpus and self.engine.strategy.archive is not False:
+            self.archive = Archive(
+                self.state.corpus, bool(self.engine.strategy.archive), progress.doing
+            )
+        self.store: storage.Store | None = None
+        self.notes: dict[str, str] = {}
+        self.earlier_seconds = self.earlier_compile_seconds = 0.0
+        self.interrupted = False
+        self.started = self.next_checkpoint = time.perf_counter()
+        self.compiled_before = self._compile_seconds()
+
+    def run(self) -> Result:
+        with self._catching_interrupts():
+            self.collector.examine_seeds(self.state)
+            self._reopen_seeds()
+            stride = 1
+            while not (reason := self._stop_reason()):
+                stride = self._advance(stride)
+                self._visit()
+                self.progress.update(
+                    self.collector.executions(self.state), len(self.casebook.findings)
+                )
+                if self.store and time.perf_counter() >= self.next_checkpoint:
+                    self._save(checkpoint=True)
+            # Saved before the last look at the suspects, which a resumed search repeats on time.
+            self._save(checkpoint=True)
+            self.collector.examine_suspects(self.state)
+            self._save(reason=reason)
+            return self.result(reason)
+
+    def _stop_reason(self) -> str | None:
+        if self.collector.has_enough:
+            return "max_findings"
+        if self.engine.per_seed and not np.any(self.state.suspects.wanted):
+            return "seeds_done"
+        if self.interrupted:
+            return "interrupted"
+        if int(self.state.step) >= self._last_step():
+            return "max_executions"
+        return "max_seconds" if self._seconds() >= self.budget.seconds else None
+
+    def _last_step(self) -> int:
+        executions = self.budget.executions - self.collector.earlier_executions
+        return int(min(executions / self.engine.batch_size, _MOST_STEPS))
+
+    def _advance(self, stride: int) -> int:
+        """One dispatch. Returns how many steps the next should take."""
+        step = int(self.state.step)
+        if not self.dispatcher.is_ready(step):
+            self.progress.doing("compiling")
+            self.dispatcher.prepare(step)
+        self.progress.doing("")
+        until = min(step + stride, 1 << step.bit_length(), self._last_step())
+        limit = self.archive.due_at if self.archive else _MOST_STEPS
+        started = time.perf_counter()
+        self.state = self.dispatcher.advance(self.state, self.arrays, step, until, limit)
+        per_step = (int(self.state.step) - step) / (time.perf_counter() - started)
+        seconds = min(_DISPATCH_SECONDS, self.budget.seconds - self._seconds())
+        return max(int(per_step * seconds), 1)
+
+    def _visit(self) -> None:
+        step = int(self.state.step)
+        if step % visit_interval(step) == 0:
+            status = np.array(self.state.suspects.status)
+            if (status == suspects.WAITING).any() or np.any(
+                np.asarray(self.state.suspects.waiting)
+            ):
+                self.state = self.state._replace(
+                    suspects=self.collector.examine_suspects(self.state)
+                )
+                self._reopen_seeds()
+        if step >= 16 and step & (step - 1) == 0:
+            # Two faults can share a signature, so the known ones get another look now and then.
+            status = np.array(self.state.suspects.status)
+            status[status == suspects.KNOWN] = suspects.EMPTY
+            self.state = self.state._replace(suspects=self.state.suspects._replace(status=status))
+        if self.archive and int(self.state.corpus.admitted) >= self.archive.due_at:
+            corpus = self.archive.exchange(host_copy(self.state.corpus))
+            self.state = self.state._replace(corpus=jax.device_put(corpus))
+
+    def _reopen_seeds(self) -> None:
+        """Takes lanes away from seeds that fail as given, or that gave their `per_seed`."""
+        wanted = self.collector.wanted()
+        is_open = wanted > 0 if self.engine.per_seed else ~self.collector.failed_at_start
+        is_open |= ~is_open.any()
+        order = np.int32(np.argsort(~is_open, kind="stable"))
+        self.state = self.state._replace(
+            seeds=Seeds(*jax.device_put((is_open, order, np.int32(is_open.sum())))),
+            suspects=self.state.suspects._replace(wanted=wanted),
+        )
+
+    def _compile_seconds(self) -> float:
+        warm_up = self.archive.neighbours.warm_up_seconds if self.archive else 0.0
+        return self.dispatcher.compile_seconds + warm_up
+
+    def _seconds(self) -> float:
+        return time.perf_counter() - self.started - (self._compile_seconds() - self.compiled_before)
+
+    def result(self, reason: str) -> Result:
+        result = self.collector.result(self.state, reason)
+        return dataclasses.replace(
+            result,
+            seconds=self.earlier_seconds + self._seconds(),
+            compile_seconds=self.earlier_compile_seconds + self._compile_seconds(),
+            warnings=[*result.warnings, *(f"{name}: {text}" for name, text in self.notes.items())],
+            corpus_size=result.corpus_size - (self.archive.dropped if self.archive else 0),
+        )
+
+    def _on_finding(self, finding: Finding, is_shrunk: bool) -> None:
+        self._save()
+        if not is_shrunk:
+            self.progress.say(
+                f"found {finding.objective}{f': {finding.site}' if finding.site else ''}"
+            )
+        self.progress.doing("" if is_shrunk else "shrinking")
+
+    def _save(self, checkpoint: bool = False, reason: str = "interrupted") -> None:
+        if not self.store:
+            return
+        started = time.perf_counter()
+        try:
+            self.notes.pop("not_saved", None)
+            self.store.save_result(self.result(reason))
+            if checkpoint:
+                self.store.save_checkpoint(*self._checkpoint())
+        except OSError as error:
+            self.note_not_saved(self.store.path, error)
+        if checkpoint:
+            now = time.perf_counter()
+            self.next_checkpoint = now + max(_CHECKPOINT_SECONDS, 20 * (now - started))
+
+    def note_not_saved(self, path: Any, error: OSError) -> None:
+        self.notes["not_saved"] = (
+            f"writing to {path} failed ({error.strerror or error}), so it lacks the latest "
+            "results. The returned result is whole: keep its findings some other way."
+        )
+
+    def _checkpoint(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        parts = {
+            "state": resuming.state_arrays(self.state),
+            "archive": self.archive.to_arrays() if self.archive else [],
+        }
+        meta = {
+            "layout": resuming.layout(self.collector, self.state),
+            "earlier_executions": self.collector.earlier_executions,
+            "unconfirmed": self.casebook.unconfirmed,
+            "counts": {name: len(arrays) for name, arrays in parts.items()},
+        }
+        return meta, {
+            f"{name}.{n}": a for name, arrays in parts.items() for n, a in enumerate(arrays)
+        }
+
+    def resume(self, path: Any) -> None:
+        """Takes over the findings in `path`, and its state if that fits."""
+        resuming.require_same(storage.load_identity(path), resuming.identity(self.collector), path)
+        saved = storage.load(path, like=take(self.collector.seeds, 0))
+        self.casebook.findings = list(saved.findings)
+        inputs = host_copy(saved.failures.inputs)
+        for row, seed in enumerate(saved.failures.seed_index.tolist()):
+            self.casebook.failures.setdefault(seed, []).append(take(inputs, row))
+        self.earlier_seconds, self.earlier_compile_seconds = saved.seconds, saved.compile_seconds
+        checkpoint = storage.load_checkpoint(path)
+        if checkpoint and checkpoint[0]["layout"] == resuming.layout(self.collector, self.state):
+            meta, arrays = checkpoint
+            parts = {
+                name: [arrays[f"{name}.{n}"] for n in range(count)]
+                for name, count in meta["counts"].items()
+            }
+            self.state = jax.device_put(resuming.restored(self.state, parts["state"]))
+            self.collector.earlier_executions = meta["earlier_executions"]
+            self.casebook.unconfirmed = meta["unconfirmed"]
+            if self.archive and parts["archive"]:
+                self.archive.restore(parts["archive"])
+        elif checkpoint:
+            self.collector.earlier_executions = saved.executions
+            self.casebook.unconfirmed = saved.unconfirmed
+            self.state = self.state._replace(
+                key=np.array(self.state.key) + np.uint32(saved.executions % 2**32)
+            )
+            self.notes["search_restarted"] = (
+                "the strategy, batch size or version differs from the saved one. The findings "
+                "and counts carry over, and the search starts again from the seeds."
+            )
+
+    @contextlib.contextmanager
+    def _catching_interrupts(self) -> Iterator[None]:
+        """The first Ctrl-C waits for the dispatch, whose donated state would be lost."""
+        previous = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(previous):
+            yield
+            return
+
+        def handle(number: int, frame: Any) -> None:
+            if self.interrupted:
+                previous(number, frame)
+            self.interrupted = True
+
+        signal.signal(signal.SIGINT, handle)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,186 @@
+"""Names the operation at fault for a confirmed failure."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz import compiling
+from jfuzz.findings import remedies
+from jfuzz.findings.confirm import MOST_ITERATIONS
+from jfuzz.findings.nnx_scopes import module_scopes
+from jfuzz.objectives.base import Objective
+from jfuzz.target import Target
+from jfuzz.tracing.blame import Blame, Step, Trail
+from jfuzz.tracing.culprits import non_finite
+from jfuzz.tracing.program import Node, Program, trace
+from jfuzz.tracing.ranges import Range, within_dtype
+from jfuzz.tracing.shadows import Dual
+from jfuzz.tracing.survey import Survey
+from jfuzz.tracing.tape import Recorder, Tape
+from jfuzz.tracing.taps import Tapper
+from jfuzz.types import Operation, PyTree, Site, is_float, is_inexact, is_key
+
+
+class Locator:
+    def __init__(self, target: Target, objectives: Sequence[Objective]) -> None:
+        self.target, self.objectives = target, objectives
+        self._separate, self._fused = Recorder(fused=False), Recorder(fused=True)
+        self._programs: dict[int | None, Program] = {}
+        self._silent: Any = None
+
+    def site(self, number: int, arrays: list[Any], x: PyTree, seed: PyTree) -> Site | None:
+        """The site at which `x` fails objective `number`; None if no operation is at fault."""
+        objective = self.objectives[number]
+        if objective.blame == "output":
+            return self._non_finite(None, arrays, x)
+        if objective.blame == "observed":
+            return self._non_finite(number, arrays, x)
+        own = self._record(self._separate, None, arrays, x)
+        if objective.blame != "difference":
+            return self._blamed(self._separate, own, [_nans(a) for a in own.outputs])
+        other = self._record(self._separate, number, arrays, x)
+        for tape, peer in ((own, other), (other, own)):
+            masks = [non_finite(a) & ~non_finite(b) for a, b in zip(tape.outputs, peer.outputs)]
+            if site := self._blamed(self._separate, tape, masks):
+                return site
+        return self._silent_error(arrays, x, seed) or _first_parting(
+            own, other, *objective.tolerance
+        )
+
+    def _program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
+        """Of the function, or of what objective `number` observes."""
+        if number not in self._programs:
+            observe = None if number is None else self.objectives[number].observe
+            fn = functools.partial(observe, self.target) if observe else self.target
+            with module_scopes():
+                self._programs[number], _ = trace(lambda *args: fn(*args), arrays, x, merge=False)
+        return self._programs[number]
+
+    def _record(self, recorder: Recorder, number: int | None, arrays: list[Any], x: PyTree) -> Tape:
+        leaves = jax.tree.leaves(x)
+        varies = [False] * len(arrays) + [True] * len(leaves)
+        return recorder.record(self._program(number, arrays, x), [*arrays, *leaves], varies)
+
+    def _non_finite(self, number: int | None, arrays: list[Any], x: PyTree) -> Site | None:
+        for recorder in (self._separate, self._fused):
+            tape = self._record(recorder, number, arrays, x)
+            masks = [non_finite(a) for a in tape.outputs]
+            if not any(mask.any() for mask in masks):
+                continue
+            values_fine = number is not None and not any(
+                non_finite(a).any() for a in self._record(recorder, None, arrays, x).outputs
+            )
+            site = self._blamed(recorder, tape, masks, values_fine)
+            return site and dataclasses.replace(site, jit_only=recorder.fused)
+        return None
+
+    def _blamed(
+        self, recorder: Recorder, tape: Tape, masks: list[np.ndarray], values_fine: bool = False
+    ) -> Site | None:
+        blame = Blame(recorder)
+        blame.follow(tape, [Trail(np.asarray(mask), ()) for mask in masks])
+        if not blame.chain:
+            return None
+        source = blame.chain[0]
+        derivative = _is_derivative(source.node)
+        primitive = source.node.origin.primal if derivative else source.node.name
+        return dataclasses.replace(
+            source.node.origin.site(primitive),
+            backward=derivative or values_fine,
+            iteration=source.iteration,
+            chain=tuple(map(_operation, blame.chain)),
+            remedy=remedies.remedy(primitive, source, derivative, values_fine),
+        )
+
+    def _silent_error(self, arrays: list[Any], x: PyTree, seed: PyTree) -> Site | None:
+        """The first index out of bounds or integer overflow that the seed doesn't have too."""
+        if self._silent is None:
+            self._silent = _watch_silent_errors(self._program(None, arrays, x), len(arrays))
+        watches, crossed = self._silent
+        if not watches:
+            return None
+        now, before = (crossed(jax.tree.leaves((arrays, example))) for example in (x, seed))
+        for number in sorted(now):
+            if now[number] and not before[number]:
+                node, remedy = watches[number].node, remedies.BY_EVENT[watches[number].hazard.event]
+                return dataclasses.replace(node.origin.site(node.name), remedy=remedy)
+        return None
+
+
+def _watch_silent_errors(program: Program, n_arrays: int) -> Any:
+    inputs = [
+        within_dtype(Range(varies=n >= n_arrays), v.aval) for n, v in enumerate(program.inputs)
+    ]
+    survey = Survey(
+        program, inputs, program.walk(), lambda hazard: hazard.event in remedies.BY_EVENT
+    )
+
+    def crossed(leaves: list[Any]) -> dict[int, Any]:
+        tapper = Tapper(survey, np.int32(MOST_ITERATIONS), jnp.float32(0))
+        tapper.run(program, list(map(Dual, leaves)))
+        return {number: (table <= 0).any() for number, table in tapper.taps.items()}
+
+    return survey.watches, compiling.jit(crossed, compiling.HASTY)
+
+
+def _first_parting(own: Tape, other: Tape, atol: float, rtol: float) -> Site | None:
+    """For one function at two precisions: the first operation whose results are apart."""
+
+    def by_line(tape: Tape) -> dict[Any, Node]:
+        counts: collections.Counter[Any] = collections.Counter()
+        nodes = {}
+        for node in tape.program.nodes:
+            if node.outputs[0] in tape.varying and is_float(node.outputs[0].aval):
+                key = node.origin.location, node.name, node.outputs[0].aval.shape
+                nodes[key, counts[key]] = node
+                counts[key] += 1
+        return nodes
+
+    peers, mixed = by_line(other), False
+    for key, node in by_line(own).items():
+        if key not in peers:
+            continue
+        a, b = own[node.outputs[0]], other[peers[key].outputs[0]]
+        mixed |= a.dtype != b.dtype
+        apart = ~np.isclose(np.float64(a), np.float64(b), rtol, atol, equal_nan=True)
+        if mixed and apart.any():
+            at = tuple(np.argwhere(apart)[0])
+            result = f"{_brief(a[at])} in {a.dtype}, {_brief(b[at])} in {b.dtype}"
+            site = node.origin.site(node.name)
+            step = Operation(node.name, site.file, site.line, site.backward, (), result)
+            return dataclasses.replace(site, chain=(step,), remedy=remedies.PRECISION)
+    return None
+
+
+def _nans(a: Any) -> np.ndarray:
+    return np.isnan(a) if is_inexact(a) else np.zeros(np.shape(a), bool)
+
+
+def _is_derivative(node: Node) -> bool:
+    origin = node.origin
+    return origin.transposed or (origin.differentiated and origin.primal != node.name)
+
+
+def _operation(step: Step) -> Operation:
+    file, line = step.node.origin.location
+    operands = tuple(map(_brief, step.operands))
+    return Operation(
+        step.node.name, file, line, _is_derivative(step.node), operands, _brief(step.result)
+    )
+
+
+def _brief(a: Any) -> str:
+    if is_key(a) or not np.size(a):
+        return f"{a.dtype}{list(a.shape)}"
+    if np.size(a) > 1:
+        return f"[{_brief(np.min(a))} .. {_brief(np.max(a))}]"
+    value = np.asarray(a).item()
+    return f"{value:.6g}" if isinstance(value, float | complex) else str(value)

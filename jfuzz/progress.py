@@ -1,0 +1,38 @@
+"""A progress bar in terminals and notebooks, and silence in logs."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any
+
+
+def _is_watched() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel") or bool(sys.stderr and sys.stderr.isatty())
+
+
+class Progress:
+    def __init__(self, wanted: bool | None, total: int | None) -> None:
+        self.bar: Any = None
+        if _is_watched() if wanted is None else wanted:
+            with warnings.catch_warnings(action="ignore"):  # Without ipywidgets, text will do.
+                from tqdm.auto import tqdm
+            self.bar = tqdm(desc="jfuzz", total=total, unit=" inputs", unit_scale=True, leave=False)
+
+    def doing(self, activity: str) -> None:
+        if self.bar is not None:
+            self.bar.set_description_str(f"jfuzz ({activity})" if activity else "jfuzz")
+
+    def update(self, executions: int, findings: int) -> None:
+        if self.bar is not None:
+            self.bar.set_postfix_str(f"{findings} found", refresh=False)
+            self.bar.update(executions - self.bar.n)
+
+    def say(self, line: str) -> None:
+        if self.bar is not None:
+            self.bar.write(f"jfuzz: {line}", file=sys.stderr)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()

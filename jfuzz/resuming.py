@@ -1,0 +1,115 @@
+"""What a saved campaign needs to go on: proof that it is the same search, and its state."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jfuzz.collecting import Collector
+from jfuzz.engine.loop import State
+from jfuzz.tracing.program import Program
+from jfuzz.types import InputError, is_float, is_key
+
+_SAMPLED_OUTPUTS = 64
+_NAMES = {
+    "seeds": "other seeds",
+    "params": "other params",
+    "domain": "another domain",
+    "objectives": "another objective",
+    "program": "another function, property or reference",
+}
+
+
+def _raw(a: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(a) if is_key(a) else a)
+
+
+def _digest(arrays: Iterable[Any], text: str = "") -> str:
+    digest = hashlib.sha256(text.encode())
+    for array in map(_raw, arrays):
+        digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+def _outline(program: Program) -> str:
+    """The operations and their wiring, without lines, so that moving code about is no change."""
+    numbers = {value: n for n, value in enumerate(program.inputs)}
+    lines = []
+    for node in program.nodes:
+        wires = [numbers.setdefault(v, len(numbers)) for v in (*node.inputs, *node.outputs)]
+        plain = {
+            k: v
+            for k, v in node.params.items()
+            if isinstance(v, int | float | str | tuple | np.dtype)
+        }
+        options = sorted(
+            (k, str(v)) for k, v in plain.items() if not node.bodies and " at 0x" not in str(v)
+        )
+        lines += [
+            f"{node.name}{wires}{options}{node.params.get('length')}{node.params.get('reverse')}",
+            *map(_outline, node.bodies),
+        ]
+    return "\n".join([*lines, str([numbers.get(v) for v in program.outputs])])
+
+
+def identity(collector: Collector) -> dict[str, Any]:
+    engine, casebook = collector.engine, collector.casebook
+    seed = jax.tree.map(lambda a: a[0], collector.seeds)
+    confirmer, outputs = casebook.examiner.confirmer, []
+    if confirmer.ends(casebook.arrays, seed):
+        leaves = jax.tree.leaves(confirmer.output(casebook.arrays, seed))
+        outputs = [
+            repr(float(v)) for a in leaves if is_float(a) for v in np.ravel(a)[:_SAMPLED_OUTPUTS]
+        ]
+    probe = engine.probe
+    program = probe.full_program.keeping(
+        [probe.failed_value, *jax.tree.leaves(probe.output_values)]
+    )
+    return {
+        "seeds": _digest(jax.tree.leaves(collector.seeds)),
+        "params": _digest(casebook.arrays),
+        "domain": _digest(jax.tree.leaves(collector.regions), repr(collector.domain)),
+        "objectives": [objective.name for objective in engine.objectives],
+        "program": _digest(program.constants(), _outline(program)),
+        "tracer": f"1 jax {jax.__version__}",  # Raise the number when objectives trace differently.
+        "outputs": outputs,
+    }
+
+
+def require_same(saved: dict[str, Any], now: dict[str, Any], path: Any) -> None:
+    differing = [name for name in _NAMES if saved.get(name) != now[name]]
+    if "program" in differing and saved.get("tracer") != now["tracer"]:
+        # Other versions trace the same function differently, so its outputs must do.
+        old, new = (np.array(identity.get("outputs", []), float) for identity in (saved, now))
+        if old.shape == new.shape and np.allclose(old, new, 1e-2, 1e-5, equal_nan=True):
+            differing.remove("program")
+    if differing:
+        raise InputError(
+            f"The campaign in {path} was run with {_NAMES[differing[0]]}, so it can't be resumed "
+            "with these arguments. Use the same ones, start a new campaign, or check its findings "
+            "against the new code with jfuzz.replay."
+        )
+
+
+def layout(collector: Collector, state: State) -> list[str]:
+    """A saved state fits only a search with the same layout."""
+    leaves = jax.tree.flatten_with_path(_changing(state))[0]
+    shapes = [f"{jax.tree_util.keystr(path)} {a.dtype}{list(a.shape)}" for path, a in leaves]
+    return [collector.engine.strategy.name, *shapes]
+
+
+def _changing(state: State) -> State:
+    return state._replace(inputs=None, regions=None, baselines=None)  # type: ignore[arg-type]
+
+
+def state_arrays(state: State) -> list[np.ndarray]:
+    return [np.array(a) for a in jax.tree.leaves(_changing(state))]
+
+
+def restored(fresh: State, arrays: list[np.ndarray]) -> State:
+    saved = jax.tree.structure(_changing(fresh)).unflatten(arrays)
+    return saved._replace(inputs=fresh.inputs, regions=fresh.regions, baselines=fresh.baselines)

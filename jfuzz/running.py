@@ -1,0 +1,121 @@
+"""`jfuzz.run`: checks its arguments and runs a campaign."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import os
+import pathlib
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jfuzz import examples, resuming, storage
+from jfuzz.campaign import Budget, Campaign
+from jfuzz.dispatch import Dispatcher
+from jfuzz.fuzzer import Search
+from jfuzz.health import HealthWarning
+from jfuzz.noise import key_words
+from jfuzz.progress import Progress
+from jfuzz.result import Result
+from jfuzz.strategies import Strategy
+from jfuzz.target import arrays_of
+from jfuzz.types import InputError, PyTree, require_count
+
+DEFAULT_EXECUTIONS, DEFAULT_SECONDS = 200_000, 30.0
+
+
+def run(
+    fn: Callable[..., Any],
+    seeds: PyTree,
+    *,
+    params: PyTree = None,
+    batched: bool = False,
+    objective: Any = None,
+    domain: PyTree = None,
+    strategy: Strategy | None = None,
+    key: Any = 0,
+    max_executions: int | None = None,
+    max_seconds: float | None = None,
+    max_findings: int | None = None,
+    per_seed: int | None = None,
+    batch_size: int | None = None,
+    save_to: str | os.PathLike[str] | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+) -> Result:
+    """Searches for valid inputs that break `fn`. Ctrl-C returns the result so far.
+
+    Args:
+        fn: A function of one example, which may be any pytree.
+        seeds: Ordinary examples, stacked on a leading axis, or a DataFrame.
+        params: If given, the call is `fn(params, x)`.
+        batched: Whether `fn` maps a batch of independent rows to a batch of outputs.
+        objective: What counts as a failure, one or a list. By default `non_finite()`.
+        domain: Which inputs are valid. By default `from_seeds()`.
+        strategy: How to search. By default `guided()`.
+        key: An int or a JAX key. The same key gives the same findings.
+        max_executions: The most inputs to try, counting those before a `resume`.
+        max_seconds: The longest to search in this call, not counting compilation. With neither
+            limit, the search ends after 200,000 executions or 30 seconds.
+        max_findings: Stop at this many findings.
+        per_seed: Collect this many failing examples from each seed, then leave that seed.
+        batch_size: Inputs per step. By default it follows from the device and the function.
+        save_to: A new directory to keep the campaign in.
+        resume: The directory of a campaign to go on with. It is saved there, or in `save_to`.
+        progress: Whether to show a bar. By default, in terminals and notebooks only.
+    """
+    started = time.perf_counter()
+    search = Search.of(fn, objective, domain, strategy, batched, batch_size)
+    budget = _budget(max_executions, max_seconds, max_findings)
+    per_seed = None if per_seed is None else require_count("per_seed", per_seed)
+    words, names, seeds = key_words(key), examples.feature_names(seeds), examples.as_seeds(seeds)
+    in_place = resume is not None and (save_to is None or _same_place(save_to, resume))
+    if resume is not None:
+        storage.load_identity(resume)
+    if save_to is not None and not in_place:
+        storage.require_vacant(save_to)
+    engine = search.engine(seeds, params, per_seed=per_seed, most_lanes=budget.executions)
+    dispatcher = Dispatcher(engine)
+    dispatcher.compile_seconds = time.perf_counter() - started
+
+    total = None if budget.executions == math.inf else int(budget.executions)
+    with contextlib.ExitStack() as stack:
+        bar = stack.enter_context(contextlib.closing(Progress(progress, total)))
+        arrays = jax.device_put(arrays_of(params))
+        campaign = Campaign(dispatcher, words, seeds, arrays, search.domain, budget, bar, names)
+        if resume is not None:
+            if in_place:
+                campaign.store = stack.enter_context(contextlib.closing(storage.Store.open(resume)))
+            campaign.resume(resume)
+        if save_to is not None and not in_place:
+            first, identity = campaign.result("interrupted"), resuming.identity(campaign.collector)
+            try:
+                store = storage.Store.create(save_to, first, identity)
+                campaign.store = stack.enter_context(contextlib.closing(store))
+            except OSError as error:
+                campaign.note_not_saved(save_to, error)
+        result = campaign.run()
+    for warning in result.warnings:
+        warnings.warn(warning, HealthWarning, stacklevel=2)
+    return result
+
+
+def _same_place(a: Any, b: Any) -> bool:
+    return pathlib.Path(a).expanduser().resolve() == pathlib.Path(b).expanduser().resolve()
+
+
+def _budget(executions: Any, seconds: Any, findings: Any) -> Budget:
+    if executions is None and seconds is None:
+        executions, seconds = DEFAULT_EXECUTIONS, DEFAULT_SECONDS
+    if seconds is not None and not (isinstance(seconds, numbers.Real) and float(seconds) > 0):
+        raise InputError(f"max_seconds must be a positive number, not {seconds!r}.")
+    return Budget(
+        math.inf if executions is None else require_count("max_executions", executions),
+        math.inf if seconds is None else float(seconds),
+        math.inf if findings is None else require_count("max_findings", findings),
+    )
