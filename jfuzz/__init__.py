@@ -1,8 +1,9 @@
 """A JAX-native vectorized fuzzer for neural networks and numerical code."""
 
-from jfuzz import coverage, domains, mutators, objectives, schedules, strategies
+from jfuzz import coverage, domains, mutators, objectives, schedules, strategies, testing
 from jfuzz.fuzzer import Fuzzer
 from jfuzz.health import HealthWarning
+from jfuzz.replaying import replay
 from jfuzz.result import Finding, Result
 from jfuzz.running import run
 from jfuzz.storage import load
@@ -19,7 +20,9 @@ __all__ = [
     "load",
     "mutators",
     "objectives",
+    "replay",
     "run",
     "schedules",
     "strategies",
+    "testing",
 ]

@@ -26,7 +26,8 @@ class Finding:
         objective: The name of the objective that it fails.
         execution: How many executions it took to find; 0 for a seed that fails as given.
         site: The operation at fault, or None where there is none.
-        expected: What the reference returns, for objectives that have one.
+        expected: What it is compared with, if anything: the reference's output, or the seed's
+            output or class.
         changed_before_shrinking: How many elements differed from the seed when it was found.
         feature_names: The column names, if the seeds were a table.
         recipe: How the function was called and the objective made.
@@ -134,7 +135,7 @@ class Result:
 
     Attributes:
         findings: One for each objective and site, in the order found.
-        failures: The findings' inputs and a failing example from each seed that gave one.
+        failures: A failing example, as found, from each seed that gave one; or `per_seed` of them.
         failed_seeds: Per seed: it passed, and a failure was confirmed from it.
         failed_at_start: Per seed: it failed as given.
         executions: Inputs evaluated by the search, with or without a gradient.

@@ -106,6 +106,12 @@ def test_features_are_named_and_close_values_are_told_apart():
     assert "y[1] = 2.00001, the reference gives 2.00002" in str(finding)
 
 
+def test_a_changed_label_names_both_classes():
+    scores, was = jnp.array([0.1, 0.3, 0.2]), jnp.array(2)
+    finding = handmade.finding(objective="label_changes", output=scores, expected=was)
+    assert "class 1, was 2" in str(finding)
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32, np.float64])
 def test_a_printed_input_reads_back_exactly(dtype):
     drawn = np.frombuffer(np.random.default_rng(0).bytes(1600), dtype)

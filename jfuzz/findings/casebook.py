@@ -16,6 +16,7 @@ from jfuzz.findings.confirm import Confirmer
 from jfuzz.findings.locate import Locator
 from jfuzz.findings.shrink import Shrinker
 from jfuzz.objectives.base import Trial
+from jfuzz.recipe import Recipe
 from jfuzz.result import Failures, Finding
 from jfuzz.types import PyTree, Site, is_key, take
 
@@ -110,12 +111,13 @@ class Casebook:
         ):
             return
         changed = _changed(trial.input, suspect.seed)
+        recipe = Recipe.of(self.examiner.engine.target, objective)
 
         def finding(trial: Trial, site: Site | None) -> Finding:
             x, seed = jax.tree.map(jnp.asarray, (trial.input, suspect.seed))
-            expected = trial.observed if objective.reference else None
+            expected = trial.observed if objective.reference else trial.baseline
             where = suspect.seed_index, trial.output, objective.name, suspect.execution, site
-            return Finding(x, seed, *where, expected, changed, self.feature_names)
+            return Finding(x, seed, *where, expected, changed, self.feature_names, recipe)
 
         self.findings.append(finding(trial, site))
         self.on_finding(self.findings[-1], False)

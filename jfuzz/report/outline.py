@@ -163,16 +163,35 @@ def _input(finding: Finding) -> list[str]:
 
 
 def _output(finding: Finding) -> list[str]:
-    if finding.expected is not None:
-        leaves = values.compare(finding.expected, finding.output, "y")
-        if all(leaf.before.shape == leaf.after.shape for leaf in leaves):
-            for leaf, at in values.largest_changes(leaves, 1):
-                expected, got = values.told_apart(leaf.before.flat[at], leaf.after.flat[at])
-                widest = " (the widest gap)" * (values.count_changed(leaves)[0] > 1)
-                return [f"{leaf.element_name(at)} = {got}, the reference gives {expected}{widest}"]
+    factory = finding.recipe.factory if finding.recipe else finding.objective
     outputs = values.named_leaves(finding.output, "y")
     outputs.sort(key=lambda named: bool(np.isfinite(values.widen(named[1])).all()))
-    return _at_most([values.summary(*named) for named in outputs], "leaves")
+    lines = _at_most([values.summary(*named) for named in outputs], "leaves")
+    if finding.expected is None:
+        return lines
+    if factory == "label_changes":
+        return _class_change(finding) + lines
+    return _widest_gap(finding, "seed" if factory == "output_changes" else "reference") or lines
+
+
+def _class_change(finding: Finding) -> list[str]:
+    was, scores = np.asarray(finding.expected), values.named_leaves(finding.output, "y")[0][1]
+    if was.ndim:
+        return []
+    if finding.recipe and finding.recipe.functions:  # Only the user's `scores` knows the new class.
+        return [f"no longer class {was}"]
+    return [f"class {values.widen(scores).argmax()}, was {was}"]
+
+
+def _widest_gap(finding: Finding, other: str) -> list[str]:
+    leaves = values.compare(finding.expected, finding.output, "y")
+    if any(leaf.before.shape != leaf.after.shape for leaf in leaves):
+        return []
+    widest = " (the widest gap)" * (values.count_changed(leaves)[0] > 1)
+    for leaf, at in values.largest_changes(leaves, 1):
+        expected, got = values.told_apart(leaf.before.flat[at], leaf.after.flat[at])
+        return [f"{leaf.element_name(at)} = {got}, the {other} gives {expected}{widest}"]
+    return []
 
 
 def _at_most(lines: list[str], noun: str) -> list[str]:

@@ -1,0 +1,118 @@
+"""The subcommands and their flags."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+
+STRATEGIES = ("guided", "tensorfuzz", "uniform", "seed_noise", "random_walk")
+NAME = "MODULE:NAME"
+_EXIT_CODES = (
+    "Exit codes: 0 no finding, 1 findings, 2 bad usage or input, 3 an unexpected error, "
+    "130 interrupted before any finding."
+)
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="jfuzz", description="Finds inputs that break a JAX function.", epilog=_EXIT_CODES
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
+
+    run = command("run", "Fuzz a function.")
+    _function(run)
+    for add in (_seeds, _objectives, _domain, _search, _output):
+        add(run)
+
+    show = command("show", "Print the report of a saved campaign.")
+    show.add_argument("campaign", metavar="DIR", help="the directory given to --save-to")
+    _output(show)
+
+    replay = command("replay", "Check whether a saved campaign's inputs still fail.")
+    _function(replay)
+    replay.add_argument("campaign", metavar="DIR", help="the directory given to --save-to")
+    replay.add_argument("--like", metavar=NAME, help="an example, to restore custom pytree nodes")
+    _objectives(replay)
+    _output(replay)
+
+    command("demo", "Train a small classifier and find a NaN in its loss.")
+    # Before Python 3.14, argparse takes -1e3 for a flag. With a space in front, it is a value.
+    is_number = re.compile(r"-(inf|[\d.]+e[-+]?\d+|\d+\.)", re.IGNORECASE).fullmatch
+    return parser.parse_args([f" {word}" if is_number(word) else word for word in argv])
+
+
+def count(text: str) -> int:
+    """A whole number, which may be written as 1e6."""
+    if not float(text).is_integer():
+        raise ValueError(text)
+    return int(float(text))
+
+
+def _function(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "function", metavar=NAME, help="the function, as model:loss or path/model.py:loss"
+    )
+    parser.add_argument(
+        "--params", metavar=NAME, help="call fn(params, x); 'model:load()' calls load to get them"
+    )
+    parser.add_argument("--batched", action="store_true", help="it takes a batch of rows")
+
+
+def _seeds(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("seeds").add_argument
+    flag("--seeds", required=True, metavar="FILE", help=".npy, .npz or .csv, one example per row")
+    flag("--dtype", help="convert the seeds, say to int32; a CSV is read as floats")
+    flag(
+        "--drop", action="append", default=[], metavar="COLUMN",
+        help="leave out a CSV column (name, or number from 1) or an .npz array; repeatable",
+    )  # fmt: skip
+    flag("--decimal", choices=(".", ","), metavar="MARK", help="a CSV's decimal mark, . or ,")
+    flag("--header", action=argparse.BooleanOptionalAction, help="whether a CSV names its columns")
+
+
+def _objectives(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("what counts as a failure (each is repeatable)").add_argument
+    flag(
+        "--objective", action="append", default=[], metavar="NAME",
+        help=f"non_finite (the default), non_finite_grad, label_changes, or {NAME} of your own",
+    )  # fmt: skip
+    flag("--violates", action="append", default=[], metavar=NAME, help="a property prop(x, y)")
+    flag("--differs-from", action="append", default=[], metavar=NAME, help="a reference function")
+    flag("--atol", type=float, help="absolute tolerance of --differs-from")
+    flag("--rtol", type=float, help="relative tolerance of --differs-from")
+
+
+def _domain(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("which inputs are valid (default: the range of the seeds)")
+    flag, one_of = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    flag("--box", nargs=2, type=float, metavar=("LOW", "HIGH"), help="bounds for every element")
+    flag("--per-element", action="store_true", help="each element's own range in the seeds")
+    one_of("--ball", type=float, metavar="RADIUS", help="near a seed, and inside any bounds given")
+    one_of("--relative", type=float, metavar="FRACTION", help="seed * (1 + n), |n| <= FRACTION")
+    flag("--norm", choices=("inf", "2"), help="of --ball (default: inf)")
+    flag("--step", type=float, help="only whole steps")
+    flag("--domain", metavar=NAME, help="a domain made in Python")
+
+
+def _search(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("search").add_argument
+    flag("--strategy", choices=STRATEGIES, help="default: guided")
+    flag("--max-executions", type=count, metavar="N")
+    flag("--max-seconds", type=float, metavar="S")
+    flag("--max-findings", type=count, metavar="N")
+    flag("--per-seed", type=count, metavar="K", help="collect K failing examples from each seed")
+    flag("--batch-size", type=count, metavar="N")
+    flag("--key", type=int, default=0, help="the random seed (default: 0)")
+    flag("--save-to", metavar="DIR", help="save the campaign as it runs, in a new directory")
+    flag("--resume", metavar="DIR", help="go on with a saved campaign")
+    flag("--progress", action=argparse.BooleanOptionalAction, help="default: in a terminal")
+
+
+def _output(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("output").add_argument
+    flag("--json", action="store_true", help="print JSON in place of the report")
+    flag("--html", metavar="FILE", help="also write the report as one self-contained page")
