@@ -64,7 +64,7 @@ def test_the_printed_report():
         "   fix     Subtract the maximum first, or use jax.nn.softmax.",
         "",
         "searched  box(-100, 100) from 4 seeds, for non_finite, with guided",
-        "          1.2 s and 3.5 s compiling; stopped at max_executions",
+        "          1.2 s searching, 3.5 s compiling; stopped at max_executions",
         "warning   mixed_scales: The features differ in scale. Use per_element=True.",
     ]
 

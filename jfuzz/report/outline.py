@@ -100,6 +100,8 @@ def approach_in_words(approach: Approach) -> str:
     known = margins[np.isfinite(margins)]
     if not len(known):
         return approach_title(approach)
+    if known.min() <= 0:
+        return f"{approach_title(approach)}: reached, with no failure"
     first, least = f"{known[0]:.3g}", f"{known.min():.3g}"
     return f"{approach_title(approach)}: margin {least}" + f", down from {first}" * (first != least)
 
@@ -206,7 +208,7 @@ def _search(result: Result) -> list[str]:
     lines = [
         f"{result.domain} from {counted(seeds, 'seed')}, for {', '.join(result.objectives)}, "
         f"with {result.strategy}",
-        f"{_duration(result.seconds)} and {_duration(result.compile_seconds)} compiling; "
+        f"{_duration(result.seconds)} searching, {_duration(result.compile_seconds)} compiling; "
         + _STOPPED.get(result.stop_reason, result.stop_reason),
     ]
     if failed + at_start > len(result.findings):

@@ -80,7 +80,7 @@ def _margins(axes: Any, result: Result) -> None:
     axes.set_xscale("log")
     axes.set_yscale("symlog", linthresh=linear_below)
     axes.set_ylim(-0.1 * linear_below, 2 * most)
-    tidy(axes, "Least margin so far (0 is a fault)")
+    tidy(axes, "Least margin to each hazard so far")
     axes.tick_params(which="minor", labelsize=7)
     axes.set_xlabel("executions", fontsize=8)
     axes.figure.legend(
