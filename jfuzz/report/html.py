@@ -40,6 +40,10 @@ def of_result(result: Result) -> str:
     return _report(outline.of_result(result))
 
 
+def of_outline(report: Outline) -> str:
+    return _report(report)
+
+
 def of_finding(finding: Finding) -> str:
     return _card(outline.of_finding(finding))
 

@@ -12,7 +12,11 @@ _WIDTH = 100
 
 
 def of_result(result: Result) -> str:
-    headline, cards, rows = outline.of_result(result)
+    return of_outline(outline.of_result(result))
+
+
+def of_outline(report: outline.Outline) -> str:
+    headline, cards, rows = report
     blocks = [[headline]]
     for number, card in enumerate(cards, 1):
         blocks.append([f"{number}. {card.title}", *_table(card.rows, indent=3)])
