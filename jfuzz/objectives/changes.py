@@ -47,7 +47,7 @@ def output_changes(*, atol: float = 1e-5, rtol: float = 1e-3) -> Objective:
     def judge(trial: Trial) -> Verdict:
         return compare(trial.output, trial.baseline, atol, rtol)
 
-    objective = Objective("output_changes", judge, baseline=baseline)
+    objective = Objective("output_changes", judge, baseline=baseline, tolerance=(atol, rtol))
     return objective.made_by("output_changes", atol=atol, rtol=rtol)
 
 

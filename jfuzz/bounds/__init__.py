@@ -1,0 +1,6 @@
+"""Bounds on a program over a box.
+
+Over the reals: `lowering` turns a program into a `graph` of `linear` and `nonlinear` operations,
+`clauses` states the property, `crown` bounds it, and `branching` splits what stays open.
+In the function's own floating point: the `floats` package.
+"""

@@ -1,0 +1,154 @@
+"""A domain as one box of numbers for each seed."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz.bounds.builder import EXACT, Builder, Fixed, Operand
+from jfuzz.bounds.graph import Precision, Unsupported
+from jfuzz.bounds.plan import FEW_DIMENSIONS
+from jfuzz.domains import intervals
+from jfuzz.domains.base import Chart
+from jfuzz.domains.space import Space
+from jfuzz.examples import count
+from jfuzz.types import PyTree, is_float, is_key, take
+
+
+class _Part(NamedTuple):
+    """One leaf's codes, flat, with a row for each seed."""
+
+    low: np.ndarray
+    high: np.ndarray
+    home: np.ndarray
+    free: np.ndarray  # Per element: whether it is one of the box's dimensions.
+    place: slice
+
+
+def _unmasked(chart: Chart) -> Chart:
+    return _unmasked(chart.inner) if isinstance(chart, intervals.Masked) else chart
+
+
+def _require_box(chart: Chart) -> None:
+    plain = intervals.SeedRange, intervals.Bounded, intervals.Around, intervals.Stepped
+    if chart.code and (chart.constraint or type(_unmasked(chart)) not in plain):
+        raise Unsupported(
+            "the domain is not made of boxes: proofs take box, from_seeds, relative, masked, "
+            "fixed, and ball in the inf norm"
+        )
+
+
+class Grid:
+    """The codes that can move, as one vector. Steps and integers are whole numbers in it."""
+
+    def __init__(self, space: Space, seeds: PyTree) -> None:
+        self.space, self.seeds, self.count = space, seeds, count(seeds)
+        self.parts: dict[int, _Part] = {}
+        for chart in space.charts:
+            _require_box(chart)
+        size, leaves = 0, jax.tree.leaves(seeds)
+        for n, (chart, leaf) in enumerate(zip(space.charts, leaves)):
+            if chart.code:
+                region = jax.tree.map(np.asarray, chart.region(jnp.asarray(leaf)))
+                low, high, home = (self._rows(a, leaf.shape) for a in region)
+                if not is_float(chart.code) and max(-low.min(), high.max()) > 2**52:
+                    raise Unsupported("the domain has integers beyond 2**52")
+                # A few more dimensions cost less than compiling again for another box.
+                free = (low < high).any(0) | (space.layout.size <= FEW_DIMENSIONS)
+                free[0] |= size == 0 and not free.any()
+                self.parts[n] = _Part(low, high, home, free, slice(size, size := size + free.sum()))
+        self.low, self.high, self.home = (
+            np.concatenate([part[end][:, part.free] for part in self.parts.values()], 1)
+            for end in range(3)
+        )
+        kinds = [(not is_float(space.charts[n].code), p.free.sum()) for n, p in self.parts.items()]
+        self.whole = np.repeat(*zip(*kinds))
+        self._decode = jax.jit(space.decode_leaves)
+
+    @staticmethod
+    def _rows(a: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        return np.broadcast_to(a, shape).reshape(shape[0], -1).astype(np.float64)
+
+    def codes(self, seed: Any, point: Any) -> list[Any]:
+        """Each leaf's code for a point, which may be traced."""
+        codes: list[Any] = [None] * len(self.space.charts)
+        for n, part in self.parts.items():
+            like, values = self.space.charts[n].code, point[part.place]
+            assert like is not None
+            if not part.free.all():
+                xp = np if isinstance(point, np.ndarray) else jnp
+                values = xp.append(values, 0)[np.cumsum(part.free) - 1]
+                values = xp.where(part.free, values, xp.asarray(part.low)[seed])
+            codes[n] = values.astype(like.dtype).reshape(like.shape)
+        return codes
+
+    def decode(self, seed: int, point: np.ndarray) -> PyTree:
+        """The input that a point stands for."""
+        return self._decode(self.codes(seed, point), take(self.seeds, seed))
+
+    def twins(self, baselines: PyTree) -> dict[int, list[int]]:
+        """The first seed of each set of inputs, and all that have the same set and baseline."""
+        own = [part[end] for part in self.parts.values() for end in (0, 1)]
+        for chart, leaf in zip(self.space.charts, jax.tree.leaves(self.seeds)):
+            if not isinstance(_unmasked(chart), intervals.Interval):
+                own.append(leaf)
+            elif isinstance(chart, intervals.Masked):
+                own.append(np.where(chart.where, 0, leaf))
+        own = [jax.random.key_data(a) if is_key(a) else a for a in own + jax.tree.leaves(baselines)]
+        groups: dict[bytes, list[int]] = {}
+        for seed, rows in enumerate(zip(*map(np.asarray, own))):
+            groups.setdefault(b"".join(row.tobytes() for row in rows), []).append(seed)
+        return {group[0]: group for group in groups.values()}
+
+    def operands(self, b: Builder) -> list[Operand]:
+        """The leaves of the input, as functions of the builder's vector."""
+        leaves = jax.tree.leaves(self.seeds)
+        return [
+            self._operand(b, n, leaf) if n in self.parts else Fixed(leaf, True)
+            for n, leaf in enumerate(leaves)
+        ]
+
+    def _operand(self, b: Builder, n: int, seeds: np.ndarray) -> Operand:
+        part, shape, chart = self.parts[n], seeds.shape[1:], self.space.charts[n]
+        stepped = isinstance(inner := _unmasked(chart), intervals.Stepped)
+        if not part.free.any() and not stepped:
+            return Fixed(part.low.astype(seeds.dtype).reshape(seeds.shape), True)
+        start, stop, size = int(part.place.start), int(part.place.stop), math.prod(shape)
+        code: Operand = b.input
+        if not part.free.all():
+            index = np.where(
+                part.free, start + np.cumsum(part.free) - 1, len(self.whole) + np.arange(size)
+            )
+            code = b.take(b.flat(code, Fixed(part.low, True)), Fixed(index))
+        elif size < len(self.whole):
+            code = b.move(
+                jax.lax.slice_in_dim, [code], (size,), start_index=start, limit_index=stop
+            )
+        code = code if code.shape == shape else b.rearrange(code, [0], shape)
+        if not isinstance(inner, intervals.Stepped):
+            return code
+        return self._stepped(b, code, n, inner, seeds)
+
+    def _stepped(
+        self, b: Builder, code: Operand, n: int, inner: intervals.Stepped, seeds: np.ndarray
+    ) -> Operand:
+        """`seed + code * unit`, give or take what decoding rounds and clips."""
+        wide = seeds.astype(np.float64)
+        unit = np.broadcast_to(inner.step, seeds.shape) * (wide if inner.relative else 1)
+        value = b.plus(b.times(code, Fixed(unit, True), EXACT), Fixed(wide, True), EXACT)
+        if not is_float(seeds):
+            return b.rounded(value, Precision.of(seeds.dtype))
+        precision, decode = Precision.of(seeds.dtype), jax.vmap(self.space.charts[n].decode)
+        error, reach = np.zeros(seeds.shape), np.abs(wide)
+        for end in self.parts[n][:3]:
+            steps = end.reshape(seeds.shape)
+            decoded = np.asarray(decode(steps.astype(inner.code.dtype), seeds), np.float64)
+            error = np.maximum(error, np.abs(decoded - (wide + steps * unit)))
+            reach = np.maximum(reach, np.abs(decoded))
+        moves = (self.parts[n].low < self.parts[n].high).reshape(seeds.shape)
+        error += moves * (4 * precision.eps * reach + precision.tiny)
+        return b.blur(value, Fixed(error, True))

@@ -1,0 +1,206 @@
+"""`jfuzz.verify`: checks its arguments, and decides each seed."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz import examples
+from jfuzz.bounds.branching import Search
+from jfuzz.bounds.graph import Unsupported
+from jfuzz.domains.space import Space
+from jfuzz.health import HealthWarning
+from jfuzz.objectives.base import Objective, as_objectives
+from jfuzz.proving.budget import seconds_of
+from jfuzz.proving.grid import Grid
+from jfuzz.proving.proof import PROVED, REAL, REFUTED, UNKNOWN, Proof
+from jfuzz.proving.subject import Subject
+from jfuzz.recipe import Recipe
+from jfuzz.result import Finding
+from jfuzz.running import run
+from jfuzz.target import Target, arrays_of
+from jfuzz.types import InputError, PyTree, is_float, take
+
+_FINITE = ("non_finite", "non_finite_grad")
+_FUZZ_EXECUTIONS, _FUZZ_SECONDS = 100_000, 10.0
+
+
+def verify(
+    fn: Callable[..., Any],
+    seeds: PyTree,
+    *,
+    objective: Any,
+    domain: PyTree,
+    params: PyTree = None,
+    batched: bool = False,
+    max_seconds: float | None = None,
+) -> Proof:
+    """Proves that no input in the domain fails, or finds one that does.
+
+    Args:
+        fn, seeds, params, batched: As for `jfuzz.run`.
+        objective: What counts as a failure, one or a list. `non_finite()` and
+            `non_finite_grad()` are proved in the function's floating point, and the others
+            over the reals.
+        domain: The inputs to cover. Each seed's part of it gets its own verdict.
+        max_seconds: When to give up with "unknown", for all seeds together and with
+            compilation. By default 120.
+
+    >>> from jfuzz import domains, objectives
+    >>> positive = objectives.violates(lambda x, y: y)
+    >>> fn = lambda x: x * x - x + 0.3
+    >>> verify(fn, np.zeros(1), objective=positive, domain=domains.box(-2, 2)).status
+    'proved'
+    """
+    started = time.monotonic()
+    deadline = started + seconds_of(max_seconds)
+    if objective is None or domain is None:
+        raise InputError(
+            "verify has no default objective or domain, since they are the claim to be proved. "
+            "Pass, say, objective=objectives.non_finite() and domain=domains.box(low, high)."
+        )
+    target, objectives = Target.of(fn, params, batched), as_objectives(objective)
+    names, seeds = examples.feature_names(seeds), examples.as_seeds(seeds)
+    space, arrays = Space(domain, examples.one_example(seeds)), arrays_of(params)
+    space.check(seeds)
+    target.output_shapes(arrays, seeds)
+    subjects = [Subject(target, arrays, seeds, one) for one in objectives]
+
+    def fuzz(one: Objective, **budget: Any) -> Any:
+        with warnings.catch_warnings(action="ignore", category=HealthWarning):
+            options = {"params": params, "batched": batched, "domain": domain, "progress": False}
+            return run(fn, seeds, objective=one, per_seed=1, **options, **budget)
+
+    findings: dict[int, Finding] = {}
+    doubts: list[list[str]] = [[] for _ in range(examples.count(seeds))]
+    for left, subject in zip(range(len(subjects), 0, -1), subjects):
+        share = time.monotonic() + (deadline - time.monotonic()) / left
+        attempt = _Attempt(subject, findings, share)
+        attempt.decide(space, fuzz)
+        for seed, reason in attempt.reasons.items():
+            doubts[seed].append(f"{subject.objective.name}: " * (len(subjects) > 1) + reason)
+    return Proof(
+        [REFUTED if n in findings else UNKNOWN if d else PROVED for n, d in enumerate(doubts)],
+        ["" if n in findings else "; ".join(d) for n, d in enumerate(doubts)],
+        [dataclasses.replace(findings[n], feature_names=names) for n in sorted(findings)],
+        _arithmetic(subjects),
+        time.monotonic() - started,
+        target.name,
+        tuple(one.name for one in objectives),
+        repr(domain),
+    )
+
+
+def _arithmetic(subjects: list[Subject]) -> str:
+    """A proof over the reals is the weaker one, so it names a mixture."""
+    if any(subject.objective.factory not in _FINITE for subject in subjects):
+        return REAL
+    avals = (value.aval for subject in subjects for value in subject.program_values())
+    return ", ".join(sorted({aval.dtype.name for aval in avals if is_float(aval)}))
+
+
+class _Attempt:
+    """One objective on all seeds. A seed keeps its entry in `reasons` until it is proved."""
+
+    def __init__(self, subject: Subject, findings: dict[int, Finding], deadline: float) -> None:
+        self.subject, self.findings, self.deadline = subject, findings, deadline
+        self.reasons = dict.fromkeys(range(examples.count(subject.seeds)), "the time ran out")
+        self.twins = {seed: [seed] for seed in self.reasons}
+
+    @property
+    def open_seeds(self) -> list[int]:
+        return [seed for seed in self.twins if seed in self.reasons and seed not in self.findings]
+
+    def decide(self, space: Space, fuzz: Callable[..., Any]) -> None:
+        if not self.open_seeds:
+            return
+        try:
+            grid = Grid(space, self.subject.seeds)
+            self.twins = grid.twins(self.subject.baselines)
+            finite = self.subject.objective.factory in _FINITE
+            (self._in_floats if finite else self._over_reals)(grid)
+        except Unsupported as error:
+            self.reasons = dict.fromkeys(self.reasons, str(error))
+        for seed in self.open_seeds:
+            self._refute(seed, take(self.subject.seeds, seed), 0)
+        if self.open_seeds and (left := self.deadline - time.monotonic()) > 0:
+            self._fuzz(fuzz, left)
+
+    def _record(self, seed: int, reason: str) -> None:
+        for twin in self.twins[seed]:
+            self.reasons[twin] = reason
+            if not reason:
+                del self.reasons[twin]
+
+    def _refute(self, seed: int, x: PyTree, execution: int, **more: Any) -> bool:
+        """Confirms `x` for the seed and for those with the same domain."""
+        subject, trial = self.subject, self.subject.trial(seed, x)
+        if trial is None:
+            return False
+        objective = subject.objective
+        recipe = Recipe.of(subject.target, objective)
+        expected = trial.observed if objective.reference else trial.baseline
+        for twin in self.twins.get(seed, [seed]):
+            given, own = jax.tree.map(jnp.asarray, (x, take(subject.seeds, twin)))
+            facts = given, own, twin, trial.output, objective.name, execution
+            self.findings.setdefault(
+                twin, Finding(*facts, expected=expected, recipe=recipe, **more)
+            )
+        return True
+
+    def _over_reals(self, grid: Grid) -> None:
+        problem = self.subject.problem(grid)
+
+        def fails(seed: int, point: np.ndarray) -> bool:
+            return self._refute(seed, grid.decode(seed, point), problem.evaluations)
+
+        search = Search(problem, np.array(self.open_seeds, int), (grid.low, grid.high), fails)
+        search.attack(self.deadline, starts=grid.home)
+        search.run(self.deadline)
+        for seed in self.open_seeds:
+            if seed in search.proved:
+                self._record(seed, "")
+            elif not (seed in search.closest and fails(seed, search.closest[seed][1])):
+                self._record(seed, _why_open(search, seed))
+
+    def _in_floats(self, grid: Grid) -> None:
+        from jfuzz.proving.finiteness import Finiteness
+
+        # Half of the time is for the fuzzer, which alone can refute.
+        prover = Finiteness(self.subject, grid, (time.monotonic() + self.deadline) / 2)
+        together = len(self.open_seeds) > 1 and not prover.all_seeds()
+        for seed in self.open_seeds:
+            self._record(seed, "" if together else prover.one_seed(seed))
+
+    def _fuzz(self, fuzz: Callable[..., Any], seconds: float) -> None:
+        budget = {"max_executions": _FUZZ_EXECUTIONS, "max_seconds": min(seconds, _FUZZ_SECONDS)}
+        try:
+            result = fuzz(self.subject.objective, **budget)
+        except InputError:  # Such as a domain with no room; the reason for "unknown" stands.
+            return
+        first = {twin: seed for seed, twins in self.twins.items() for twin in twins}
+        for found in result.findings:
+            self.findings.setdefault(found.seed_index, found)
+            self._refute(first[found.seed_index], found.input, found.execution, site=found.site)
+        inputs, seeds = result.failures
+        for row, seed in enumerate(seeds.tolist()):
+            if seed not in self.findings:
+                self._refute(first[seed], take(inputs, row), result.executions)
+        for seed in np.flatnonzero(result.failed_at_start).tolist():
+            if seed not in self.findings:
+                self._refute(first[seed], take(self.subject.seeds, seed), 0)
+
+
+def _why_open(search: Search, seed: int) -> str:
+    if seed in search.undefined:
+        return "bounds can't show that every value is defined and finite, yet none failed"
+    if search.stuck[seed]:
+        return "the margin comes within rounding error of 0, yet no input failed"
+    return f"the time ran out after {search.boxes_bounded[seed]:,} boxes"
