@@ -66,7 +66,7 @@ def nearest_distance(corpus: Corpus, queries: Array) -> Array:
     block = min(BLOCK, corpus.capacity)
     # Centred on a typical query: far from the origin, |a|² + |b|² - 2ab is all rounding.
     sample = jnp.nan_to_num(queries[:: max(len(queries) // 3, 1)][:3], posinf=0, neginf=0)
-    centre = jnp.clip(sample[0], sample[-2:].min(0), sample[-2:].max(0))
+    centre = jnp.clip(sample[0], sample[-2:].min(0), sample[-2:].max(0))[None]
     centred = queries - centre
 
     def search(number: Array, least: Array) -> Array:

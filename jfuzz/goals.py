@@ -93,6 +93,7 @@ class Goals(NamedTuple):
     reward: Array  # Per goal and mutator, a fading sum of progress.
     tries: Array  # Per goal and mutator, a fading count.
     crossings: Array  # Per margin.
+    times_crossed: Array  # Per hazard, by any input.
     history: Array  # Per half power of two steps and hazard, the least distance yet.
     record: Array  # Per hazard.
 
@@ -110,6 +111,7 @@ def start(table: GoalTable, seed: Points, mutators: int) -> Goals:
         reward=full(0, table.size, mutators),
         tries=full(0, table.size, mutators),
         crossings=full(0, len(table.hazard_at)),
+        times_crossed=full(0, table.hazards),
         history=full(np.inf, HISTORY, table.hazards),
         record=full(np.inf, table.hazards),
     )
@@ -128,7 +130,8 @@ def crown(
     best = eligible.min(0)
     wins = (best <= goals.distance) & (best < np.inf)
     progressed = best < PROGRESS * goals.mark
-    record = jnp.minimum(goals.record, distances[:, : len(goals.record)].min(0))
+    to_hazards = distances[:, : len(goals.record)]
+    record = jnp.minimum(goals.record, to_hazards.min(0))
     return goals._replace(
         champion=choose(wins, take(points, eligible.argmin(0)), goals.champion),
         distance=jnp.minimum(best, goals.distance),
@@ -136,6 +139,7 @@ def crown(
         idle=jnp.where(progressed, goals.idle / 2, goals.idle),
         hits=goals.hits + jnp.sum(eligible == 0, 0, dtype=jnp.float32),
         crossings=goals.crossings + jnp.sum(margins <= 0, 0, dtype=jnp.float32),
+        times_crossed=goals.times_crossed + jnp.sum(to_hazards == 0, 0, dtype=jnp.float32),
         history=goals.history.at[history_row(step + 1)].set(record),
         record=record,
     )

@@ -17,5 +17,7 @@ def options(case):
     if case.kind == "differs":
         objective = objectives.differs_from(case.reference, atol=case.atol, rtol=case.rtol)
     else:
-        objective = objectives.non_finite() if case.kind == "value" else objectives.non_finite_grad()
+        objective = (
+            objectives.non_finite() if case.kind == "value" else objectives.non_finite_grad()
+        )
     return {"domain": domains.box(case.low, case.high), "objective": objective}

@@ -13,7 +13,7 @@ import numpy as np
 from jfuzz.codes import Region, from_ordered, int_dtype, shift, span, to_ordered
 from jfuzz.domains.base import Chart, Constraint, Leaf
 from jfuzz.domains.rounding import add_inward, limits, nearest, round_toward
-from jfuzz.types import Array, InputError, is_float
+from jfuzz.types import Array, InputError, is_bool, is_float
 
 MOST_STEPS = 2**24  # Beyond this, float32 can't count them.
 _SLACK = 1e-6  # 0.29 / 0.01 is 28.999999999999996, and float32 steps are coarser still.
@@ -22,6 +22,10 @@ _SLACK = 1e-6  # 0.29 / 0.01 is 28.999999999999996, and float32 steps are coarse
 def whole_steps(length: np.ndarray, step: np.ndarray) -> np.ndarray:
     ratio = np.asarray(length, np.float64) / step
     return np.floor(ratio + np.minimum(ratio * _SLACK, 0.01))
+
+
+def _clip(x: Array, low: Array, high: Array) -> Array:
+    return (x | low) & high if is_bool(x) else jnp.clip(x, low, high)  # XLA can't clamp bools.
 
 
 class Interval(Chart):
@@ -37,7 +41,7 @@ class Interval(Chart):
 
     def region(self, seeds: Array) -> Region:
         low, high = (jnp.broadcast_to(b, (len(b), *self.leaf.shape)) for b in self.bounds(seeds))
-        return Region(low, high, jnp.clip(seeds, low, high))
+        return Region(low, high, _clip(seeds, low, high))
 
     def decode(self, code: Array, seed: Array) -> Array:
         return code
@@ -113,7 +117,7 @@ class Around(Interval):
         if self.within is None:
             return low, high
         least, most = self.within.bounds(seeds)
-        return jnp.clip(low, least, most), jnp.clip(high, least, most)
+        return _clip(low, least, most), _clip(high, least, most)
 
     def ends(self, seeds: Array) -> tuple[Array, Array]:
         wide = np.float64 if seeds.dtype == np.float64 else np.float32
@@ -177,7 +181,7 @@ class Stepped(Chart):
         down = up = steps
         if box is not None:
             low, high = (jnp.broadcast_to(b, seeds.shape) for b in box.bounds(seeds))
-            inside = jnp.clip(seeds, low, high)
+            inside = _clip(seeds, low, high)
             wide = (lambda a: a.astype(unit.dtype)) if is_float(seeds) else to_ordered
             below, above = span(wide(low), wide(inside)), span(wide(inside), wide(high))
             if box is self.interval:  # The seed is on the grid, so this is a whole number.
@@ -197,16 +201,19 @@ class Stepped(Chart):
         if isinstance(self.interval, Bounded):  # Counted from `low`, so seeds share one grid.
             start, per = self._full(self.interval.given[0] / self.step, seed), 1 / self.step
             count = jnp.round(seed.astype(unit.dtype) / unit - start) + code.astype(unit.dtype)
-            value = (start + count) / self._full(per, seed)
-            return self._inside(value, seed, self.interval)
+            # 5 / 100 is 0.05, but XLA turns a constant divisor into a product that is a bit off.
+            value = (start + count) / (self._full(per, seed) + 0 * count)
+            return self._inside(
+                jnp.where(code == 0, seed, value.astype(seed.dtype)), seed, self.interval
+            )
         value = seed.astype(unit.dtype) + code.astype(unit.dtype) * unit
-        value = jnp.clip(value.astype(seed.dtype), *self.interval.ends(seed))
+        value = _clip(value.astype(seed.dtype), *self.interval.ends(seed))
         within = self.interval.within
         return self._inside(value, seed, within) if isinstance(within, Bounded) else value
 
     def _inside(self, value: Array, seed: Array, box: Bounded) -> Array:
         low, high = box.bounds(seed[None])
-        return jnp.clip(value.astype(seed.dtype), low[0], high[0])
+        return _clip(value.astype(seed.dtype), low[0], high[0])
 
     def check(self, seeds: np.ndarray) -> None:
         self.interval.check(seeds)

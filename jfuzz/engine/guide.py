@@ -12,7 +12,6 @@ from jfuzz.codes import Code, Region, span
 from jfuzz.domains.space import Space
 from jfuzz.engine.probe import Outcome, Probe
 from jfuzz.goals import GoalTable
-from jfuzz.noise import mix
 from jfuzz.tracing.ranges import Range, within_dtype
 from jfuzz.tracing.shadows import Dual, as_float, follow, unit_shadow
 from jfuzz.tracing.survey import Survey, Watch
@@ -24,7 +23,6 @@ from jfuzz.walkers import AIMS, Reading, Walker
 class Sensed(NamedTuple):
     margins: Array
     distances: Array  # Per goal.
-    signature: Array  # Of the harmful hazards crossed, which tells faults apart.
     reading: Reading
 
 
@@ -65,8 +63,9 @@ class Guide:
             [items[k] for k in self.keys] for items in (self.watches, self.names, weights)
         )
         self.table = GoalTable([tables[key].shape for key in self.keys], weights)
-        harmful = [watch is not None and watch.hazard.harmful for watch in self.watches]
-        self.marks = np.where(harmful, mix(np.arange(1, len(harmful) + 1, dtype=np.uint32)), 0)
+        self.harmful = np.array(
+            [watch is not None and watch.hazard.harmful for watch in self.watches]
+        )
 
     def _tables(
         self,
@@ -149,12 +148,13 @@ class Guide:
                 lambda g, *ends: _per_width(g / lift, *ends), gradient, region.low, region.high
             )
         distances = self.table.distances(margins)
-        signature = jnp.where(distances[: self.table.hazards] == 0, self.marks, 0).sum(
-            dtype=jnp.uint32
-        )
-        return outcome, Sensed(
-            margins, distances, signature, Reading(level, to_aims[level], gradient)
-        )
+        return outcome, Sensed(margins, distances, Reading(level, to_aims[level], gradient))
+
+    def signature(self, distances: Array, times_crossed: Array) -> Array:
+        """Tells faults apart: the rarest harmful hazard crossed, and how many were."""
+        crossed = (distances[: self.table.hazards] == 0) & self.harmful
+        rarest = jnp.where(crossed, times_crossed, np.inf).argmin()
+        return (rarest + self.table.hazards * crossed.sum()).astype(jnp.uint32)
 
 
 def _per_width(gradient: Array, low: Array, high: Array) -> Array:

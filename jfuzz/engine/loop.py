@@ -185,7 +185,11 @@ class Engine:
         outcomes, sensed, coverage = self._execute(state, arrays, points, plans.walker)
 
         failed, finished = outcomes.failed.any(1), outcomes.fuel > 0
-        signature = sensed.signature if sensed else jnp.zeros(self.batch_size, jnp.uint32)
+        signature = jnp.zeros(self.batch_size, jnp.uint32)
+        if self.guide and sensed:
+            signature = jax.vmap(self.guide.signature, (0, None))(
+                sensed.distances, state.goals.times_crossed
+            )
         filed = suspects.report(state.suspects, points, outcomes.failed, signature, state.step)
         lanes, learnt = (
             self._learn(state, plans, points, sensed, failed, finished)
@@ -216,7 +220,7 @@ class Engine:
         )
 
     def _plan(self, state: State, number: Array, noise: Noise, own: Any) -> Plan:
-        shared = state.regions.home, state.seeds, state.corpus
+        shared = state.regions, state.seeds, state.corpus
         if self.guide:
             guidance = own, state.goals, self.guide.table, self.strategy.follows_gradient
             lane = Lane(number, self.batch_size, state.step, noise, own.point, *shared, *guidance)

@@ -17,7 +17,7 @@ from jfuzz.codes import Code, Points
 from jfuzz.noise import mix
 from jfuzz.types import Array, take
 
-FAULT_SLOTS = 64
+FAULT_SLOTS = 128
 EMPTY, WAITING, KNOWN = 0, 1, 2
 
 

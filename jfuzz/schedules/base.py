@@ -6,9 +6,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
-from jfuzz.codes import Code, Points
+from jfuzz.codes import Points, Region
+from jfuzz.domains.space import draw_between, region_of
 from jfuzz.noise import Noise
 from jfuzz.types import Array, InputError, choose, require_count, take
 
@@ -37,7 +39,7 @@ class Lane:
     step: Array
     noise: Noise
     previous: Points
-    homes: Code
+    regions: Region
     seeds: Seeds
     corpus: Any
     walker: Any = None
@@ -56,7 +58,13 @@ class Lane:
     def seed(self) -> Points:
         """A random seed."""
         index = self.seeds.order[self.noise.below("seed", self.seeds.count)]
-        return Points(take(self.homes, index), index, index)
+        return Points(take(self.regions.home, index), index, index)
+
+    def anywhere(self) -> Points:
+        """A uniform draw from the domain of a random seed."""
+        seed, noise = self.seed(), self.noise.within("anywhere")
+        low, high, _ = region_of(self.regions, seed.seed_index)
+        return seed._replace(code=jax.tree.map(lambda *ends: draw_between(noise, *ends), low, high))
 
     def entry(self, age: Array) -> Points:
         """The corpus entry with `age` newer ones after it; a random seed if there is none."""

@@ -1,8 +1,8 @@
 """The schedule of guided search. Each lane is a follower, an explorer or a walker.
 
-A follower mutates a goal's champion once, an explorer a seed or a corpus entry. A walker descends
-one margin until it stalls. If it crosses the margin without a failure, it holds it and takes on
-another, which is how conjunctions are found.
+A follower mutates a goal's champion once, an explorer a seed or a corpus entry, unless it draws
+uniformly. A walker descends one margin until it stalls. If it crosses the margin without a
+failure, it holds it and takes on another, which is how conjunctions are found.
 """
 
 from __future__ import annotations
@@ -18,7 +18,9 @@ from jfuzz.goals import Aim
 from jfuzz.schedules.base import Lane, Plan
 from jfuzz.types import Array, choose, take
 
-_FOLLOWERS, _EXPLORERS = 0.25, 0.15
+_FOLLOWERS = 0.25
+_EXPLORERS, _LATE_EXPLORERS = 0.15, 0.5  # A fault that is still unfound may have no margin at all.
+_LATE_STEP = 16_000
 _IDLE_SCALE = 200.0  # Executions without progress that halve a goal's share.
 
 
@@ -34,7 +36,9 @@ class Guided:
         noise, goals, old = lane.noise, lane.goals, lane.walker
         place = (lane.number + 0.5) / lane.batch_size
         follower = place < _FOLLOWERS * self.follows
-        explorer = ~follower & (place < _FOLLOWERS * self.follows + _EXPLORERS)
+        lateness = jnp.minimum(lane.step / _LATE_STEP, 1)
+        explorers = _EXPLORERS + lateness * (_LATE_EXPLORERS - _EXPLORERS)
+        explorer = ~follower & (place < _FOLLOWERS * self.follows + explorers)
         walks = ~follower & ~explorer
 
         goal = noise.weighted("goal", self._goal_weights(lane))
@@ -45,6 +49,8 @@ class Guided:
         from_champion = (follower | (walks & (source > 0.9))) & (goals.distance[goal] < np.inf)
         champion = take(goals.champion, jnp.where(from_crossed, crossed, goal))
         explored = lane.entry(noise.below("age", 2 * lane.corpus_size))
+        samples = explorer & (source < 0.2 + 0.6 * lateness)
+        explored = choose(samples, lane.anywhere(), explored)
         start = lane.or_seed(choose(from_crossed | from_champion, champion, explored))
 
         alive = walks & (old.patience >= 0) & lane.seeds.is_open[old.point.seed_index]
@@ -62,7 +68,7 @@ class Guided:
             through=noise.chance("through", 0.85),
         )
         walker = choose(goes_on, old, new)
-        stays = walks & ~goes_on & (chains | from_crossed | noise.chance("stay", 0.5))
+        stays = samples | walks & ~goes_on & (chains | from_crossed | noise.chance("stay", 0.5))
         return Plan(
             walker.point, jnp.where(stays, -1, self._mutator(lane, walker, goes_on)), walker
         )

@@ -1,0 +1,84 @@
+"""A long campaign with the archive, against exact search over everything that it keeps."""
+
+import copy
+import resource
+import time
+
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import common
+from jfuzz import domains, neighbours, schedules, strategies
+
+rng = np.random.default_rng(0)
+LAYERS = [np.float32(rng.standard_normal(s) / s[0] ** 0.5) for s in ((16, 64), (64, 32))]
+SEEDS = np.float32(rng.uniform(-1, 1, (16, 16)))
+
+
+def network(x):
+    return jnp.tanh(x @ LAYERS[0]) @ LAYERS[1]
+
+
+def campaign(**options):
+    strategy = strategies.tensorfuzz(schedule=schedules.uniform(), **options)
+    return common.Runner(network, SEEDS, domain=domains.box(-1, 1), strategy=strategy).campaign(0)
+
+
+def extend(campaign, executions):
+    """Runs until `executions` in all. Returns the seconds that took and the vectors kept."""
+    campaign.budget = campaign.budget._replace(executions=executions)
+    before = campaign.result("").seconds
+    result = campaign.run()
+    return result.seconds - before, result.corpus_size
+
+
+def main():
+    quick = common.parser(__doc__).parse_args().quick
+    goal, tenth = (2_000, 2**15) if quick else (200_000, 2**21 + 2**18)
+    common.print_machine()
+    archived, rows, seconds = campaign(), [], 0.0
+    for part in range(1, 11):
+        spent, kept = extend(archived, part * tenth)
+        seconds += spent
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        rows.append((f"{part * tenth:,}", f"{kept:,}", f"{seconds:.1f}", f"{peak:,.0f}"))
+    common.print_table(["executions", "kept", "seconds, warm", "peak MB"], rows)
+    store = archived.archive.neighbours
+    print(f"Warming up took {store.warm_up_seconds:.0f} s. The goal was {goal:,} kept.\n")
+
+    # Exact search gets the same entries, since growing them itself would take hours.
+    exact = campaign(archive=False, corpus_size=len(store.rows))
+    full = exact.state.corpus._replace(
+        points=exact.state.corpus.points._replace(
+            code=exact.state.corpus.points.code._replace(
+                floats=np.resize(
+                    archived.archive.parents[0].code.floats[: len(store.rows)],
+                    (len(store.rows), 16),
+                )
+            )
+        ),
+        coverage=store.rows.copy(),
+        size=np.int32(len(store.rows)),
+        threshold=np.array(archived.state.corpus.threshold),
+    )
+    exact.state = exact.state._replace(corpus=full)
+    extend(exact, 1024)
+    rates = {
+        "archive": 10 * tenth / seconds,
+        "exact, on the device": 16_384 / extend(exact, 17_408)[0],
+    }
+    common.print_table(["novelty", "inputs/s"], [(n, f"{r:,.0f}") for n, r in rates.items()])
+
+    queries = np.asarray(network(np.float32(rng.uniform(-1, 1, (2000, 16)))))
+    unindexed, answers = copy.copy(store), {}
+    unindexed.indexes = []
+    for name, searcher in (("indexed", store), ("exact", unindexed)):
+        started = time.perf_counter()
+        answers[name] = searcher.distance(queries)
+        print(f"Host queries, {name}: {len(queries) / (time.perf_counter() - started):,.0f}/s")
+    print(f"Recall: {np.mean(answers['indexed'] <= answers['exact'] * (1 + 1e-5)):.3f}")
+    print(f"At most {(neighbours.MOST_SEGMENTS + 1) * neighbours.SEGMENT:,} vectors are kept.")
+
+
+if __name__ == "__main__":
+    main()

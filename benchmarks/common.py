@@ -1,0 +1,63 @@
+"""What the benchmarks share."""
+
+import argparse
+import math
+import os
+import platform
+import statistics
+
+import jax
+
+from jfuzz import examples
+from jfuzz.campaign import Budget, Campaign
+from jfuzz.dispatch import Dispatcher
+from jfuzz.fuzzer import Search
+from jfuzz.noise import key_words
+from jfuzz.progress import Progress
+from jfuzz.target import arrays_of
+
+
+def parser(description):
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--quick", action="store_true", help="a smoke test, not a measurement")
+    return arguments
+
+
+def print_machine():
+    device = jax.devices()[0].device_kind
+    print(f"{device}, {os.cpu_count()} cores, {platform.machine()}, JAX {jax.__version__}\n")
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
+
+
+def median(values):
+    """With None for a miss, which sorts last."""
+    middle = statistics.median_high(math.inf if v is None else v for v in values)
+    return None if middle == math.inf else middle
+
+
+def count(value):
+    return "–" if value is None else f"{value:,.0f}"
+
+
+class Runner:
+    """`jfuzz.run` for several keys on one compilation."""
+
+    def __init__(
+        self, fn, seeds, *, params=None, objective=None, domain=None, strategy=None, batch_size=None
+    ):
+        self.search = Search.of(fn, objective, domain, strategy, False, batch_size)
+        self.seeds, self.arrays = examples.as_seeds(seeds), jax.device_put(arrays_of(params))
+        self.dispatcher = Dispatcher(self.search.engine(self.seeds, params))
+
+    def campaign(self, key, executions=math.inf, seconds=math.inf, findings=math.inf):
+        given = key_words(key), self.seeds, self.arrays, self.search.domain
+        budget = Budget(executions, seconds, findings)
+        return Campaign(self.dispatcher, *given, budget, Progress(False, None))
+
+    def run(self, key, **budget):
+        return self.campaign(key, **budget).run()

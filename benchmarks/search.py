@@ -1,0 +1,202 @@
+"""The fault suite: every strategy, guided search less each part, and Hypothesis as a peer.
+
+Each method compiles once per case. A run's wall time is its search time plus the compile time
+that it would have needed by itself. Rows go to --log as they finish, and are not run again.
+"""
+
+import dataclasses
+import json
+import pathlib
+import time
+
+import jax
+import numpy as np
+
+from benchmarks import common, faults
+from benchmarks.faults import shallow, unseen
+from jfuzz import mutators, strategies
+from jfuzz.dispatch import HASTY_STEPS
+from jfuzz.schedules.guided import Guided
+
+
+def _without(*positions):
+    parts = strategies.guided().mutators
+    return strategies.guided(mutators=[m for n, m in enumerate(parts) if n not in positions])
+
+
+METHODS = {
+    "guided": strategies.guided,
+    "no gradients": lambda: _without(0, 1),
+    "no structured mutations": lambda: strategies.guided(
+        mutators=[mutators.descent(), mutators.newton(), mutators.block_noise()]
+    ),
+    "no adaptive schedule": lambda: strategies.guided(schedule=Guided(adapts=False)),
+    "no holding": lambda: strategies.guided(schedule=Guided(holds=False)),
+    "no followers": lambda: strategies.guided(schedule=Guided(follows=False)),
+    "no corpus": lambda: strategies.guided(coverage=None),
+    "tensorfuzz": strategies.tensorfuzz,
+    "uniform": strategies.uniform,
+    "seed_noise": strategies.seed_noise,
+    "random_walk": strategies.random_walk,
+}
+
+
+def with_jfuzz(case, strategy, keys, executions):
+    """Per key, (executions to the first finding or None, wall seconds)."""
+    started = time.perf_counter()
+    runner = common.Runner(case.fn, case.seeds, strategy=strategy, **faults.options(case))
+    dispatcher = runner.dispatcher
+    runner.campaign(0)
+    dispatcher.prepare(0)
+    first_compile, outcomes = time.perf_counter() - started, []
+    compiled = dispatcher.compile_seconds
+    for key in keys:
+        result = runner.run(key, executions=executions, findings=1)
+        if not all(shallow.fails(case, finding.input) for finding in result.findings):
+            raise AssertionError(f"The judge rejects a finding in {case.name}, key {key}.")
+        went_on = result.executions > HASTY_STEPS * dispatcher.engine.batch_size
+        compiling = first_compile + went_on * (dispatcher.compile_seconds - compiled)
+        found = result.findings[0].execution if result.findings else None
+        outcomes.append((found, result.seconds + compiling))
+    return outcomes
+
+
+def with_hypothesis(case, keys, executions, seconds):
+    """Hypothesis draws from the box, and `target()` climbs the largest output or gap."""
+    import hypothesis
+    from hypothesis import strategies as st
+    from hypothesis.extra import numpy as arrays
+
+    def leaf(low, high):
+        if low.dtype == bool:
+            return arrays.arrays(bool, low.shape)
+        unit = st.floats(0, 1, width=32, allow_subnormal=False)
+        width = np.float64(high) - low + (low.dtype.kind == "i")
+        place = lambda share: np.clip(low + share * width, low, high).astype(low.dtype)
+        return arrays.arrays(np.float32, low.shape, elements=unit).map(place)
+
+    @jax.jit
+    def score(x):
+        y = case.fn(x)
+        if case.kind == "differs":
+            y = jax.tree.map(lambda a, b: a - b, y, case.reference(x))
+        elif case.kind == "grad":
+            y = jax.grad(lambda x: case.fn(x).sum(), allow_int=True)(x)
+        leaves = [a for a in jax.tree.leaves(y) if a.dtype != jax.dtypes.float0]
+        return jax.numpy.nan_to_num(jax.numpy.stack([abs(a).max() for a in leaves]).max())
+
+    class Stop(BaseException):
+        pass
+
+    lows, structure = jax.tree.flatten(case.low)
+    inputs = st.tuples(*map(leaf, lows, jax.tree.leaves(case.high))).map(structure.unflatten)
+    started = time.perf_counter()
+    score(case.low), shallow.fails(case, case.low)
+    compiling = time.perf_counter() - started
+
+    def search(key):
+        started, tried = time.perf_counter(), []
+
+        @hypothesis.seed(key)
+        @hypothesis.settings(
+            max_examples=min(executions, int(200 * seconds)),
+            database=None,
+            deadline=None,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(inputs)
+        def holds(x):
+            tried.append(shallow.fails(case, x))
+            if tried[-1] or time.perf_counter() - started > seconds:
+                raise Stop
+            hypothesis.target(float(score(x)))
+
+        try:
+            holds()
+        except Stop:
+            pass
+        return len(tried) if tried[-1] else None, time.perf_counter() - started + compiling
+
+    return [search(key) for key in keys]
+
+
+def measure(case, method, options):
+    keys = range(options.keys)
+    if method == "hypothesis":
+        return with_hypothesis(case, keys, options.executions, options.hypothesis_seconds)
+    if method == "repaired":
+        repaired = dataclasses.replace(case, fn=case.fixed)
+        return with_jfuzz(repaired, strategies.guided(), [0], options.executions)
+    return with_jfuzz(case, METHODS[method](), keys, options.executions)
+
+
+def summarise(rows, cases, methods):
+    table = []
+    for method in methods:
+        runs = [rows[method, case.name] for case in cases]
+        medians = [common.median(found for found, _ in outcomes) for outcomes in runs]
+        hits = [found is not None for outcomes in runs for found, _ in outcomes]
+        walls = [np.median([seconds for _, seconds in outcomes]) for outcomes in runs]
+        solved = sum(m is not None for m in medians)
+        typical = np.exp(np.mean(np.log([m for m in medians if m] or [1])))
+        table.append(
+            (
+                method,
+                f"{solved} of {len(cases)}",
+                f"{sum(hits)} of {len(hits)}",
+                common.count(common.median(medians)),
+                common.count(typical),
+                f"{np.median(walls):.1f}",
+            )
+        )
+    header = [
+        "method",
+        "found on most keys",
+        "runs",
+        "median executions",
+        "geometric mean of those found",
+        "median wall s",
+    ]
+    common.print_table(header, table)
+    cells = [
+        [
+            case.name,
+            *(common.count(common.median(f for f, _ in rows[m, case.name])) for m in methods),
+        ]
+        for case in cases
+    ]
+    common.print_table(["case", *methods], cells)
+
+
+def main():
+    parser = common.parser(__doc__)
+    everything = [*METHODS, "hypothesis", "repaired"]
+    parser.add_argument("--methods", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--suite", choices=["faults", "unseen"], default="faults")
+    parser.add_argument("--cases", nargs="+", help="names; by default all")
+    parser.add_argument("--executions", type=int, default=1_000_000)
+    parser.add_argument("--keys", type=int, default=5)
+    parser.add_argument("--hypothesis-seconds", type=float, default=5.0)
+    parser.add_argument("--log", type=pathlib.Path)
+    options = parser.parse_args()
+    cases = unseen.CASES if options.suite == "unseen" else faults.CASES
+    if options.quick:
+        options.cases, options.methods = ["softplus_overflow"], ["guided", "uniform", "hypothesis"]
+        options.keys, options.executions, options.hypothesis_seconds = 1, 4096, 1.0
+    cases = [case for case in cases if not options.cases or case.name in options.cases]
+    logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
+    rows = {(m, c): runs for m, c, n, runs in map(json.loads, logged) if n == options.executions}
+    common.print_machine()
+    for case in cases:
+        for method in options.methods:
+            if (method, case.name) not in rows:
+                rows[method, case.name] = runs = measure(case, method, options)
+                if options.log:
+                    with options.log.open("a") as log:
+                        print(json.dumps([method, case.name, options.executions, runs]), file=log)
+        jax.clear_caches()
+    summarise(rows, cases, options.methods)
+
+
+if __name__ == "__main__":
+    main()

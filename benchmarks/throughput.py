@@ -1,0 +1,137 @@
+"""Executions per second beside bare `jit(vmap(fn))`, in interleaved rounds."""
+
+import statistics
+import time
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import common, mnist
+from jfuzz import coverage, domains, objectives, strategies
+
+
+class ConvNet(nn.Module):
+    @nn.compact
+    def __call__(self, image):
+        h = image.reshape(28, 28, 1)
+        for features in (32, 64):
+            h = nn.max_pool(nn.relu(nn.Conv(features, (3, 3))(h)), (2, 2), (2, 2))
+        return nn.Dense(10)(nn.relu(nn.Dense(128)(h.ravel())))
+
+
+def bare(fn, params, images, size):
+    batched, batch = jax.jit(jax.vmap(fn, (None, 0))), jnp.asarray(images[:size])
+    batched(params, batch)
+
+    def rate(seconds):
+        started, done = time.perf_counter(), 0
+        while time.perf_counter() - started < seconds:
+            jax.block_until_ready([batched(params, batch) for _ in range(4)])
+            done += 4 * size
+        return done / (time.perf_counter() - started)
+
+    return rate
+
+
+def fuzzing(fn, params, seeds, strategy, objective=None):
+    runner = common.Runner(
+        fn, seeds, params=params, domain=domains.box(-1, 1), strategy=strategy, objective=objective
+    )
+
+    def rate(seconds):
+        result = runner.run(0, seconds=seconds)
+        return result.executions / result.seconds
+
+    rate(0.5)
+    return rate
+
+
+def numpy_tensorfuzz(params, seeds):
+    """The published loop: 100 mutants of one parent, each checked against the corpus in turn."""
+    layers = jax.tree.map(np.asarray, params)
+
+    def logits(h):
+        for kernel, bias in layers[:-1]:
+            h = np.maximum(h @ kernel + bias, 0)
+        return h @ layers[-1][0] + layers[-1][1]
+
+    def rate(seconds):
+        rng, corpus, vectors = np.random.default_rng(0), list(seeds), logits(seeds)
+        started, done, threshold = time.perf_counter(), 0, 8.0
+        while time.perf_counter() - started < seconds:
+            candidates = [*corpus[-5:], corpus[rng.integers(len(corpus))]]
+            noise = 0.2 * rng.standard_normal((100, 784), np.float32)
+            mutants = np.clip(candidates[rng.integers(len(candidates))] + noise, -1, 1)
+            for mutant, vector in zip(mutants, logits(mutants)):
+                if np.min(np.sum((vectors - vector) ** 2, 1)) > threshold**2:
+                    corpus.append(mutant)
+                    vectors = np.vstack([vectors[-1023:], vector])
+            done += len(mutants)
+        return done / (time.perf_counter() - started)
+
+    return rate
+
+
+def compare(title, bare_rates, methods, rounds, seconds):
+    samples = {name: [] for name in [*bare_rates, *methods]}
+    for _ in range(rounds):
+        for name, rate in bare_rates.items():
+            samples[name].append(rate(seconds / 4))
+        for name, rate in methods.items():
+            samples[name].append(rate(seconds))
+    rates = {name: statistics.median(values) for name, values in samples.items()}
+    best = max(rates[name] for name in bare_rates)
+    rows = [(name, f"{r:,.0f}", f"{r / best:.2f}", f"{1e6 / r:.2f}") for name, r in rates.items()]
+    common.print_table([title, "inputs/s", "share of bare", "µs per input"], rows)
+
+
+def main():
+    quick = common.parser(__doc__).parse_args().quick
+    rounds, seconds = (1, 0.3) if quick else (5, 2.0)
+    common.print_machine()
+    images, labels = mnist.digits()
+    params, seeds = mnist.trained(100 if quick else 35_000), images[:16]
+
+    def loss_and_logits(params, image):
+        scores = mnist.logits(params, image)
+        return mnist.naive_loss(scores, labels[0]), scores
+
+    # The loss is computed, but only NaN logits would count: a finding would time the host instead.
+    never = objectives.violates(lambda x, y: (y[0] != -1) & ~jnp.isnan(y[1]))
+    on_logits = coverage.output(lambda y: y[1])
+    methods = {
+        "seed_noise()": strategies.seed_noise(),
+        "seed_noise() with novelty": strategies.seed_noise(coverage=on_logits, archive=False),
+        "tensorfuzz(archive=False)": strategies.tensorfuzz(archive=False),
+        "tensorfuzz()": strategies.tensorfuzz(),
+        "guided()": strategies.guided(),
+    }
+    compare(
+        "784-200-100-10",
+        {
+            f"bare, batch {n}": bare(loss_and_logits, params, images, n)
+            for n in (256, 512, 1024, 2048, 4096)
+        },
+        {name: fuzzing(loss_and_logits, params, seeds, s, never) for name, s in methods.items()}
+        | {"TensorFuzz in NumPy": numpy_tensorfuzz(params, seeds)},
+        rounds,
+        seconds,
+    )
+    net = ConvNet()
+    weights = net.init(jax.random.key(0), images[0])
+    compare(
+        "convolutional",
+        {f"bare, batch {n}": bare(net.apply, weights, images, n) for n in (16, 64, 256)},
+        {
+            name: fuzzing(net.apply, weights, seeds, methods[name])
+            for name in ("seed_noise()", "tensorfuzz()")
+        },
+        rounds,
+        seconds,
+    )
+
+
+if __name__ == "__main__":
+    main()
