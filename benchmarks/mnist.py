@@ -33,7 +33,8 @@ def logits(params, image):
 def naive_loss(scores, label):
     exponentials = jnp.exp(scores)
     probabilities = exponentials / exponentials.sum()
-    return -jnp.sum(jax.nn.one_hot(label, 10) * jnp.log(probabilities))
+    # Float targets, as in the original: XLA turns a product with one_hot into a select.
+    return -jnp.sum(jnp.asarray(np.eye(10, dtype=np.float32))[label] * jnp.log(probabilities))
 
 
 def trained(steps=35_000):

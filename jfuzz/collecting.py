@@ -22,7 +22,7 @@ _APPROACHES = 8
 
 def host_copy(tree: PyTree) -> PyTree:
     """Copies, since a view of a buffer would keep the next step from reusing it."""
-    return jax.tree.map(lambda a: a if is_key(a) else np.array(a), tree)
+    return jax.tree.map(lambda a: a.copy() if is_key(a) else np.array(a), tree)
 
 
 class Collector:
@@ -137,7 +137,8 @@ class Collector:
         coverage, number, parent, seed, step = take(host_copy(fields), slice(int(corpus.size)))
         rows = np.unique(number, return_index=True)[1]
         return take(
-            Lineage(coverage, number, parent, seed, np.int64(step) * self.engine.batch_size), rows
+            Lineage(coverage, number, parent, seed, step.astype(np.int64) * self.engine.batch_size),
+            rows,
         )
 
     def _approaches(self, state: State) -> tuple[Approach, ...]:
@@ -148,7 +149,9 @@ class Collector:
         history = np.array(state.goals.history)
         ends = np.minimum(np.floor(2 ** (np.arange(goals.HISTORY) / 2) + 1e-6), steps)
         written = np.isfinite(history).any(1)
-        executions = self.earlier_executions + np.int64(ends[written]) * self.engine.batch_size
+        executions = (
+            self.earlier_executions + ends[written].astype(np.int64) * self.engine.batch_size
+        )
         ranked = []
         for watch, name, margins in zip(guide.watches, guide.names, history[written].T):
             known = margins < 1e30
@@ -157,7 +160,7 @@ class Collector:
                 and known.any()
                 and (watch is None or watch.hazard.harmful or margins[known][0] > 0)
             ):
-                site = watch and watch.node.origin.site(watch.node.name)
+                site = watch.node.origin.site(watch.node.name) if watch else None
                 rank = (
                     bool(watch and not watch.hazard.harmful),
                     margins[-1] / max(margins[known][0], 1e-30),

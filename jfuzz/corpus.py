@@ -102,23 +102,36 @@ def admit(
 
     def insert(state: tuple[Corpus, Array]) -> tuple[Corpus, Array]:
         corpus, waiting = state
-        rank = jnp.argmax(waiting)
+        rank = most - 1 - jnp.argmax(waiting[::-1])  # The farthest goes in last, as the newest.
         point = take(points, lanes[rank])
         row = point._replace(ancestor=corpus.admitted), vectors[rank], point.ancestor, step + 1
-        written = jax.tree.map(
-            lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, corpus.head, 0),
-            corpus[:4],
-            row,
-        )
-        size, head = (
-            jnp.minimum(corpus.size + 1, corpus.capacity),
-            (corpus.head + 1) % corpus.capacity,
-        )
-        return Corpus(*written, size, head, corpus.admitted + 1, threshold), waiting & apart[rank]
+        return _appended(corpus, row), waiting.at[rank].set(False)
 
-    state = corpus._replace(threshold=threshold), farthest > threshold
+    state = corpus._replace(threshold=threshold), _greedy(farthest > threshold, apart)
     corpus, _ = lax.while_loop(lambda state: state[1].any(), insert, state)
     return corpus, jnp.sum(distance > threshold, dtype=jnp.int32)
+
+
+def _greedy(novel: Array, apart: Array) -> Array:
+    """Each candidate in turn, unless it is near one already chosen."""
+
+    def choose_next(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        waiting, chosen = state
+        first = jnp.argmax(waiting)
+        return waiting & apart[first], chosen.at[first].set(True)
+
+    return lax.while_loop(lambda s: s[0].any(), choose_next, (novel, jnp.zeros_like(novel)))[1]
+
+
+def _appended(corpus: Corpus, row: tuple[Points, Array, Array, Array]) -> Corpus:
+    points, coverage, parent, step = jax.tree.map(
+        lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, corpus.head, 0),
+        corpus[:4],
+        row,
+    )
+    size = jnp.minimum(corpus.size + 1, corpus.capacity)
+    head = (corpus.head + 1) % corpus.capacity
+    return Corpus(points, coverage, parent, step, size, head, corpus.admitted + 1, corpus.threshold)
 
 
 def _steered(threshold: Array, farthest: Array, batch_size: int) -> Array:

@@ -61,6 +61,6 @@ def as_vector(measured: PyTree) -> Array:
     rng = np.random.default_rng(0)
     if len(vector) > _SKETCH:  # A count sketch keeps distances at one product per element.
         rows = jnp.pad(vector, (0, -len(vector) % _SKETCH)).reshape(-1, _SKETCH)
-        vector = jnp.sum(rows * rng.choice(np.float32([-1, 1]), rows.shape), 0)
+        vector = jnp.sum(rows * rng.choice(np.array([-1, 1], np.float32), rows.shape), 0)
     directions = np.float32(rng.standard_normal((len(vector), WIDEST)) / WIDEST**0.5)
     return jnp.matmul(vector, directions, precision=lax.Precision.HIGHEST)

@@ -52,7 +52,7 @@ def as_seeds(seeds: Any, name: str = "seeds") -> PyTree:
                 f"{label} has NaN in {len(rows)} of {len(leaf)} rows, first in row {rows[0]}. "
                 "Seeds must be valid inputs: drop those rows or fill in the missing values."
             )
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def one_example(seeds: PyTree) -> PyTree:

@@ -65,9 +65,8 @@ class Compiled:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.init, self.step, self.refresh = map(
-            jax.jit, (engine.init, engine.step, engine.refresh)
-        )
+        self.init, self.step = jax.jit(engine.init), jax.jit(engine.step)
+        self.refresh = jax.jit(engine.refresh)
 
     @functools.cached_property
     def examiner(self) -> Examiner:

@@ -111,5 +111,5 @@ def state_arrays(state: State) -> list[np.ndarray]:
 
 
 def restored(fresh: State, arrays: list[np.ndarray]) -> State:
-    saved = jax.tree.structure(_changing(fresh)).unflatten(arrays)
+    saved = jax.tree.unflatten(jax.tree.structure(_changing(fresh)), arrays)
     return saved._replace(inputs=fresh.inputs, regions=fresh.regions, baselines=fresh.baselines)

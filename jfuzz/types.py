@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 PyTree = Any
-Array = jax.Array
+Array = Any  # A JAX or a NumPy array: the host and the device share their records.
 
 
 class InputError(ValueError):

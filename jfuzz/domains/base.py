@@ -72,6 +72,7 @@ def leaves_of(like: PyTree) -> list[Leaf]:
 
 def match(what: str, prefix: PyTree, like: PyTree, is_leaf: Any) -> list[tuple[Any, PyTree]]:
     """Pairs each leaf of `prefix` with the part of `like` at its place."""
+    structure: Any
     items, structure = jax.tree.flatten(prefix, is_leaf=lambda n: n is None or is_leaf(n))
     try:
         return list(zip(items, structure.flatten_up_to(like)))

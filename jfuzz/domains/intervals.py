@@ -173,7 +173,8 @@ class Stepped(Chart):
         step = self._full(self.step, seeds)
         return step * seeds.astype(step.dtype) if self.relative else step
 
-    slope = unit
+    def slope(self, seed: Array) -> Array:
+        return self.unit(seed)
 
     def region(self, seeds: Array) -> Region:
         steps, unit = self._full(self.steps, seeds), self.unit(seeds)

@@ -13,7 +13,7 @@ from jfuzz.domains import intervals
 from jfuzz.domains.base import Leaf, charts_of
 from jfuzz.examples import is_array_like
 from jfuzz.noise import Noise, key_words
-from jfuzz.types import Array, InputError, PyTree, is_float, require_count, take
+from jfuzz.types import Array, InputError, PyTree, is_float, require_count, shapes_of, take
 
 _NOTHING_MOVES = (
     "Nothing can move in this domain: every element has a single valid value. Give a wider box "
@@ -27,7 +27,7 @@ class Space:
         self.leaves = [
             Leaf("x" + jax.tree_util.keystr(path), a.shape, a.dtype) for path, a in found
         ]
-        self.charts = charts_of(domain, self.structure.unflatten(self.leaves))
+        self.charts = charts_of(domain, jax.tree.unflatten(self.structure, self.leaves))
         self.layout = Layout(tuple(chart.code for chart in self.charts))
         if self.layout.size == 0:
             raise InputError(_NOTHING_MOVES)
@@ -57,7 +57,9 @@ class Space:
 
     def decode_leaves(self, codes: list[Any], seed: PyTree) -> PyTree:
         parts = zip(self.charts, codes, jax.tree.leaves(seed))
-        return self.structure.unflatten([chart.decode(code, leaf) for chart, code, leaf in parts])
+        return jax.tree.unflatten(
+            self.structure, [chart.decode(code, leaf) for chart, code, leaf in parts]
+        )
 
     def project(self, code: Code, region: Region) -> Code:
         """The valid code that stands for any `code`, whatever a mutator made of it."""
@@ -120,7 +122,7 @@ def sample(domain: PyTree, like: PyTree, n: int, *, key: Any = 0) -> PyTree:
 
     def as_array(leaf: Any) -> Array:
         if isinstance(leaf, jax.ShapeDtypeStruct):
-            return jnp.zeros(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True))
+            return jnp.zeros(leaf.shape, shapes_of(leaf).dtype)
         return jnp.asarray(leaf)
 
     centre = jax.tree.map(as_array, like, is_leaf=is_array_like)
@@ -130,7 +132,9 @@ def sample(domain: PyTree, like: PyTree, n: int, *, key: Any = 0) -> PyTree:
         box = chart.interval if isinstance(chart, intervals.Stepped) else None
         return box.bounds(leaf)[0][0] if isinstance(box, intervals.Bounded) else leaf
 
-    centre = space.structure.unflatten(map(onto_grid, space.charts, jax.tree.leaves(centre)))
+    centre = jax.tree.unflatten(
+        space.structure, map(onto_grid, space.charts, jax.tree.leaves(centre))
+    )
     regions = space.regions(take(centre, None))
     require_room(regions)
     region, noise = take(regions, 0), Noise(*jnp.asarray(key_words(key)))

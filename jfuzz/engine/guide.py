@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -50,8 +51,9 @@ class Guide:
             )
         )
         operands = arrays, shapes_of(code), like, probe.baseline_shapes
-        tables = jax.eval_shape(
-            lambda *a: self._tables(*a, None, np.int32(1), np.float32(1))[0], *operands
+        tables, _ = jax.eval_shape(
+            functools.partial(self._tables, nudge=None, fuel=np.int32(1), through=np.float32(1)),
+            *operands,
         )
         self.keys = sorted(tables)
         self.watches: list[Watch | None] = [*self.survey.watches, *[None] * (len(own) + 1)]

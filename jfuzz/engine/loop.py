@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,14 +19,13 @@ from jfuzz.domains.space import Space, region_of
 from jfuzz.engine import sizing, suspects
 from jfuzz.engine.guide import Guide, Sensed
 from jfuzz.engine.probe import Outcome, Probe
-from jfuzz.findings.confirm import MOST_ITERATIONS
 from jfuzz.mutators.base import Mutation
 from jfuzz.noise import Noise
 from jfuzz.objectives.base import Objective, any_of
 from jfuzz.schedules.base import Lane, Plan, Seeds
 from jfuzz.strategies import Strategy
 from jfuzz.target import Target
-from jfuzz.tracing.evaluate import with_fast_convolutions
+from jfuzz.tracing.evaluate import MOST_ITERATIONS, with_fast_convolutions
 from jfuzz.types import Array, InputError, PyTree, is_key, take
 
 _SEED_ITERATIONS = MOST_ITERATIONS // 10
@@ -207,25 +207,31 @@ class Engine:
         info = Info(failed.sum(dtype=jnp.int32), novel, (~finished).sum(dtype=jnp.int32), varied)
         totals = jax.tree.map(lambda total, n: total + n.astype(total.dtype), state.totals, info)
         iterations = state.fuel - outcomes.fuel.min()
-        changes = {"lanes": lanes, "goals": learnt, "corpus": kept, "suspects": filed}
+        step = state.step + 1
+        state = state._replace(step=step, streams=self._streams(state.key, step), totals=totals)
         return (
-            state._replace(
-                step=state.step + 1,
-                streams=self._streams(state.key, state.step + 1),
-                totals=totals,
-                **changes,
-            ),
+            state._replace(lanes=lanes, goals=learnt, corpus=kept, suspects=filed),
             info,
             iterations,
         )
 
     def _plan(self, state: State, number: Array, noise: Noise, own: Any) -> Plan:
-        shared = state.regions, state.seeds, state.corpus
+        lane = Lane(
+            number,
+            self.batch_size,
+            state.step,
+            noise,
+            own,
+            state.regions,
+            state.seeds,
+            state.corpus,
+        )
         if self.guide:
-            guidance = own, state.goals, self.guide.table, self.strategy.follows_gradient
-            lane = Lane(number, self.batch_size, state.step, noise, own.point, *shared, *guidance)
-        else:
-            lane = Lane(number, self.batch_size, state.step, noise, own, *shared)
+            learnt: Any = {"goals": state.goals, "goal_table": self.guide.table}
+            flags = self.strategy.follows_gradient
+            lane = dataclasses.replace(
+                lane, previous=own.point, walker=own, follows_gradient=flags, **learnt
+            )
         plan = self.strategy.schedule(lane)
         if isinstance(plan, Plan):
             return plan

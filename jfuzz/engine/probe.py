@@ -44,7 +44,7 @@ class Probe:
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise untraceable("The objective's property or reference", error) from error
         self.output_values, self.failed_value, self.margin_values, self.observed_values = (
-            jax.tree.structure(self.shapes).unflatten(self.full_program.outputs)
+            jax.tree.unflatten(jax.tree.structure(self.shapes), self.full_program.outputs)
         )
         self.program = self.full_program.keeping(
             [self.failed_value, *jax.tree.leaves(self.output_values)]
@@ -91,11 +91,11 @@ class Probe:
 
     def baselines(self, arrays: list[Any], seed: PyTree, fuel: Any) -> PyTree:
         out, _ = evaluate(self.baseline_program, jax.tree.leaves((arrays, seed)), fuel)
-        return jax.tree.structure(self.baseline_shapes).unflatten(out)
+        return jax.tree.unflatten(jax.tree.structure(self.baseline_shapes), out)
 
     def outcome(self, values: Sequence[Any], fuel: Any) -> Outcome:
         """From the outputs of `program`."""
-        output = jax.tree.structure(self.shapes[0]).unflatten(values[1:])
+        output = jax.tree.unflatten(jax.tree.structure(self.shapes[0]), values[1:])
         return Outcome(output, values[0] & (fuel > 0), jnp.asarray(fuel))
 
     def run(self, arrays: list[Any], x: PyTree, baselines: PyTree, fuel: Any) -> Outcome:
@@ -104,7 +104,7 @@ class Probe:
     def with_screens(self, arrays: list[Any], xs: PyTree, outcomes: Outcome) -> Outcome:
         """Adds the failures that lean objectives miss, lane by lane, if the batch has any."""
         failed = outcomes.failed
-        for number in np.flatnonzero(self.screened):
+        for number in np.flatnonzero(self.screened).tolist():
             objective: Any = self.objectives[number]
             known = failed[:, number]
             # A bad lane spoils the batch's gradient even at zero weight, so it is replaced.

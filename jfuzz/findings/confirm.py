@@ -11,11 +11,9 @@ import numpy as np
 
 from jfuzz.objectives.base import Objective, Trial
 from jfuzz.target import Target
-from jfuzz.tracing.evaluate import evaluate
+from jfuzz.tracing.evaluate import MOST_ITERATIONS, evaluate
 from jfuzz.tracing.program import trace
 from jfuzz.types import PyTree
-
-MOST_ITERATIONS = 10_000_000
 
 
 class Confirmer:

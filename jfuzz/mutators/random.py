@@ -11,7 +11,7 @@ from jfuzz.domains.space import draw_between
 from jfuzz.mutators.base import Block, Mutator, Vector
 from jfuzz.types import Array, InputError, is_float
 
-_SPECIAL = np.float32([0, 0, 0, 0, 1, 1, -1, 2, 0.5])
+_SPECIAL = np.array([0, 0, 0, 0, 1, 1, -1, 2, 0.5], np.float32)
 
 
 def gaussian(*, sigma: float = 0.1) -> Mutator:

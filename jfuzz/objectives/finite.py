@@ -91,7 +91,9 @@ def _gradient(fn: Callable[..., Array], args: tuple[Any, ...], chosen: tuple[boo
 
     def of_wanted(floats: list[Array]) -> Array:
         rest = iter(floats)
-        return fn(*structure.unflatten([next(rest) if w else a for a, w in zip(leaves, wanted)]))
+        return fn(
+            *jax.tree.unflatten(structure, [next(rest) if w else a for a, w in zip(leaves, wanted)])
+        )
 
     floats = [a for a, w in zip(leaves, wanted) if w]
     try:

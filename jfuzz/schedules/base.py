@@ -16,11 +16,11 @@ from jfuzz.types import Array, InputError, choose, require_count, take
 
 
 class Seeds(NamedTuple):
-    """`order[:count]` are the seeds that still draw lanes; `is_open` marks the same ones."""
+    """`order[:size]` are the seeds that still draw lanes; `is_open` marks the same ones."""
 
     is_open: Array
     order: Array
-    count: Array
+    size: Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Lane:
 
     def seed(self) -> Points:
         """A random seed."""
-        index = self.seeds.order[self.noise.below("seed", self.seeds.count)]
+        index = self.seeds.order[self.noise.below("seed", self.seeds.size)]
         return Points(take(self.regions.home, index), index, index)
 
     def anywhere(self) -> Points:
@@ -90,7 +90,7 @@ Schedule = Callable[[Lane], Points | Plan]
 
 def any_age(lane: Lane) -> Array:
     # Ages beyond the corpus stand for the seeds, which so are never forgotten.
-    forgotten = jnp.where(lane.corpus_size < _capacity(lane) // 2, 0, lane.seeds.count)
+    forgotten = jnp.where(lane.corpus_size < _capacity(lane) // 2, 0, lane.seeds.size)
     return lane.noise.below("age", lane.corpus_size + jnp.minimum(forgotten, lane.corpus_size))
 
 

@@ -73,7 +73,7 @@ def _is_elementwise(node: Node) -> bool:
     return not structured and all(lines_up(v.aval.shape, shape) for v in node.inputs)
 
 
-def _summed_to(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _summed_to(mask: np.ndarray, shape: tuple[int, ...]) -> Any:
     if not shape:
         return np.asarray(mask.any())
     return mask.any(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)

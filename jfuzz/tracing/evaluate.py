@@ -14,6 +14,7 @@ from jfuzz.tracing.program import Node, Program, interpret, trace
 from jfuzz.types import Array, PyTree
 
 UNLIMITED = np.int32(2**31 - 1)
+MOST_ITERATIONS = 10_000_000  # An execution that needs more counts as endless.
 
 
 class Evaluator:
@@ -86,7 +87,7 @@ def with_fast_convolutions(fn: Callable[..., Any], *args: PyTree) -> PyTree:
     """`fn(*args)`, where `fn` differentiates and so makes convolutions in other layouts."""
     program, shapes = trace(fn, *args)
     out, _ = evaluate(program, jax.tree.leaves(args))
-    return jax.tree.structure(shapes).unflatten(out)
+    return jax.tree.unflatten(jax.tree.structure(shapes), out)
 
 
 def _convolve(node: Node, image: Array, kernel: Array) -> list[Array]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jfuzz import compiling
-from jfuzz.tracing.evaluate import Evaluator
+from jfuzz.tracing.evaluate import MOST_ITERATIONS, Evaluator
 from jfuzz.tracing.program import Node, Program, Value, interpret
 from jfuzz.types import is_key
 
@@ -62,7 +62,8 @@ class Recorder:
         return Tape(program, {v: _on_host(a) for v, a in values}, varying, iteration)
 
     def _all_values(self, program: Program, args: list[Any]) -> list[Any]:
-        evaluator, values = Evaluator(np.int32(10_000_000)), []
+        evaluator = Evaluator(np.int32(MOST_ITERATIONS))
+        values: list[Any] = []
 
         def apply(node: Node, operands: list[Any]) -> list[Any]:
             results = evaluator.apply(node, operands)
