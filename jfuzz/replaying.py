@@ -50,7 +50,13 @@ def replay(
         A result whose findings are located afresh. It has none if every input now passes.
     """
     started = time.perf_counter()
-    result = result if isinstance(result, Result) else load(result)
+    if isinstance(result, str | os.PathLike):
+        result = load(result)
+    elif not isinstance(result, Result):
+        raise InputError(
+            "replay(fn, result) takes the result of jfuzz.run, or the directory that it was saved "
+            f"to, not a {type(result).__name__}."
+        )
     target, arrays = Target.of(fn, params, batched), arrays_of(params)
     checks, warnings = _objectives_for(result, objective)
     cases = list(_cases(result))

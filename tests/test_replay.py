@@ -89,6 +89,11 @@ def test_giving_some_of_the_objectives_does_not_excuse_the_others():
         jfuzz.replay(jnp.sum, result, objective=low)
 
 
+def test_swapped_arguments_are_explained():
+    with pytest.raises(jfuzz.InputError, match=r"replay\(fn, result\)"):
+        jfuzz.replay(handmade.result(), two_faults)
+
+
 def test_rounding_or_an_endless_loop_does_not_count_as_a_fix():
     wide = handmade.result(handmade.finding(np.array([1 + 2.0**-40])))
     with pytest.raises(jfuzz.InputError, match="64-bit"):

@@ -15,7 +15,7 @@ from matplotlib import pyplot
 import jfuzz
 from jfuzz.report import values
 from jfuzz.result import Approach
-from jfuzz.types import Site
+from jfuzz.types import Operation, Site
 
 matplotlib.use("agg")
 MARKUP = r"""<img src=x>&amp;</div>$\nope{$"""
@@ -106,6 +106,19 @@ def test_features_are_named_and_close_values_are_told_apart():
     assert "y[1] = 2.00001, the reference gives 2.00002" in str(finding)
 
 
+def test_a_long_chain_keeps_its_ends_and_marks_the_backward_pass():
+    first = Operation("div", "model.py", 5, True, ("0.5", "0"), "inf")
+    last = Operation("mul", "other.py", 9, True, ("0", "inf"), "nan")
+    site = Site("sqrt", "model.py", 5, backward=True, chain=(first,) * 6 + (last,))
+    lines = [line.strip() for line in str(handmade.finding(site=site)).splitlines()]
+    assert lines[0] == "non_finite: sqrt at model.py:5, backward pass"
+    assert lines[1].endswith("div(0.5, 0) = inf (backward)")
+    assert lines[3:5] == [
+        "then 4 more operations",
+        "then mul(0, inf) = nan (backward) at other.py:9",
+    ]
+
+
 def test_a_changed_label_names_both_classes():
     scores, was = jnp.array([0.1, 0.3, 0.2]), jnp.array(2)
     finding = handmade.finding(objective="label_changes", output=scores, expected=was)
@@ -192,6 +205,14 @@ def test_the_corpus_keeps_its_distances_and_margins_their_values():
     np.testing.assert_allclose(distances(points), distances(result.corpus.coverage), atol=1e-5)
     assert margins.lines[0].get_xydata()[:3].tolist() == [[256, 8], [512, 2], [4096, 0.25]]
     assert "No corpus" in handmade.result().plot().axes[0].texts[0].get_text()
+
+
+def test_a_corpus_of_one_step_and_one_dimension_can_be_drawn():
+    corpus = handmade.full_result().corpus
+    corpus = corpus._replace(coverage=corpus.coverage[:, :1], execution=np.array([0, 0, 64, 64]))
+    figure = handmade.result(corpus=corpus).plot()
+    figure.canvas.draw()
+    assert figure.axes[0].collections[1].get_offsets().tolist() == [[64, 1], [64, 4]]
 
 
 def test_importing_jfuzz_leaves_the_heavy_parts_alone():

@@ -78,7 +78,8 @@ def _objectives(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("what counts as a failure (each is repeatable)").add_argument
     flag(
         "--objective", action="append", default=[], metavar="NAME",
-        help=f"non_finite (the default), non_finite_grad, label_changes, or {NAME} of your own",
+        help=f"non_finite (the default), non_finite_grad, label_changes, output_changes, or "
+        f"{NAME} of your own",
     )  # fmt: skip
     flag("--violates", action="append", default=[], metavar=NAME, help="a property prop(x, y)")
     flag("--differs-from", action="append", default=[], metavar=NAME, help="a reference function")

@@ -9,6 +9,7 @@ import os
 import pathlib
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +45,10 @@ def _dispatch(args: argparse.Namespace) -> int:
         demo.main()
         return CLEAN
     page = _page_path(args.html) if args.html else None  # Checked before a long run, not after.
-    with contextlib.redirect_stdout(sys.stderr):  # The user's own prints must not spoil the JSON.
+    with (
+        contextlib.redirect_stdout(sys.stderr),  # The user's own prints must not spoil the JSON.
+        warnings.catch_warnings(action="ignore", category=jfuzz.HealthWarning),  # In the report.
+    ):
         result = {"run": _run, "show": _show, "replay": _replay}[args.command](args)
     _print(result.to_json() if args.json else str(result))
     if page:

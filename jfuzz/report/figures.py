@@ -27,12 +27,13 @@ class ShownOnce(Figure):
             pyplot.close(self)
 
 
-def shown(draw: Callable[[Figure], None], title: str) -> Figure:
+def shown(draw: Callable[[Figure], None], title: str = "") -> Figure:
     """A figure that pyplot knows of, so `plt.show()` and notebooks display it."""
     from matplotlib import pyplot
 
     figure = pyplot.figure(FigureClass=ShownOnce, layout="constrained")
-    figure.suptitle(literal(title, 100), fontsize=11)
+    if title:
+        figure.suptitle(literal(title, 100), fontsize=11)
     try:
         draw(figure)
     except BaseException:

@@ -82,7 +82,9 @@ def of_finding(finding: Finding) -> Card:
 def title_of(finding: Finding) -> str:
     if (site := finding.site) is None:
         return finding.objective
-    parts = [f"{finding.objective}: {_operation(site)} at {place(site.file, site.line)}"]
+    parts = [f"{finding.objective}: {site.primitive} at {place(site.file, site.line)}"]
+    if site.backward:
+        parts.append("backward pass")
     if site.module_path:
         parts.append(f"in {site.module_path}")
     if site.iteration:
@@ -127,13 +129,10 @@ def _cell_name(file: str) -> str:
     return "a notebook cell"
 
 
-def _operation(step: Site | Operation) -> str:
-    return f"the derivative of {step.primitive}" if step.backward else step.primitive
-
-
 def _cause(site: Site) -> list[str]:
     def in_words(step: Operation) -> str:
-        call = f"{_operation(step)}({', '.join(step.operands)}) = {step.result}"
+        call = f"{step.primitive}({', '.join(step.operands)}) = {step.result}"
+        call += " (backward)" * step.backward
         if step.file != site.file:
             return f"{call} at {place(step.file, step.line)}"
         return call + f" on line {step.line}" * (step.line != site.line)
@@ -154,8 +153,9 @@ def _input(finding: Finding) -> list[str]:
     head = f"seed {finding.seed_index} with {changed:,} of {counted(size, 'element')} changed"
     if finding.changed_before_shrinking > changed:
         head += f" (shrunk from {finding.changed_before_shrinking:,})"
+    largest = values.largest_changes(leaves, _MOST_LINES - (changed > _MOST_LINES))
     lines = []
-    for leaf, at in values.largest_changes(leaves, _MOST_LINES - (changed > _MOST_LINES)):
+    for leaf, at in sorted(largest, key=lambda change: (change[0].name, change[1])):
         was, now = leaf.before.flat[at], leaf.after.flat[at]
         was_text = values.told_apart(was, now)[0]
         lines.append(f"{leaf.element_name(at)} = {values.exact(now)}, was {was_text}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,14 @@ _MARGIN_COLOURS = ("#3b8ede", "#e0922f", "#3fa55b", "#a97be0", "#2bb5b8")
 
 def draw_result(figure: Any, result: Result) -> None:
     figure.set_size_inches(WIDTH, 4.2)
-    left, right = (panel.subplots() for panel in figure.subfigures(1, 2))
-    if result.corpus is not None and len(result.corpus.number):
-        _corpus(left, result.corpus, result.corpus_size)
-    else:
-        say(left, "No corpus was kept.")
+    parts: list[Callable[[Any], None]] = []
+    if (corpus := result.corpus) is not None and len(corpus.number):
+        parts.append(lambda axes: _corpus(axes, corpus, result.corpus_size))
     if any(np.isfinite(approach.margins).any() for approach in result.approaches):
-        _margins(right, result)
-    else:
-        say(right, "No margins were followed.")
+        parts.append(lambda axes: _margins(axes, result))
+    parts = parts or [lambda axes: say(axes, "No corpus was kept, and no margin was followed.")]
+    for panel, draw in zip(figure.subfigures(1, len(parts), squeeze=False).flat, parts):
+        draw(panel.subplots())
 
 
 def _corpus(axes: Any, corpus: Lineage, kept: int) -> None:
@@ -46,11 +46,11 @@ def _corpus(axes: Any, corpus: Lineage, kept: int) -> None:
     is_seed = corpus.parent < 0
     if not is_seed.all():
         size = float(np.clip(6000 / len(points), 4, 20))
-        when = corpus.execution[~is_seed]
-        dots = axes.scatter(*points[~is_seed].T, c=when, cmap="cool", s=size, lw=0, zorder=2)
+        shade = {"c": np.maximum(corpus.execution[~is_seed], 1), "cmap": "cool", "norm": "log"}
+        dots = axes.scatter(*points[~is_seed].T, s=size, lw=0, zorder=2, **shade)
         bar = axes.figure.colorbar(dots, ax=axes, shrink=0.8)
         bar.set_label("kept at execution", size=8)
-        bar.ax.tick_params(labelsize=8)
+        bar.ax.tick_params(which="both", labelsize=8)
     if is_seed.any():
         axes.scatter(*points[is_seed].T, marker="+", color="#e0922f", label="seeds", zorder=3)
         axes.figure.legend(fontsize=8, frameon=False, loc="outside lower center")
