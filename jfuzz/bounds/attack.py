@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,13 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jfuzz import compiling
 from jfuzz.bounds.graph import Graph
 from jfuzz.types import Array
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def descend(graph: Graph, shared: tuple[Any, ...], *lanes: Any) -> tuple[Array, Array]:
-    return jax.vmap(functools.partial(_descend, graph, *shared))(*lanes)
+@functools.lru_cache(maxsize=64)
+def descent(graph: Graph) -> Callable[..., tuple[Array, Array]]:
+    """`_descend` for many lanes, after the tuple of arguments that they share."""
+
+    def lanes(shared: tuple[Any, ...], *own: Any) -> tuple[Array, Array]:
+        return jax.vmap(functools.partial(_descend, graph, *shared))(*own)
+
+    return compiling.jit(lanes, compiling.BRISK)
 
 
 def _descend(

@@ -149,7 +149,12 @@ class Search:
                 self._stacks[int(boxes.seed[n])].append(copies)
 
     def _divide(
-        self, relaxed: Relaxation, rows: np.ndarray, boxes: Boxes, bounds: Bounds, defined: Any
+        self,
+        relaxed: Relaxation,
+        rows: np.ndarray,
+        boxes: Boxes,
+        bounds: Bounds,
+        defined: np.ndarray,
     ) -> None:
         """Splits the `rows` of the relaxation that stay open."""
         problem, whole = self.problem, self.problem.whole

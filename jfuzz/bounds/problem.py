@@ -103,7 +103,7 @@ class Problem:
     def descend(
         self, seed: np.ndarray, points: np.ndarray, box: Any, steps: int, goal: Any, stride: Any
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The least margin from each point, and where it is. See `attack.descend`."""
+        """The least margin from each point, and where it is. See `attack`."""
         goal, stride = np.broadcast_to(goal, seed.shape), np.broadcast_to(stride, seed.shape)
         shared, results = (self._narrow, self.claim.clauses, self.whole, steps), []
         for start in range(0, len(seed), self.plan.lanes):
@@ -115,7 +115,7 @@ class Problem:
                     goal[lanes],
                     stride[lanes],
                 )
-                results.append(attack.descend(self.plan.graph, shared, *args))
+                results.append(attack.descent(self.plan.graph)(shared, *args))
         self.evaluations += len(seed) * (steps + 1)
         margins, found = rows_of(stacked(results), slice(len(seed)))
         return margins, np.clip(found.astype(np.float64), *box)

@@ -14,12 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jfuzz import compiling
 from jfuzz.bounds import nonlinear
 from jfuzz.bounds.graph import OWN_ROUNDING, Graph, Input, Known, Line, Nonlinear, Op, Span
 from jfuzz.types import Array
 
 KA, KB = 0.0, 0.5
 Arrays = dict[int, Array]
+_jit = functools.partial(compiling.jit, options=compiling.BRISK)
 
 
 class Sides(NamedTuple):
@@ -58,12 +60,12 @@ class Passes:
         self.ops = {
             n: op for n, op in enumerate(self.graph.ops) if not isinstance(op, Input | Known)
         }
-        self.forward = jax.jit(jax.vmap(self._forward, (None, 0, 0)))
-        self.backward = jax.jit(self._backward_in_tiles)
+        self.forward = _jit(jax.vmap(self._forward, (None, 0, 0)))
+        self.backward = _jit(self._backward_in_tiles)
         rows = jax.vmap(self._backward, (None, None, None, 0, 0, None))
-        self.tuned_backward = jax.jit(jax.vmap(rows, (None, 0, 0, 0, 0, None)))
+        self.tuned_backward = _jit(jax.vmap(rows, (None, 0, 0, 0, 0, None)))
         rows = jax.vmap(self._follow, (None, None, None, 0, 0))
-        self.follow = jax.jit(jax.vmap(rows, (None, 0, 0, 0, 0)))
+        self.follow = _jit(jax.vmap(rows, (None, 0, 0, 0, 0)))
 
     def _forward(
         self, shared: Arrays, own: Arrays, imports: dict[int, Span]

@@ -35,7 +35,7 @@ def _unmasked(chart: Chart) -> Chart:
 
 def _require_box(chart: Chart) -> None:
     plain = intervals.SeedRange, intervals.Bounded, intervals.Around, intervals.Stepped
-    if chart.code and (chart.constraint or type(_unmasked(chart)) not in plain):
+    if chart.moves and (chart.constraint or type(_unmasked(chart)) not in plain):
         raise Unsupported(
             "the domain is not made of boxes: proofs take box, from_seeds, relative, masked, "
             "fixed, and ball in the inf norm"
@@ -52,7 +52,7 @@ class Grid:
             _require_box(chart)
         size, leaves = 0, jax.tree.leaves(seeds)
         for n, (chart, leaf) in enumerate(zip(space.charts, leaves)):
-            if chart.code:
+            if chart.moves:
                 region = jax.tree.map(np.asarray, chart.region(jnp.asarray(leaf)))
                 low, high, home = (self._rows(a, leaf.shape) for a in region)
                 if not is_float(chart.code) and max(-low.min(), high.max()) > 2**52:

@@ -69,7 +69,8 @@ def over(a: Range, b: Range, dtype: Any) -> Range:
     low, high = _extremes([x / y for x in (a.low, a.high) for y in (b.low, b.high)])
     invalid = a.holds_zero & b.holds_zero | a.infinite & b.infinite
     low, high = np.where(b.holds_zero, -_INF, low), np.where(b.holds_zero, _INF, high)
-    return rounded(low, high, a.nan | b.nan | invalid, dtype, 2)
+    exact = np.all((b.low == b.high) & (np.abs(np.frexp(b.low)[0]) == 0.5))  # Powers of two.
+    return rounded(low, high, a.nan | b.nan | invalid, dtype, 1 if exact else 2)
 
 
 def absolute(a: Range) -> Range:
@@ -78,7 +79,7 @@ def absolute(a: Range) -> Range:
 
 def power(a: Range, exponent: int, dtype: Any) -> Range:
     base, size = absolute(a) if exponent % 2 == 0 else a, abs(exponent)
-    out = rounded(base.low**size, base.high**size, a.nan & (size > 0), dtype, max(size, 1))
+    out = rounded(base.low**size, base.high**size, a.nan & (size > 0), dtype, max(size - 1, 1))
     return over(between(1, 1, False, dtype), out, dtype) if exponent < 0 else out
 
 
@@ -314,15 +315,7 @@ def _convert(node: Node, a: Range) -> Range:
         return rounded(low, high, False, new.dtype)
     if not is_float(a):
         a = _clipped(a, -(2.0**64), 2.0**64)
-    out = rounded(a.low, a.high, a.nan, new.dtype)
-    # Rounding is monotonic, so an end that the new dtype holds exactly needn't move.
-    exact = rounded(a.low, a.high, a.nan, new.dtype, 0)
-    keeps = [end.astype(new.dtype).astype(np.float64) == end for end in (a.low, a.high)]
-    out.low, out.high = (
-        np.where(keeps[0], exact.low, out.low),
-        np.where(keeps[1], exact.high, out.high),
-    )
-    return out
+    return rounded(a.low, a.high, a.nan, new.dtype)
 
 
 @rule("reduce_precision")

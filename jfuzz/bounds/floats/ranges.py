@@ -114,7 +114,10 @@ def eps_of(dtype: Any) -> float:
 
 
 def rounded(low: Any, high: Any, nan: Any, dtype: Any, ulps: float = 1) -> Range:
-    """What an exact result from `low` to `high` may be once it is computed in `dtype`."""
+    """What an exact result from `low` to `high` may be once it is computed in `dtype`.
+
+    One `ulp` stands for an operation that is correctly rounded.
+    """
     a = between(low, high, nan, dtype)
     if not is_float(a):
         least, most = (0, 1) if is_bool(a) else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
@@ -125,8 +128,12 @@ def rounded(low: Any, high: Any, nan: Any, dtype: Any, ulps: float = 1) -> Range
     most, tiny = float(info.max), float(info.tiny)
 
     def down(end: np.ndarray) -> np.ndarray:
-        if ulps:  # Kept wider, or cancelled by a rewrite, an overflow may be finite after all.
-            end = np.minimum(end * np.where(end > 0, max(1 - eps, 0), 1 + eps), most)
+        if ulps:
+            moved = end * np.where(end > 0, max(1 - eps, 0), 1 + eps)
+            if ulps == 1 and info.bits < 64:  # One rounding never passes a value that dtype holds.
+                moved = np.where(end.astype(dtype).astype(np.float64) == end, end, moved)
+            # Kept wider, or cancelled by a rewrite, an overflow may be finite after all.
+            end = np.minimum(moved, most)
         end = np.where(np.abs(end) < tiny, np.where(end < 0, -tiny, 0), end)
         return np.where(end < -most, -np.inf, end)
 

@@ -92,6 +92,8 @@ def _at_least(b: Range, a: Range, depth: int = 4) -> bool:
         return False
     if any(_at_least(side, a, depth - 1) for side in b.made_by("max")):
         return True
+    if any(_at_least(b, side, depth - 1) for side in a.made_by("min")):
+        return True
     terms = b.made_by("add")
     return any(
         (other.low >= 0).all() and not other.constant and _at_least(side, a, depth - 1)

@@ -30,14 +30,24 @@ def _unmoved(a: Range) -> Range:
     return a
 
 
-def _constants(args: Any, *names: str, depth: int = 100) -> list[Range]:
-    """The constants in a chain of such operations."""
-    found: list[Range] = []
+def _constants(args: Any, *names: str, depth: int = 100) -> list[np.ndarray]:
+    """The sizes of the constants in a chain of such operations."""
+    found: list[np.ndarray] = []
     for side, other in zip(args, args[::-1]):
         if side.constant:
             chain = _unmoved(other).made_by(*names) if depth else ()
-            found += [side, *_constants(chain, *names, depth=depth - 1)]
+            earlier = _constants(chain, *names, depth=depth - 1)
+            in_place = _unmoved(other) is other
+            found += [side.magnitude, *(a if in_place else _any_of(a, names) for a in earlier)]
     return found
+
+
+def _any_of(sizes: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
+    """The one size that does most harm, for constants whose elements have moved."""
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    if "add" in names:
+        return sizes.max(initial=0)
+    return np.exp(np.abs(np.log(sizes)).max(initial=0))
 
 
 def _is_chain(args: list[Range], *names: str) -> bool:
@@ -45,19 +55,18 @@ def _is_chain(args: list[Range], *names: str) -> bool:
 
 
 def _with_summed_constants(args: list[Range], out: Range) -> Range:
-    constants = _constants(args, "add", "add_any", "sub")
-    if len(constants) < 2 or not _is_chain(args, "add", "add_any", "sub"):
+    sizes = _constants(args, "add", "add_any", "sub")
+    if len(sizes) < 2 or not _is_chain(args, "add", "add_any", "sub"):
         return out
-    total = sum(c.magnitude[np.isfinite(c.magnitude)].max(initial=0) for c in constants)
-    error = len(constants) * eps_of(out.dtype) * total
+    total = sum(np.where(np.isfinite(size), size, 0) for size in sizes)
     overflows = rounded(total, total, False, out.dtype).infinite
-    error = np.where(overflows, np.inf, error)
-    return union(out, rounded(out.low - error, out.high + error, overflows, out.dtype))
+    error = np.where(overflows, np.inf, len(sizes) * eps_of(out.dtype) * total)
+    return union(out, rounded(out.low - error, out.high + error, overflows, out.dtype, 2))
 
 
 def _with_multiplied_constants(args: list[Range], out: Range) -> Range:
     """Constant factors are multiplied first, which may overflow or underflow."""
-    sizes = [c.magnitude for c in _constants(args, "mul", "div")]
+    sizes = _constants(args, "mul", "div")
     if len(sizes) < 2 or not _is_chain(args, "mul", "div"):
         return out
     reach = sum(np.abs(np.log(size[size > 0])).max(initial=0) for size in sizes)

@@ -1,0 +1,45 @@
+"""Proofs of finiteness on the fault suite: none for a faulty program, and some for the repairs.
+
+python -m benchmarks.finite_proofs [--quick]
+"""
+
+import math
+import time
+
+import jfuzz
+from benchmarks import common, faults
+from jfuzz import examples
+from jfuzz.domains.space import Space
+from jfuzz.proving.finiteness import Finiteness
+from jfuzz.proving.grid import Grid
+from jfuzz.proving.subject import Subject
+from jfuzz.target import Target
+
+
+def doubt(case, fn):
+    """What the intervals can't clear, or "". No fuzzer runs, so none can hide a false proof."""
+    options = faults.options(case)
+    objective = options["objective"] if case.kind != "differs" else jfuzz.objectives.non_finite()
+    seeds = examples.as_seeds(case.seeds)
+    grid = Grid(Space(options["domain"], examples.one_example(seeds)), seeds)
+    subject = Subject(Target.of(fn, None, False), [], seeds, objective)
+    return Finiteness(subject, grid, math.inf).one_seed(0)
+
+
+def main():
+    args = common.parser(__doc__.splitlines()[0]).parse_args()
+    cases = [case for case in faults.CASES if case.kind != "differs"][:: 6 if args.quick else 1]
+    common.print_machine()
+    rows, started = [], time.process_time()
+    for case in cases:
+        faulty, repaired = doubt(case, case.fn), doubt(case, case.fixed)
+        rows.append((case.name, "not proved" if faulty else "PROVED", repaired or "proved"))
+    common.print_table(("case", "faulty", "repaired"), rows)
+    false, true = (sum(row[n].lower() == "proved" for row in rows) for n in (1, 2))
+    print(f"Proved finite: {false} of {len(rows)} faulty programs, and {true} repaired ones,")
+    print(f"in {time.process_time() - started:.0f} s of CPU.")
+    raise SystemExit(bool(false))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""L∞ robustness of small MNIST networks: jfuzz.verify beside plain intervals and Marabou.
+
+python -m benchmarks.robustness [--quick] [--marabou] [--convolutional] [--seconds S]
+"""
+
+import collections
+import time
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+import jfuzz
+from benchmarks import common, marabou, mnist
+from benchmarks.acasxu import network
+from jfuzz import domains, objectives
+
+RADII = (0.01, 0.025, 0.05)  # Of pixels from 0 to 1.
+TRAINING_ROWS = 4500
+
+
+class Dense(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(2):
+            x = nn.relu(nn.Dense(32)(x))
+        return nn.Dense(10)(x)
+
+
+class Convolutional(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.relu(nn.Conv(4, (4, 4), 2)(x.reshape(28, 28, 1)))
+        x = nn.relu(nn.Conv(8, (4, 4), 2)(x))
+        return nn.Dense(10)(nn.relu(nn.Dense(32)(x.ravel())))
+
+
+def train(model, images, labels, steps=1500):
+    optimizer = optax.adamw(3e-3, weight_decay=0.1)
+
+    @jax.jit
+    def step(params, state, images, labels):
+        def loss(params):
+            logits = jax.vmap(model.apply, (None, 0))(params, images)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = model.init(jax.random.key(0), images[0])
+    state = optimizer.init(params)
+    for rows in np.random.default_rng(0).integers(0, len(labels), (steps, 64)):
+        params, state = step(params, state, images[rows], labels[rows])
+    return params
+
+
+def with_intervals(layers, label, low, high, seconds):
+    """Interval bound propagation (Gowal et al., 2018), with the margins folded into the end."""
+    middle, reach = (low + high) / 2, (high - low) / 2
+    for kernel, bias in layers[:-1]:
+        middle, reach = middle @ kernel + bias, reach @ np.abs(kernel)
+        low, high = np.maximum(middle - reach, 0), np.maximum(middle + reach, 0)
+        middle, reach = (low + high) / 2, (high - low) / 2
+    kernel, bias = (np.delete(a[..., [label]] - a, label, -1) for a in layers[-1])
+    return "proved" if (middle @ kernel + bias > reach @ np.abs(kernel)).all() else "unknown"
+
+
+def with_marabou(layers, label, low, high, seconds):
+    """One query for each rival class, the strongest at the middle first."""
+    rivals = np.argsort(-network(layers, np.float32(low + high) / 2)).tolist()
+    rows = np.eye(10)[label] - np.eye(10)
+    regions = [(rows[[rival]], np.zeros(1)) for rival in rivals if rival != label]
+    return marabou.decide(layers, regions, low, high, seconds)
+
+
+def main():
+    arguments = common.parser(__doc__.splitlines()[0])
+    arguments.add_argument("--marabou", action="store_true", help="needs maraboupy")
+    arguments.add_argument("--convolutional", action="store_true", help="jfuzz alone, on a CNN")
+    arguments.add_argument("--seconds", type=float, default=5, help="per image and radius")
+    args = arguments.parse_args()
+    images, labels = mnist.digits()
+    images, model = (images + 1) / 2, Convolutional() if args.convolutional else Dense()
+    params = train(model, images[:TRAINING_ROWS], labels[:TRAINING_ROWS])
+    images, labels = images[TRAINING_ROWS:], labels[TRAINING_ROWS:]
+    correct = np.asarray(jax.vmap(model.apply, (None, 0))(params, images)).argmax(1) == labels
+    images, labels = (a[correct][: 3 if args.quick else 20] for a in (images, labels))
+    common.print_machine()
+    print(
+        f"{correct.mean():.1%} of {len(correct)} held-out digits are right; {len(images)} tried.\n"
+    )
+
+    def with_jfuzz(radius):
+        options = {"objective": objectives.label_changes(), "params": params}
+        domain, seconds = domains.ball(radius, within=(0, 1)), args.seconds * len(images)
+        return jfuzz.verify(
+            model.apply, images, domain=domain, max_seconds=seconds, **options
+        ).statuses
+
+    def one_by_one(decide):
+        layers = [
+            (np.asarray(p["kernel"]), np.asarray(p["bias"])) for p in params["params"].values()
+        ]
+        return lambda radius: [
+            decide(layers, label, *np.clip([x - radius, x + radius], 0, 1), args.seconds)
+            for x, label in zip(np.float64(images), labels)
+        ]
+
+    tools = {"jfuzz": with_jfuzz}
+    if not args.convolutional:
+        tools["intervals"] = one_by_one(with_intervals)
+        tools |= {"Marabou": one_by_one(with_marabou)} if args.marabou else {}
+    rows, conflicts = [], 0
+    for radius in RADII[: 1 if args.quick else None]:
+        verdicts = []
+        for name, tool in tools.items():
+            started = time.process_time()
+            verdicts.append(tool(radius))
+            tally, cpu = collections.Counter(verdicts[-1]), time.process_time() - started
+            rows.append(
+                (radius, name, tally["proved"], tally["refuted"], tally["unknown"], f"{cpu:.1f}")
+            )
+        conflicts += sum({"proved", "refuted"} <= set(each) for each in zip(*verdicts))
+    common.print_table(("radius", "tool", "proved", "refuted", "unknown", "CPU seconds"), rows)
+    print(f"The tools contradict each other on {conflicts} images.")
+    raise SystemExit(bool(conflicts))
+
+
+if __name__ == "__main__":
+    main()

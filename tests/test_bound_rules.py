@@ -1,0 +1,161 @@
+"""Every bound rule over the reals, against the function's values at sampled points."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+from jfuzz import domains, examples, objectives
+from jfuzz.bounds import lowering
+from jfuzz.bounds.crown import Relaxation
+from jfuzz.bounds.problem import wide
+from jfuzz.domains.space import Space
+from jfuzz.proving.grid import Grid
+from jfuzz.proving.subject import Subject
+from jfuzz.target import Target
+
+WEIGHTS = np.float32(np.random.default_rng(0).standard_normal((4, 4)))
+KERNEL = np.float32(np.random.default_rng(1).standard_normal((4, 1, 2, 2)))
+MASK, ORDER = np.array([True, False, False, True]), np.array([3, 0, 0, 2])
+
+
+def pooled(x, start, fn):
+    return lax.reduce_window(x, start, fn, (2,), (1,), ((1, 0),), window_dilation=(2,))
+
+
+def convolved(x):
+    image = jnp.stack([x, -x]).reshape(1, 2, 2, 2)
+    options = {"lhs_dilation": (2, 1), "rhs_dilation": (1, 2), "feature_group_count": 2}
+    return lax.conv_general_dilated(image, KERNEL, (2, 1), ((1, 0), (1, 1)), **options)
+
+
+def recurrent(x):
+    return lax.scan(lambda h, row: (h / 2 + row, h), x[0], x[:3], reverse=True)
+
+
+GROUPS = {
+    "affine": lambda x: [
+        x @ WEIGHTS - 3,
+        WEIGHTS @ x / 7,
+        jnp.cumsum(-x[::-1]),
+        x.reshape(2, 2).T.sum(0),
+        jnp.tile(jnp.pad(x, 1, constant_values=2.0), 2),
+        jnp.concatenate([*jnp.split(x, 2), jnp.stack(jnp.unstack(x))]),
+        x[ORDER],
+        x.at[ORDER].add(x),
+        x.at[1].set(x[3]),
+        lax.dynamic_update_slice(x, lax.dynamic_slice(x, [jnp.int32(1)], [2]), [jnp.int32(2)]),
+        jnp.where(MASK, x, 1.5),
+        lax.optimization_barrier(lax.stop_gradient(jnp.copy(x))),
+        jax.grad(lambda x: jnp.sum(x * x[::-1]))(x),
+        pooled(x, 0.0, lax.add),
+        convolved(x),
+        recurrent(x),
+        x.astype(jnp.bfloat16) * 3,
+    ],
+    "kinks": lambda x: [
+        jax.nn.relu(x),
+        jax.nn.leaky_relu(x, 0.2),
+        jnp.where(x < 0, 3 * x, 0),
+        jnp.abs(x),
+        lax.clamp(-1.0, x, 0.5),
+        jnp.minimum(x, x[::-1]),
+        x[:3].max(),
+        jnp.where(MASK, x, jnp.inf).min(),
+        pooled(x, -np.inf, lax.max),
+        pooled(x, np.inf, lax.min),
+    ],
+    "curves": lambda x: [
+        *(f(x) for f in (jnp.exp, jnp.expm1, jnp.log, jnp.log1p, jnp.sqrt, lax.rsqrt, jnp.square)),
+        *(
+            f(x)
+            for f in (jax.nn.sigmoid, jnp.tanh, jnp.arctan, lax.erf, lax.erfc, jnp.sin, jnp.cos)
+        ),
+        x**3,
+        x**-2,
+        x**1.5,
+        x / x[::-1],
+        x @ x[::-1],
+    ],
+    "steps": lambda x: [
+        *(f(x) for f in (jnp.floor, jnp.ceil, jnp.round, jnp.sign, jnp.argmax, jnp.argmin)),
+        *(f(x, x[::-1]) for f in (lax.gt, lax.ge, lax.lt, lax.le, lax.eq, lax.ne)),
+        ((x > 1) & ~jnp.isnan(x) | ~jnp.isfinite(x)).any(),
+        x.astype(bool).all(),
+        x.astype(jnp.int8) * 50,
+        jnp.where(x > 1, x, 5 - x),
+        lax.cond(x[0] > 1, lambda: x, lambda: -x),
+    ],
+}
+
+
+def flat(group):
+    leaves = lambda x: jax.tree.leaves(GROUPS[group](x))
+    return lambda x: jnp.concatenate([jnp.ravel(y).astype(jnp.float32) for y in leaves(x)])
+
+
+@functools.cache
+def subject_of(group):
+    positive = objectives.violates(lambda x, y: y)
+    return Subject(Target.of(flat(group), None, False), [], np.zeros((1, 4), np.float32), positive)
+
+
+@functools.cache
+def prepared(group):
+    subject = subject_of(group)
+    grid = Grid(Space(domains.box(-1, 1), examples.one_example(subject.seeds)), subject.seeds)
+    return subject.problem(grid), jax.jit(jax.vmap(flat(group)))
+
+
+ENDS = st.sampled_from([0.0, 1.0, -1.0, 0.5, 2.0, 1e-20, -1e-7, 80.0, -3e4, 1e19]) | st.floats(
+    -8, 8, width=32, allow_subnormal=False
+)
+WIDTHS = st.sampled_from([0.0, 1e-6, 0.01, 0.3, 1.0, 5.0, 1e4])
+
+
+@pytest.mark.parametrize("group", GROUPS)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(ENDS, WIDTHS), min_size=16, max_size=16))
+def test_intervals_and_planes_hold_at_sampled_points(group, drawn):
+    problem, fn = prepared(group)
+    low, width = np.float32(drawn).T.reshape(2, 4, 4)
+    low, high = np.float64(low), np.float64(low + width)
+    share = np.clip(np.random.default_rng(0).uniform(-0.2, 1.2, (4, 300, 4)), 0, 1)
+    points = np.float32(low[:, None] + (high - low)[:, None] * share)
+    values = np.float64(fn(points.reshape(-1, 4))).reshape(4, 300, -1).transpose(0, 2, 1)
+    result = len(problem.plan.graph.ops) - 1
+    with wide():
+        relaxed = Relaxation(problem, problem.roots(np.zeros(4, int), low, high))
+        least, most = (end[:4] for end in relaxed.flat(result)[:2])
+        box, atom = np.nonzero(~np.isnan(least + most))
+        planes = relaxed.planes(result, box, atom)
+        heights = planes.slopes @ points[box].transpose(0, 2, 1) + planes.offset[..., None]
+    values, flushed = values[box, atom], 1e-37
+    inside = (least[box, atom, None] - flushed <= values) & (
+        values <= most[box, atom, None] + flushed
+    )
+    assert inside.all(), f"outputs {set(atom[~inside.all(1)])} leave their intervals"
+    crosses = (heights > np.stack([values, -values], 1) + flushed).any((1, 2))
+    assert not crosses.any(), f"outputs {set(atom[crosses])} cross their planes"
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_bounds_close_in_on_a_small_box(group):
+    problem, fn = prepared(group)
+    point = np.float64([[0.3, 1.2, 0.7, 1.9]])
+    with wide():
+        relaxed = Relaxation(problem, problem.roots(np.zeros(1, int), point - 1e-4, point + 1e-4))
+        least, most = (end[0] for end in relaxed.flat(len(problem.plan.graph.ops) - 1)[:2])
+    for end in (least, most):
+        np.testing.assert_allclose(end, fn(np.float32(point))[0], rtol=0.03, atol=0.01)
+
+
+def test_every_rule_is_sampled():
+    used = {node.name for group in GROUPS for node in subject_of(group).program.walk()}
+    only_named_or_placed = {"name", "reshard", "sharding_constraint"}
+    assert set(lowering.RULES) - used <= only_named_or_placed

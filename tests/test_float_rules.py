@@ -1,0 +1,133 @@
+"""Every floating-point interval rule, against what XLA computes at sampled points."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+from jfuzz.bounds.floats import ranges
+from jfuzz.bounds.floats.analysis import Analysis
+from jfuzz.bounds.floats.arithmetic import ELEMENTWISE
+from jfuzz.bounds.floats.arrays import ARRAYS
+from jfuzz.tracing.program import trace
+
+UNARY = """neg abs square exp exp2 expm1 log log1p sqrt rsqrt cbrt logistic tanh erf erfc erf_inv atan
+asin acos sinh cosh asinh acosh atanh sin cos lgamma digamma floor ceil round sign is_finite"""
+BINARY = "add sub mul div rem pow max min atan2 gt lt ge le eq ne"
+ORDER = np.array([3, 0, 0, 2])
+
+
+def elementwise(x, y):
+    yield from (getattr(lax, name)(x) for name in UNARY.split())
+    yield from (getattr(lax, name)(x, y) for name in BINARY.split())
+    yield from (x**3, x**-2, x**0.5, x * x, lax.clamp(x, y, x + 1), lax.reduce_precision(x, 4, 3))
+    yield from (x.astype(dtype) for dtype in (jnp.float16, jnp.bfloat16, jnp.int8, bool))
+
+
+def integers(x, y):
+    i, j = jnp.int32(x), jnp.int32(y)
+    yield from (i + j, i * j, -i, lax.div(i, j), lax.rem(i, j), i**2, jnp.uint8(i) - 1)
+    yield from (jnp.abs(i) & 7, jnp.uint32(i) | 8, ~(x > 0) & (y > 0) | (x == y))
+    bits = lax.shift_right_logical(jnp.uint32(i), jnp.uint32(9)) | 0x3F800000
+    yield lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def arrays(x, y):
+    square, index, window = x.reshape(2, 2), jnp.int32(y), ((2,), (1,), "SAME")
+    yield from (square.T, x[::-1], x[1:3], jnp.pad(x, 1), jnp.split(x, 2), jnp.unstack(x))
+    yield from (jnp.stack([x, y]), jnp.append(x, y), jnp.tile(x, 2), x[None, 0], x[ORDER], x[index])
+    yield from (jnp.take(x, index), x[index[0]], lax.dynamic_update_slice(x, y[:2], [index[0]]))
+    for at in (x.at[ORDER], x.at[index]):
+        yield from (at.set(y), at.add(y), at.min(y), at.max(y))
+    yield from (
+        x.at[1].set(y[0]),
+        x.sum(),
+        x.prod(),
+        x.max(),
+        x.min(),
+        (x > 0).any(),
+        (x > 0).all(),
+    )
+    yield from (f(x) for f in (lax.cumsum, lax.cumprod, lax.cummax, lax.cummin, jnp.sort))
+    yield from (x.argmax(), x.argmin(), lax.top_k(x, 2), x @ y, x @ x, square @ y.reshape(2, 2))
+    for start, fn in ((0.0, lax.add), (-np.inf, lax.max), (np.inf, lax.min)):
+        yield lax.reduce_window(x, start, fn, *window)
+    yield jax.vjp(lambda x: lax.reduce_window(x, -np.inf, lax.max, *window), x)[1](y)
+    yield lax.conv_general_dilated(x[None, None], y[None, None, :2], (1,), "SAME")
+
+
+def idioms(x, y):
+    """What the rules on rewrites, relations, guards and loops are for."""
+    yield from (1 - x + 1e-8, (x + 1e4) - 1e4, x * 1e30 * 1e-30, x * 1e-25 / 1e25, x / y / y)
+    yield from (x / (y / x), x * x - y * y, jnp.maximum(x, y) - jnp.minimum(x, y))
+    yield from (jax.nn.softmax(x * y), jax.nn.log_softmax(x), jax.nn.softplus(x))
+    yield from (jax.grad(lambda x: jax.nn.softplus(x).sum() + x.max())(x), jax.nn.logsumexp(x))
+    yield from (x * lax.rsqrt(jnp.mean(x * x) + 1e-5), x / jnp.sqrt(jnp.sum(x**2) + 1e-3))
+    yield from (jnp.where(x > 0, jnp.log(x), 0), jnp.where(x <= y, 0, jnp.sqrt(x - y)))
+    yield from (jnp.where(x != 0, jnp.log(jnp.abs(x)), 1), jnp.nan_to_num(x / y))
+    yield jnp.where((x > 1) & ~(y >= 2), x * y, jnp.where(jnp.isfinite(x * y), x * y, 0))
+    yield lax.cond(x[0] < 1, jnp.negative, jnp.log, x[0])
+    yield lax.scan(lambda h, row: (h * row + 1, h), y[0], x, reverse=True)
+    yield lax.scan(lambda h, _: (jnp.tanh(h) + y, None), x, length=400)[0]
+    yield lax.while_loop(
+        lambda s: (s[0] < 5) & (s[1] < 9), lambda s: (s[0] + 1, s[1] * y[0]), (0, x[0])
+    )
+
+
+@functools.cache
+def prepared(group, dtype):
+    fn = lambda x, y: list(group(x, y))
+    like = jax.ShapeDtypeStruct((4,), dtype)
+    return trace(fn, like, like)[0], jax.jit(jax.vmap(fn))
+
+
+ENDS = st.sampled_from(
+    [0.0, 1.0, -1.0, 2.0, 1e-38, 1e-20, -1e-7, 11.0, 88.5, -104.0, 250.0, -6e4, 2e19, -3e38]
+) | st.floats(-4, 4, width=32)
+WIDTHS = st.sampled_from([0.0, 0.0, 1e-6, 0.01, 1.0, 3.0, 1e3, 1e30])
+CASES = [(group, np.float32) for group in (elementwise, integers, arrays, idioms)]
+
+
+@pytest.mark.parametrize(
+    "group, dtype", [*CASES, (elementwise, np.float16), (idioms, jnp.bfloat16)]
+)
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(ENDS, WIDTHS), min_size=8, max_size=8), st.booleans())
+def test_ranges_hold_at_sampled_points(group, dtype, drawn, alike):
+    program, fn = prepared(group, dtype)
+    low, width = np.reshape(np.transpose(drawn[:2] * 4 if alike else drawn), (2, 4, 2)).transpose(
+        0, 2, 1
+    )
+    most = float(jnp.finfo(dtype).max)
+    low, high = (np.float64(np.clip(end, -most, most).astype(dtype)) for end in (low, low + width))
+    rng = np.random.default_rng(0)
+    share = np.clip(rng.uniform(-0.3, 1.3, (400, 2, 4)), 0, 1) ** rng.choice([1, 9], (400, 1, 1))
+    points = np.where(rng.random(share.shape) < 0.1, share.round(), low + (high - low) * share)
+    points = np.clip(points, low, high).astype(dtype)
+    found = Analysis().run(
+        program, [ranges.enclosing(*ends, np.dtype(dtype)) for ends in zip(low, high)]
+    )
+    for number, (bounds, values) in enumerate(
+        zip(found, jax.tree.leaves(fn(*points.swapaxes(0, 1))))
+    ):
+        values = np.asarray(values).astype(np.float64)
+        inside = np.where(
+            np.isnan(values), bounds.nan, (bounds.low <= values) & (values <= bounds.high)
+        )
+        where = np.argwhere(~inside)[:1]
+        assert inside.all(), (
+            number,
+            bounds.node and bounds.node.name,
+            values[~inside][0],
+            points[where[0, 0]],
+        )
+
+
+def test_every_rule_is_sampled():
+    used = {node.name for case in CASES for node in prepared(*case)[0].walk()}
+    assert {*ELEMENTWISE, *ARRAYS} <= used
