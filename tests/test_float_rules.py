@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
@@ -16,8 +16,9 @@ from jfuzz.bounds.floats.arithmetic import ELEMENTWISE
 from jfuzz.bounds.floats.arrays import ARRAYS
 from jfuzz.tracing.program import trace
 
-UNARY = """neg abs square exp exp2 expm1 log log1p sqrt rsqrt cbrt logistic tanh erf erfc erf_inv atan
-asin acos sinh cosh asinh acosh atanh sin cos lgamma digamma floor ceil round sign is_finite"""
+UNARY = """neg abs square exp exp2 expm1 log log1p sqrt rsqrt cbrt logistic tanh erf erfc erf_inv
+atan asin acos sinh cosh asinh acosh atanh sin cos lgamma digamma floor ceil round sign
+is_finite"""
 BINARY = "add sub mul div rem pow max min atan2 gt lt ge le eq ne"
 ORDER = np.array([3, 0, 0, 2])
 
@@ -96,7 +97,7 @@ CASES = [(group, np.float32) for group in (elementwise, integers, arrays, idioms
 @pytest.mark.parametrize(
     "group, dtype", [*CASES, (elementwise, np.float16), (idioms, jnp.bfloat16)]
 )
-@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@settings(max_examples=20, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(st.lists(st.tuples(ENDS, WIDTHS), min_size=8, max_size=8), st.booleans())
 def test_ranges_hold_at_sampled_points(group, dtype, drawn, alike):
     program, fn = prepared(group, dtype)

@@ -218,7 +218,10 @@ class _Reader:
         others = (own + np.arange(1, classes)) % classes
         allowance = np.where(own == asked, np.where(others > own, _TIE, 0), -INFINITY)
         lead, rival = (b.take(scores, Fixed(index, fixed.per_seed)) for index in (own, others))
-        terms = map(self._elements, (lead, rival, Fixed(allowance, fixed.per_seed)))
+        terms = (
+            *map(self._elements, (lead, rival)),
+            self._elements(Fixed(allowance, fixed.per_seed)),
+        )
         sign = 1 if wanted else -1
         atoms = _each(
             lambda x, y, z: _Formula.of(sign * x, -sign * y, sign * z, strict=wanted), *terms

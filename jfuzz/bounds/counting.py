@@ -85,7 +85,8 @@ def _sift(problem: Problem, boxes: Boxes, tally: Tally, deadline: float) -> tupl
     planes = relaxed.planes(len(problem.plan.graph.ops) - 1, box, atom)
     least = planes.least(boxes.low[box, None], boxes.high[box, None])
     holds[box, atom], fails[box, atom] = (np.isfinite(least) & (least > 0)).T
-    failing = fails[:, clauses].all(2).any(1) & defined
+    failing = np.any(np.all(fails[:, clauses], 2), 1) & defined
+    passing = np.all(np.any(holds[:, clauses], 2), 1) & defined
     tally.add_whole(boxes.low[failing], boxes.high[failing])
 
     widths, scores = boxes.high - boxes.low, np.zeros(boxes.low.shape)
@@ -96,7 +97,7 @@ def _sift(problem: Problem, boxes: Boxes, tally: Tally, deadline: float) -> tupl
     boxes = boxes._replace(
         unit_low=relaxed.unit_low[: relaxed.count], unit_high=relaxed.unit_high[: relaxed.count]
     )
-    return rows_of((boxes, scores), ~failing & ~(holds[:, clauses].any(2).all(1) & defined))
+    return rows_of((boxes, scores), ~failing & ~passing)
 
 
 def _halved(boxes: Boxes, scores: np.ndarray, whole: np.ndarray) -> Boxes:

@@ -130,7 +130,7 @@ class Relaxation:
         return Plane(slopes, offset + self.floors(position)[:, box, element].T[: len(offset)])
 
     def floors(self, position: int) -> np.ndarray:
-        """[2, boxes, elements]: the least that a value, and its negative, add to their linear part."""
+        """[2, boxes, elements]: the least that a value and its negative add to a linear part."""
         span = self.flat(position)
         error = span.slack + OWN_ROUNDING * np.maximum(-span.low, span.high)
         return np.stack([span.shift - error, -span.shift - error])

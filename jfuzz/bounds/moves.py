@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -18,17 +19,31 @@ def _broadcast(node: Node, a: np.ndarray) -> np.ndarray:
 
 def _slice(node: Node, a: np.ndarray) -> np.ndarray:
     start, limit, strides = (node.params[k] for k in ("start_indices", "limit_indices", "strides"))
-    return a[(*map(slice, start, limit, strides or [1] * a.ndim), ...)]
+    window: Any = (*map(slice, start, limit, strides or [1] * a.ndim), ...)
+    return a[window]
+
+
+def _reshape(node: Node, a: np.ndarray) -> np.ndarray:
+    order = node.params.get("dimensions") if node.name == "reshape" else None
+    return a.transpose(order or range(a.ndim)).reshape(node.outputs[0].aval.shape)
+
+
+def _transpose(node: Node, a: np.ndarray) -> np.ndarray:
+    return a.transpose(node.params["permutation"])
+
+
+def _join(node: Node, *parts: np.ndarray) -> np.ndarray:
+    if node.name == "stack":
+        return np.stack(parts, node.params["axis"])
+    return np.concatenate(parts, node.params["dimension"])
 
 
 NUMPY_MOVES: dict[str, Callable[..., np.ndarray]] = {
-    "reshape": lambda node, a: a.transpose(node.params["dimensions"] or range(a.ndim)).reshape(
-        node.outputs[0].aval.shape
-    ),
-    "squeeze": lambda node, a: a.reshape(node.outputs[0].aval.shape),
-    "transpose": lambda node, a: a.transpose(node.params["permutation"]),
-    "concatenate": lambda node, *parts: np.concatenate(parts, node.params["dimension"]),
-    "stack": lambda node, *parts: np.stack(parts, node.params["axis"]),
+    "reshape": _reshape,
+    "squeeze": _reshape,
+    "transpose": _transpose,
+    "concatenate": _join,
+    "stack": _join,
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
 }

@@ -19,7 +19,6 @@ from jfuzz.bounds import nonlinear
 from jfuzz.bounds.graph import OWN_ROUNDING, Graph, Input, Known, Line, Nonlinear, Op, Span
 from jfuzz.types import Array
 
-KA, KB = 0.0, 0.5
 Arrays = dict[int, Array]
 _jit = functools.partial(compiling.jit, options=compiling.BRISK)
 
@@ -64,8 +63,8 @@ class Passes:
         self.backward = _jit(self._backward_in_tiles)
         rows = jax.vmap(self._backward, (None, None, None, 0, 0, None))
         self.tuned_backward = _jit(jax.vmap(rows, (None, 0, 0, 0, 0, None)))
-        rows = jax.vmap(self._follow, (None, None, None, 0, 0))
-        self.follow = _jit(jax.vmap(rows, (None, 0, 0, 0, 0)))
+        slots = jax.vmap(self._follow, (None, None, None, 0, 0))
+        self.follow = _jit(jax.vmap(slots, (None, 0, 0, 0, 0)))
 
     def _forward(
         self, shared: Arrays, own: Arrays, imports: dict[int, Span]
@@ -158,7 +157,9 @@ class Passes:
         Also, for the units that it reads: the bound's gradient in their slopes, and what their
         lines cost the bound.
         """
-        values, gradients, costs = shared | own | imports, {}, {}
+        values = shared | own | imports
+        gradients: Arrays = {}
+        costs: Arrays = {}
         for n, op in self.ops.items():
             values[n] = op.value(*(values[position] for position in op.inputs))
             if n not in met or not isinstance(op, Nonlinear):
@@ -170,7 +171,8 @@ class Passes:
             if isinstance(op, nonlinear.Max):
                 gap = op.inputs[0]
                 gradients[gap] = gradients.get(gap, 0) + jnp.maximum(weight, 0) * values[gap]
-                cost = sides[n].height * jnp.maximum(-weight, KB * weight) + KA * cost
+                # The line above can't be tuned, so a split gains more where that one was met.
+                cost = sides[n].height * jnp.maximum(-weight, weight / 2)
             for position in filter(self.graph.varies, op.watched):
                 shape = self.graph.ops[position].shape
                 spread = cost if cost.shape == shape else jnp.full(shape, cost.mean())

@@ -12,6 +12,7 @@ import numpy as np
 from jfuzz.bounds.builder import EXACT, Builder, Fixed, Operand
 from jfuzz.bounds.graph import Precision, Unsupported
 from jfuzz.bounds.plan import FEW_DIMENSIONS
+from jfuzz.codes import int_dtype
 from jfuzz.domains import intervals
 from jfuzz.domains.base import Chart
 from jfuzz.domains.space import Space
@@ -58,12 +59,12 @@ class Grid:
                 if not is_float(chart.code) and max(-low.min(), high.max()) > 2**52:
                     raise Unsupported("the domain has integers beyond 2**52")
                 # A few more dimensions cost less than compiling again for another box.
-                free = (low < high).any(0) | (space.layout.size <= FEW_DIMENSIONS)
+                free: Any = (low < high).any(0) | (space.layout.size <= FEW_DIMENSIONS)
                 free[0] |= size == 0 and not free.any()
                 self.parts[n] = _Part(low, high, home, free, slice(size, size := size + free.sum()))
         self.low, self.high, self.home = (
-            np.concatenate([part[end][:, part.free] for part in self.parts.values()], 1)
-            for end in range(3)
+            np.concatenate([getattr(part, end)[:, part.free] for part in self.parts.values()], 1)
+            for end in ("low", "high", "home")
         )
         kinds = [(not is_float(space.charts[n].code), p.free.sum()) for n, p in self.parts.items()]
         self.whole = np.repeat(*zip(*kinds))
@@ -92,7 +93,7 @@ class Grid:
 
     def twins(self, baselines: PyTree) -> dict[int, list[int]]:
         """The first seed of each set of inputs, and all that have the same set and baseline."""
-        own = [part[end] for part in self.parts.values() for end in (0, 1)]
+        own: list[Any] = [end for part in self.parts.values() for end in (part.low, part.high)]
         for chart, leaf in zip(self.space.charts, jax.tree.leaves(self.seeds)):
             if not isinstance(_unmasked(chart), intervals.Interval):
                 own.append(leaf)
@@ -146,7 +147,7 @@ class Grid:
         error, reach = np.zeros(seeds.shape), np.abs(wide)
         for end in self.parts[n][:3]:
             steps = end.reshape(seeds.shape)
-            decoded = np.asarray(decode(steps.astype(inner.code.dtype), seeds), np.float64)
+            decoded = np.asarray(decode(steps.astype(int_dtype()), seeds), np.float64)
             error = np.maximum(error, np.abs(decoded - (wide + steps * unit)))
             reach = np.maximum(reach, np.abs(decoded))
         moves = (self.parts[n].low < self.parts[n].high).reshape(seeds.shape)

@@ -222,8 +222,9 @@ class NoiseReport(_Shown):
         ):
             steps = float(whole_steps(np.array(float(noise)), np.array(setting.step)))
         if not steps <= setting.most_steps:
+            most = setting.noise(setting.most_steps)
             raise InputError(
-                f"noise must be a number from 0 to max_noise = {setting.noise(setting.most_steps)}, "
-                f"not {noise!r}. 0.12 is 12 %. For more, analyze again with a larger max_noise."
+                f"noise must be a number from 0 to max_noise = {most}, not {noise!r}. 0.12 is "
+                "12 %. For more, analyze again with a larger max_noise."
             )
         return int(steps)

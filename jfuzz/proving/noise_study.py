@@ -117,7 +117,9 @@ class Study:
             whole[..., :-1] - whole[..., 1:] * (strides[:, 1:] / strides[:, :-1]).round()[:, None]
         )
         points = low[:, None] + digits.astype(jnp.int32)
-        flipped = self._flipped(*given, points.reshape(-1, low.shape[1])).reshape(len(low), -1)
+        arrays, x, label = given
+        flipped = self._flipped(arrays, x, label, points.reshape(-1, low.shape[1]))
+        flipped = flipped.reshape(len(low), -1)
         flipped &= whole[..., -1] == 0
         signs = (flipped[..., None] & side for side in (points > 0, points < 0))
         return flipped.sum(1), *(side.sum(1) for side in signs)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jfuzz.bounds.floats import ranges, relations, rewrites
-from jfuzz.bounds.floats.arithmetic import ELEMENTWISE, select
+from jfuzz.bounds.floats.arithmetic import ELEMENTWISE
 from jfuzz.bounds.floats.arrays import ARRAYS
 from jfuzz.bounds.floats.ranges import Range
 from jfuzz.bounds.moves import UNCHANGED
@@ -59,8 +59,7 @@ class Analysis:
         if not all(ranges.is_real(v.aval) for v in (*node.inputs, *node.outputs)):
             return None
         if node.name == "select_n" and len(args) == 3:
-            cases = [self._assuming(args[0], bool(n), a) for n, a in enumerate(args[1:])]
-            return [select(node, args[0], *cases)]
+            args = [args[0], *(self._assuming(args[0], bool(n), a) for n, a in enumerate(args[1:]))]
         if node.name not in ELEMENTWISE and not all(a.low.size for a in args):
             return None
         rule = ELEMENTWISE.get(node.name) or ARRAYS.get(node.name)

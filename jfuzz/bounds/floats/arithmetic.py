@@ -331,7 +331,7 @@ def _reduce_precision(node: Node, a: Range) -> Range:
 
 
 @rule("select_n")
-def select(node: Node | None, which: Range, *cases: Range) -> Range:
+def _select(node: Node, which: Range, *cases: Range) -> Range:
     index = _clipped(which, 0, len(cases) - 1)
     taken = [(index.low <= n) & (n <= index.high) for n in range(len(cases))]
     low = functools.reduce(np.minimum, (np.where(t, a.low, _INF) for t, a in zip(taken, cases)))

@@ -174,7 +174,7 @@ def _scatter_add(node: Node, a: Range, index: Range, updates: Range) -> Range:
     def add(into: np.ndarray, more: np.ndarray) -> np.ndarray:
         options = {name: node.params[name] for name in ("dimension_numbers", "mode")}
         with wide():
-            return np.asarray(lax.scatter_add(into, *_indices([index]), more, **options))  # type: ignore[call-arg]
+            return np.asarray(lax.scatter_add(into, _indices([index])[0], more, **options))
 
     if index.is_point:
         return _sum_rule(node, math.prod(index.shape[:-1]) + 1, [a, updates], add)

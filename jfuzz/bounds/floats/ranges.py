@@ -125,7 +125,7 @@ def rounded(low: Any, high: Any, nan: Any, dtype: Any, ulps: float = 1) -> Range
         ends = (-np.inf, np.inf) if most >= _LARGEST_WHOLE else (least, most)
         return between(np.where(wraps, ends[0], a.low), np.where(wraps, ends[1], a.high), 0, dtype)
     info, eps = jnp.finfo(dtype), ulps * eps_of(dtype)
-    most, tiny = float(info.max), float(info.tiny)
+    largest, tiny = float(info.max), float(info.tiny)
 
     def down(end: np.ndarray) -> np.ndarray:
         if ulps:
@@ -133,9 +133,9 @@ def rounded(low: Any, high: Any, nan: Any, dtype: Any, ulps: float = 1) -> Range
             if ulps == 1 and info.bits < 64:  # One rounding never passes a value that dtype holds.
                 moved = np.where(end.astype(dtype).astype(np.float64) == end, end, moved)
             # Kept wider, or cancelled by a rewrite, an overflow may be finite after all.
-            end = np.minimum(moved, most)
+            end = np.minimum(moved, largest)
         end = np.where(np.abs(end) < tiny, np.where(end < 0, -tiny, 0), end)
-        return np.where(end < -most, -np.inf, end)
+        return np.where(end < -largest, -np.inf, end)
 
     low, high = down(a.low), -down(-a.high)
     overflows = (

@@ -195,7 +195,7 @@ def _facts(test: Range, truth: bool) -> dict[Range, Range]:
     if name not in ("gt", "ge", "lt", "le", "eq", "ne") or args[0] is args[1]:
         return {}
     facts = {}
-    for a, b, flipped in ((*args, False), (*args[::-1], True)):
+    for a, b, flipped in ((args[0], args[1], False), (args[1], args[0], True)):
         if a.shape != test.shape or a.constant:
             continue
         low, high, nan = a.low, a.high, a.nan & (truth == (name == "ne"))

@@ -20,7 +20,7 @@ def widened(node: Node, args: list[Range], out: Range) -> Range:
         return _with_summed_constants(args, out)
     if node.name not in ("mul", "div"):
         return out
-    ways = _quotients(*args, out.dtype) if node.name == "div" else []
+    ways = _quotients(args[0], args[1], out.dtype) if node.name == "div" else []
     return _with_multiplied_constants(args, union(out, *ways))
 
 
