@@ -61,7 +61,8 @@ class Campaign:
         self.casebook = Casebook(dispatcher.examiner, arrays, feature_names, self._on_finding)
         self.collector = Collector(self.casebook, self.state, domain, budget.findings)
         self.archive: Archive | None = None
-        if self.state.corpus and self.engine.strategy.archive is not False:
+        by_distance = self.state.corpus and self.state.corpus.covered is None
+        if by_distance and self.engine.strategy.archive is not False:
             self.archive = Archive(
                 self.state.corpus, bool(self.engine.strategy.archive), progress.doing
             )

@@ -1,4 +1,4 @@
-"""The corpus on the device: a ring of codes kept for the novelty of their coverage vectors."""
+"""The corpus on the device: a ring of codes kept for the novelty of their coverage."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ import numpy as np
 from jax import lax
 
 from jfuzz.codes import Points
-from jfuzz.types import Array, take
+from jfuzz.coverage.base import Cells, Measured
+from jfuzz.types import Array, choose, take
 
 BLOCK = 1024  # Rows compared at a time, so that temporary memory doesn't grow with the corpus.
 NOVEL_SHARE = 1 / 100  # What a calibrated threshold is steered to.
+SHORTLIST = 4096  # A step admits 64 at most, so a larger batch needn't be compared whole.
+_LANDMARKS = 16
 
 
 class Corpus(NamedTuple):
@@ -31,6 +34,8 @@ class Corpus(NamedTuple):
     head: Array
     admitted: Array
     threshold: Array
+    covered: Any = None  # Per cell, if the measure has cells.
+    fuzzed: Any = None  # Per entry, its mutants so far, if the schedule wants to know.
 
     @property
     def capacity(self) -> int:
@@ -42,7 +47,7 @@ def most_admitted(capacity: int) -> int:
     return min(64, capacity // 4)
 
 
-def start(seeds: Points, coverage: Array, known: bool, capacity: int, threshold: Any) -> Corpus:
+def start(seeds: Points, measured: Measured, known: bool, capacity: int, threshold: Any) -> Corpus:
     """A corpus that holds the first seeds if their coverage is `known`."""
     size = min(len(seeds.seed_index), capacity // 2) if known else 0
 
@@ -51,91 +56,175 @@ def start(seeds: Points, coverage: Array, known: bool, capacity: int, threshold:
 
     return Corpus(
         points=jax.tree.map(padded, seeds),
-        coverage=padded(coverage),
+        coverage=padded(measured.vector),
         parent=jnp.full(capacity, -1, jnp.int32),
         step=jnp.zeros(capacity, jnp.int32),
         size=jnp.int32(size),
         head=jnp.int32(size),
         admitted=jnp.int32(len(seeds.seed_index)),
         threshold=jnp.float32(threshold or 0),
+        covered=measured.cells and measured.cells.marked(),
     )
+
+
+def remeasured(corpus: Corpus, entries: Measured, seeds: Measured) -> Corpus:
+    if entries.cells and seeds.cells:
+        filled = jnp.arange(corpus.capacity) < corpus.size
+        corpus = corpus._replace(covered=entries.cells.of(filled).marked() | seeds.cells.marked())
+    return corpus._replace(coverage=entries.vector)
+
+
+def count_mutants(corpus: Corpus, ancestors: Array) -> Corpus:
+    if corpus.fuzzed is None:
+        return corpus
+    mutants = jnp.sum(ancestors[:, None] == corpus.points.ancestor[None], 0, dtype=jnp.float32)
+    return corpus._replace(fuzzed=corpus.fuzzed + mutants)
 
 
 def nearest_distance(corpus: Corpus, queries: Array) -> Array:
     """Each query's distance to its nearest entry; infinite if there is none."""
     block = min(BLOCK, corpus.capacity)
     # Centred on a typical query: far from the origin, |a|² + |b|² - 2ab is all rounding.
-    sample = jnp.nan_to_num(queries[:: max(len(queries) // 3, 1)][:3], posinf=0, neginf=0)
-    centre = jnp.clip(sample[0], sample[-2:].min(0), sample[-2:].max(0))[None]
+    sample = jnp.nan_to_num(queries[np.arange(3) * len(queries) // 3], posinf=0, neginf=0)
+    centre = jnp.clip(sample[0], sample[1:].min(0), sample[1:].max(0))[None]
     centred = queries - centre
 
-    def search(number: Array, least: Array) -> Array:
+    def search(number: Any, least: Array) -> Array:
         first = jnp.minimum(number * block, corpus.capacity - block)
         rows = lax.dynamic_slice_in_dim(corpus.coverage, first, block) - centre
         lengths = jnp.sum(rows**2, 1)
         usable = (first + jnp.arange(block) < corpus.size) & (lengths < np.inf)
         rows, lengths = jnp.where(usable[:, None], rows, 0), jnp.where(usable, lengths, np.inf)
         if queries.shape[1] <= 2:
-            squares = sum(
-                (rows[:, d, None] - centred[None, :, d]) ** 2 for d in range(rows.shape[1])
-            )
-            return jnp.minimum(least, jnp.where(usable[:, None], squares, np.inf).min(0))
+            squares = jnp.where(usable[:, None], _squared_gaps(rows, centred), np.inf)
+            return jnp.minimum(least, squares.min(0))
         cross = jnp.matmul(-2 * rows, centred.T, precision=lax.Precision.HIGHEST)
         return jnp.minimum(least, (cross + lengths[:, None]).min(0) + jnp.sum(centred**2, 1))
 
-    blocks = (corpus.size + block - 1) // block
-    least = lax.fori_loop(0, blocks, search, jnp.full(len(queries), np.inf, jnp.float32))
+    least = jnp.full(len(queries), np.inf, jnp.float32)
+    if corpus.capacity == block:  # A GPU waits for the host at each test of a loop.
+        least = search(0, least)
+    else:
+        least = lax.fori_loop(0, (corpus.size + block - 1) // block, search, least)
     return jnp.sqrt(jnp.maximum(least, 0))
 
 
+def _squared_gaps(a: Array, b: Array) -> Array:
+    return sum((a[:, d, None] - b[None, :, d]) ** 2 for d in range(a.shape[1]))
+
+
 def admit(
-    corpus: Corpus, points: Points, coverage: Array, usable: Array, step: Array, steer: bool
+    corpus: Corpus, points: Points, measured: Measured, usable: Array, step: Array, steer: bool
 ) -> tuple[Corpus, Array]:
-    """Keeps the farthest mutants that are novel, also to each other. Returns how many were far."""
+    """Keeps the most novel mutants that are also novel to each other. Counts the novel ones."""
+    if measured.cells:
+        corpus, lanes, chosen, novel = _by_cells(corpus, measured.cells.of(usable))
+    else:
+        corpus, lanes, chosen, novel = _by_distance(corpus, measured.vector, usable, steer)
+    return _appended(corpus, points, measured.vector, lanes, chosen, step), novel
+
+
+def _by_distance(
+    corpus: Corpus, coverage: Array, usable: Array, steer: bool
+) -> tuple[Corpus, Array, Array, Array]:
     usable &= jnp.sum(coverage**2, 1) < np.inf
+    listed = jnp.arange(len(usable), dtype=jnp.int32)
+    if len(usable) > SHORTLIST:
+        rough, listed = _leaders(jnp.where(usable, _rough_gap(corpus, coverage), -1), SHORTLIST)
+        coverage, usable = coverage[listed], rough >= 0
     distance = jnp.where(usable, nearest_distance(corpus, coverage), -1)
-    most = min(most_admitted(corpus.capacity), len(distance))
-    farthest, lanes = lax.top_k(distance, most)
+    farthest, places = _ranked_leaders(distance, most_admitted(corpus.capacity))
     threshold = _steered(corpus.threshold, farthest, len(distance)) if steer else corpus.threshold
-    vectors = coverage[lanes]
-    apart = jnp.sum((vectors[:, None] - vectors[None]) ** 2, -1) > threshold**2
-
-    def insert(state: tuple[Corpus, Array]) -> tuple[Corpus, Array]:
-        corpus, waiting = state
-        rank = most - 1 - jnp.argmax(waiting[::-1])  # The farthest goes in last, as the newest.
-        point = take(points, lanes[rank])
-        row = point._replace(ancestor=corpus.admitted), vectors[rank], point.ancestor, step + 1
-        return _appended(corpus, row), waiting.at[rank].set(False)
-
-    state = corpus._replace(threshold=threshold), _greedy(farthest > threshold, apart)
-    corpus, _ = lax.while_loop(lambda state: state[1].any(), insert, state)
-    return corpus, jnp.sum(distance > threshold, dtype=jnp.int32)
+    vectors = coverage[places]
+    near = jnp.sum((vectors[:, None] - vectors[None]) ** 2, -1) <= threshold**2
+    chosen, novel = _greedy(farthest > threshold, near), jnp.sum(distance > threshold)
+    return corpus._replace(threshold=threshold), listed[places], chosen, novel.astype(jnp.int32)
 
 
-def _greedy(novel: Array, apart: Array) -> Array:
-    """Each candidate in turn, unless it is near one already chosen."""
-
-    def choose_next(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        waiting, chosen = state
-        first = jnp.argmax(waiting)
-        return waiting & apart[first], chosen.at[first].set(True)
-
-    return lax.while_loop(lambda s: s[0].any(), choose_next, (novel, jnp.zeros_like(novel)))[1]
+def _rough_gap(corpus: Corpus, coverage: Array) -> Array:
+    """The squared distance to a few entries: the newest, and some of every age."""
+    size, half = jnp.maximum(corpus.size, 1), np.arange(_LANDMARKS // 2, dtype=np.int32)
+    ages = jnp.concatenate([half % size, (half + 1) * (size - 1) // len(half)])
+    gaps = _squared_gaps(corpus.coverage[(corpus.head - 1 - ages) % corpus.capacity], coverage)
+    return jnp.where(gaps < np.inf, gaps, np.inf).min(0)
 
 
-def _appended(corpus: Corpus, row: tuple[Points, Array, Array, Array]) -> Corpus:
-    points, coverage, parent, step = jax.tree.map(
-        lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, corpus.head, 0),
-        corpus[:4],
-        row,
+def _by_cells(corpus: Corpus, cells: Cells) -> tuple[Corpus, Array, Array, Array]:
+    """A mutant is kept if it is the first to reach a cell."""
+    is_new = ~corpus.covered.at[cells.index].get(mode="fill", fill_value=True)
+    gains = is_new.sum(1, dtype=jnp.int32)
+    _, lanes = _ranked_leaders(gains, most_admitted(corpus.capacity))
+    index, ranks = cells.index[lanes], jnp.arange(len(lanes), dtype=jnp.int32)[:, None]
+    first = jnp.full(cells.size, len(lanes), jnp.int32).at[index].min(ranks, mode="drop")
+    chosen = (is_new[lanes] & (first[index] == ranks)).any(1)
+    corpus = corpus._replace(covered=corpus.covered | (first < len(lanes)))
+    return corpus, lanes, chosen, jnp.sum(gains > 0, dtype=jnp.int32)
+
+
+def _leaders(scores: Array, groups: int) -> tuple[Array, Array]:
+    """The best of each run of lanes. Unlike a top-k, this needs no sort and no other device."""
+    width = -(-len(scores) // groups)
+    rows = jnp.pad(scores, (0, -len(scores) % width), constant_values=-1).reshape(-1, width)
+    return rows.max(1), (rows.argmax(1) + np.arange(len(rows)) * width).astype(jnp.int32)
+
+
+def _ranked_leaders(scores: Array, groups: int) -> tuple[Array, Array]:
+    best, lanes = _leaders(scores, groups)
+    order = np.arange(len(best), dtype=np.int32)
+    ahead = (best[:, None] > best[None]) | (
+        (best[:, None] == best[None]) & (order[:, None] < order[None])
     )
-    size = jnp.minimum(corpus.size + 1, corpus.capacity)
-    head = (corpus.head + 1) % corpus.capacity
-    return Corpus(points, coverage, parent, step, size, head, corpus.admitted + 1, corpus.threshold)
+    ranked = jnp.argmax(ahead.sum(0)[None] == order[:, None], 1)
+    return best[ranked], lanes[ranked]
 
 
-def _steered(threshold: Array, farthest: Array, batch_size: int) -> Array:
+def _greedy(novel: Array, near: Array) -> Array:
+    """Each candidate in turn, unless it is near one already chosen; many at once where it can."""
+    earlier = near & np.tri(len(novel), k=-1, dtype=bool)
+
+    def choose_more(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        waiting, chosen = state
+        free = waiting & ~(earlier & waiting[None]).any(1)
+        return waiting & ~free & ~(earlier & free[None]).any(1), chosen | free
+
+    return lax.while_loop(lambda s: s[0].any(), choose_more, (novel, jnp.zeros_like(novel)))[1]
+
+
+def _appended(
+    corpus: Corpus, points: Points, coverage: Array, lanes: Array, chosen: Array, step: Array
+) -> Corpus:
+    """Writes the chosen lanes from `head` on. The best goes in last, as the newest."""
+    most, count = len(lanes), chosen.sum(dtype=jnp.int32)
+    order = np.arange(most, dtype=np.int32)
+    later = jnp.sum(chosen[None] & (order[None] > order[:, None]), 1)
+
+    def write(rows: Any, first: Any) -> Any:
+        offset = (first + order - corpus.head) % corpus.capacity
+        lane = lanes[jnp.argmax(chosen[None] & (later[None] == offset[:, None]), 1)]
+        point, fuzzed = take(points, lane), jax.tree.map(lambda a: 0 * a[:most], corpus.fuzzed)
+        numbered = point._replace(ancestor=corpus.admitted + offset)
+        new = numbered, coverage[lane], point.ancestor, jnp.full(most, step + 1), fuzzed
+        old = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, most), rows)
+        return jax.tree.map(
+            lambda a, block: lax.dynamic_update_slice_in_dim(a, block, first, 0),
+            rows,
+            choose(offset < count, new, old),
+        )
+
+    # Two blocks cover a write that wraps around. A scatter would be a slow loop on the CPU.
+    rows = write((*corpus[:4], corpus.fuzzed), jnp.minimum(corpus.head, corpus.capacity - most))
+    *entries, fuzzed = write(rows, 0)
+    return corpus._replace(
+        **dict(zip(Corpus._fields, entries)),
+        fuzzed=fuzzed,
+        size=jnp.minimum(corpus.size + count, corpus.capacity),
+        head=(corpus.head + count) % corpus.capacity,
+        admitted=corpus.admitted + count,
+    )
+
+
+def _steered(threshold: Array, farthest: Array, compared: int) -> Array:
     """Moves toward the distance that `NOVEL_SHARE` of the batch exceeds."""
-    wanted = farthest[min(math.ceil(batch_size * NOVEL_SHARE), len(farthest) - 1)]
+    wanted = farthest[min(math.ceil(compared * NOVEL_SHARE), len(farthest) - 1)]
     moved = jnp.where(threshold > 0, threshold**0.9 * wanted**0.1, wanted)
     return jnp.where((wanted > 0) & (wanted < np.inf), moved, threshold)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jfuzz.corpus import SHORTLIST
 from jfuzz.domains.intervals import SeedRange
 from jfuzz.engine.loop import Engine, State
 from jfuzz.types import PyTree, is_float
@@ -75,8 +76,15 @@ def _of_search(engine: Engine, state: State) -> Iterator[str]:
             "ignores_input: the output was the same for every input. Check that the function "
             "uses its argument, and that the domain moves the part it uses."
         )
+    elif state.corpus and state.corpus.covered is not None:
+        if executions >= _ENOUGH and not totals.novel:
+            yield (
+                "none_novel: no mutant reached a cell that the seeds had not, so coverage guides "
+                "nothing. Use a finer criterion, such as coverage.multisection."
+            )
     elif state.corpus and executions >= _ENOUGH and not engine.guide:
-        share = float(totals.novel) / max(executions - float(totals.failed), 1)
+        compared = (executions - float(totals.failed)) * min(SHORTLIST / engine.batch_size, 1)
+        share = float(totals.novel) / max(compared, 1)
         if share > 0.95 or share == 0:
             name, fix = ("all_novel", "Raise") if share else ("none_novel", "Lower")
             yield (

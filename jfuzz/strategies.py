@@ -19,14 +19,14 @@ from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
 from jfuzz import coverage, mutators, schedules
-from jfuzz.coverage import Coverage
+from jfuzz.coverage.base import Coverage
 from jfuzz.mutators.base import Mutator
 from jfuzz.mutators.gradient import GradientMutator
-from jfuzz.schedules.base import Schedule
+from jfuzz.schedules.base import Schedule, SeldomFuzzed
 from jfuzz.schedules.guided import Guided
 from jfuzz.types import InputError, require_count
 
-__all__ = ["guided", "random_walk", "seed_noise", "tensorfuzz", "uniform"]
+__all__ = ["deephunter", "guided", "random_walk", "seed_noise", "tensorfuzz", "uniform"]
 
 
 class Options(TypedDict, total=False):
@@ -51,6 +51,10 @@ class Strategy:
     @property
     def is_guided(self) -> bool:
         return isinstance(self.schedule, Guided)
+
+    @property
+    def counts_fuzzing(self) -> bool:
+        return isinstance(self.schedule, SeldomFuzzed)
 
     @property
     def follows_gradient(self) -> tuple[bool, ...]:
@@ -109,6 +113,19 @@ def tensorfuzz(**options: Unpack[Options]) -> Strategy:
     >>> strategy = tensorfuzz(schedule=schedules.uniform(), threshold=0.5)
     """
     defaults = Strategy("tensorfuzz", [mutators.gaussian()], schedules.recent(), coverage.output())
+    return _configured(defaults, options)
+
+
+def deephunter(**options: Unpack[Options]) -> Strategy:
+    """Mutates entries that were seldom fuzzed, and keeps mutants that activate new neurons.
+
+    Xie et al., "DeepHunter: A Coverage-Guided Fuzz Testing Framework for Deep Neural Networks",
+    ISSTA 2019. Its image mutations are the domain `image_transforms`.
+
+    >>> strategy = deephunter(coverage=coverage.top_k(k=2))
+    """
+    parts = [mutators.gaussian(), mutators.block_noise()]
+    defaults = Strategy("deephunter", parts, schedules.seldom_fuzzed(), coverage.neurons())
     return _configured(defaults, options)
 
 

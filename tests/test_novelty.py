@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist, pdist
 import jfuzz
 from jfuzz import corpus, domains, neighbours, strategies
 from jfuzz.codes import Code, Points
+from jfuzz.coverage.base import Measured
 
 RNG = np.random.default_rng(0)
 
@@ -22,16 +23,32 @@ def points(n):
 def test_device_distances_are_exact_far_from_the_origin_and_beside_nan(dimensions):
     rows, queries = (np.float32(1000 + RNG.normal(size=(n, dimensions))) for n in (1400, 60))
     rows[3], queries[0] = np.nan, np.inf
-    kept = corpus.start(points(1400), rows, True, 3000, None)
+    kept = corpus.start(points(1400), Measured(rows, None), True, 3000, None)
     found = jax.jit(corpus.nearest_distance)(kept, queries)
     np.testing.assert_allclose(found[1:], np.nanmin(cdist(queries[1:], rows), 1), atol=1e-3)
 
 
 def test_mutants_of_one_batch_are_each_others_neighbours():
-    chain = np.float32(np.arange(1, 41)[:, None] * 0.6)
-    kept = corpus.start(points(1), jnp.zeros((1, 1)), True, 256, 1.0)
+    chain = Measured(jnp.arange(1, 41)[:, None] * 0.6, None)
+    kept = corpus.start(points(1), Measured(jnp.zeros((1, 1)), None), True, 256, 1.0)
     kept, _ = corpus.admit(kept, points(40), chain, jnp.ones(40, bool), jnp.int32(0), False)
     assert sorted(np.rint(kept.coverage[: kept.size, 0] / 0.6)) == list(range(0, 41, 2))
+
+
+def test_a_write_wraps_around_the_ring_and_a_huge_batch_is_shortlisted():
+    kept = corpus.start(points(3), Measured(jnp.zeros((3, 1)), None), True, 16, 1.0)
+    admit, lanes = jax.jit(corpus.admit, static_argnums=5), [5, 3000, 7000, 9999]
+    for step in range(4):
+        vectors = np.zeros((10_000, 1), np.float32)
+        vectors[lanes, 0] = 100 * step + np.array([10, 20, 30, 40])
+        measured = Measured(vectors, None)
+        kept, novel = admit(kept, points(10_000), measured, np.ones(10_000, bool), step, False)
+        assert novel == 4
+    oldest_first = np.roll(np.arange(16), -int(kept.head))
+    expected = [100 * step + n for step in range(4) for n in (10, 20, 30, 40)]
+    assert kept.coverage[oldest_first, 0].tolist() == expected
+    assert kept.points.code.floats[oldest_first, 0].tolist() == lanes * 4
+    assert kept.points.ancestor[oldest_first].tolist() == list(range(3, 19))
 
 
 def test_the_corpus_keeps_lineage_and_honours_its_threshold():

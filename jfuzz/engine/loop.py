@@ -14,7 +14,7 @@ from jax import lax
 
 from jfuzz import corpus, examples, goals, walkers
 from jfuzz.codes import Code, Points, Region
-from jfuzz.coverage import Observation, as_vector
+from jfuzz.coverage.base import Measured, Observation
 from jfuzz.domains.space import Space, region_of
 from jfuzz.engine import sizing, suspects
 from jfuzz.engine.guide import Guide, Sensed
@@ -25,8 +25,9 @@ from jfuzz.objectives.base import Objective, any_of
 from jfuzz.schedules.base import Lane, Plan, Seeds
 from jfuzz.strategies import Strategy
 from jfuzz.target import Target
+from jfuzz.tracing.activations import Network
 from jfuzz.tracing.evaluate import MOST_ITERATIONS, with_fast_convolutions
-from jfuzz.types import Array, InputError, PyTree, is_key, take
+from jfuzz.types import Array, InputError, PyTree, is_key, shapes_of, take
 
 _SEED_ITERATIONS = MOST_ITERATIONS // 10
 _KNOWN_FAULT_COST = 100.0  # In idle executions: this takes lanes away from solved goals.
@@ -93,6 +94,7 @@ class Engine:
                 * (2 + (per_seed or 1)),
             }
         )
+        self._network: Network | None = None
         self.guide = None
         if strategy.is_guided:
             self.guide = Guide(self.probe, space, arrays, like, any(strategy.follows_gradient))
@@ -112,6 +114,8 @@ class Engine:
             kept = corpus.start(
                 homes, coverage, not self.guide, self.capacity, self.strategy.threshold
             )
+            if self.strategy.counts_fuzzing:
+                kept = kept._replace(fuzzed=jnp.zeros(self.capacity, jnp.float32))
         wanted = jnp.where(failed.any(1), 0, self.per_seed or 1).astype(jnp.int32)
         return State(
             key=key,
@@ -152,7 +156,7 @@ class Engine:
             outcome = probe.run(arrays, seed, baselines, fuel)
             # Margins would cost another compilation, so a guided corpus starts empty.
             margins = jnp.ones(self.guide.table.hazards, jnp.float32) if self.guide else None
-            return baselines, outcome, self._coverage(seed, outcome, margins)
+            return baselines, outcome, self._coverage(arrays, seed, outcome, margins, fuel)
 
         def read_batch(seeds: PyTree) -> Any:
             baselines, outcomes, coverage = probe.over_lanes(read, seeds)
@@ -167,9 +171,16 @@ class Engine:
         usual = jnp.where(left > 0, fuel - left, 0).max()
         return baselines, failed, jnp.clip(100 * usual, 10_000, MOST_ITERATIONS), coverage
 
-    def _coverage(self, x: PyTree, outcome: Outcome, margins: Any) -> Array | None:
-        measure = self.strategy.coverage
-        return as_vector(measure(Observation(x, outcome.output, margins))) if measure else None
+    def _coverage(
+        self, arrays: list[Any], x: PyTree, outcome: Outcome, margins: Any, fuel: Any
+    ) -> Measured | None:
+        def activations() -> dict[str, Array]:
+            # The compiler merges this second forward pass with the first.
+            self._network = self._network or Network(self.target, *shapes_of((arrays, x)))
+            return dict(zip(self._network.names, self._network.read(arrays, x, fuel)[0]))
+
+        measure, seen = self.strategy.coverage, Observation(x, outcome.output, margins, activations)
+        return Measured.of(measure, seen) if measure else None
 
     def step(self, state: State, arrays: list[Any]) -> tuple[State, Info]:
         state, info, _ = self._step(state, arrays)
@@ -199,8 +210,9 @@ class Engine:
         kept, novel = None, jnp.int32(0)
         if coverage is not None:
             steer = self.strategy.threshold is None
+            kept = corpus.count_mutants(state.corpus, points.ancestor)
             kept, novel = corpus.admit(
-                state.corpus, points, coverage, finished & ~failed, state.step, steer
+                kept, points, coverage, finished & ~failed, state.step, steer
             )
         outputs = [a for a in jax.tree.leaves(outcomes.output) if not is_key(a)]
         varied = any_of(a != a[:1] for a in outputs) | (self.batch_size == 1)
@@ -259,7 +271,7 @@ class Engine:
             x = self.space.decode(point.code, seed)
             if not self.guide:
                 outcome = self.probe.run(arrays, x, baselines, state.fuel)
-                return x, outcome, None, self._coverage(x, outcome, None)
+                return x, outcome, None, self._coverage(arrays, x, outcome, None, state.fuel)
             region = region_of(state.regions, point.seed_index)
             operands = arrays, point.code, region, seed, baselines, walker, state.fuel
             if self.probe.program.uses("conv_general_dilated"):
@@ -267,7 +279,7 @@ class Engine:
             else:
                 outcome, sensed = self.guide.sense(*operands)
             margins = sensed.distances[: self.guide.table.hazards]
-            return x, outcome, sensed, self._coverage(x, outcome, margins)
+            return x, outcome, sensed, self._coverage(arrays, x, outcome, margins, state.fuel)
 
         xs, outcomes, sensed, coverage = self.probe.over_lanes(run, points, walker)
         return self.probe.with_screens(arrays, xs, outcomes), sensed, coverage
@@ -331,7 +343,7 @@ class Engine:
 
     def refresh(self, state: State, arrays: list[Any]) -> State:
         """Evaluates the seeds, the corpus and the champions again. Walkers start over."""
-        baselines, failed, fuel, _ = self._read_seeds(state.inputs, arrays)
+        baselines, failed, fuel, of_seeds = self._read_seeds(state.inputs, arrays)
         seeds = open_seeds(~failed.any(1))
         state = state._replace(baselines=baselines, failed_at_start=failed, seeds=seeds, fuel=fuel)
 
@@ -350,8 +362,8 @@ class Engine:
         still = jnp.take_along_axis(fails[: len(label)], label[:, 1:2], 1)[:, 0]
         state = state._replace(suspects=suspects.keep_only(state.suspects, still, ~failed.any(1)))
         if state.corpus:
-            rows = coverage[len(label) : len(label) + self.capacity]
-            state = state._replace(corpus=state.corpus._replace(coverage=rows))
+            rows = take(coverage, slice(len(label), len(label) + self.capacity))
+            state = state._replace(corpus=corpus.remeasured(state.corpus, rows, of_seeds))
         if self.guide:
             size = self.guide.table.size
             fresh = goals.start(
@@ -383,7 +395,7 @@ def _like(mutant: Any, parent: Code) -> Code:
     shapes = [jax.tree.map(jnp.shape, code) for code in (mutant, parent)]
     if not isinstance(mutant, Code) or shapes[0] != shapes[1]:
         raise InputError(
-            f"A mutator must return a code shaped like mutation.code, {shapes[1]}, not {shapes[0]}. "
-            "Use mutation.code._replace(floats=...)."
+            f"A mutator must return a code shaped like mutation.code, {shapes[1]}, not "
+            f"{shapes[0]}. Use mutation.code._replace(floats=...)."
         )
     return jax.tree.map(lambda new, old: new.astype(old.dtype), mutant, parent)

@@ -14,12 +14,12 @@ import numpy as np
 
 from jfuzz import compiling
 from jfuzz.findings import remedies
-from jfuzz.findings.nnx_scopes import module_scopes
 from jfuzz.objectives.base import Objective
 from jfuzz.target import Target
 from jfuzz.tracing.blame import Blame, Step, Trail
 from jfuzz.tracing.culprits import non_finite
 from jfuzz.tracing.evaluate import MOST_ITERATIONS
+from jfuzz.tracing.nnx_scopes import module_scopes
 from jfuzz.tracing.program import Node, Program, trace
 from jfuzz.tracing.ranges import Range, within_dtype
 from jfuzz.tracing.shadows import Dual

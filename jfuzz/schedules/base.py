@@ -125,3 +125,28 @@ def recent(*, last: int = 5) -> Schedule:
         return lane.entry(jnp.where(age < newest, age, any_age(lane)))
 
     return schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class SeldomFuzzed:
+    patience: int
+    least: float
+
+    def __call__(self, lane: Lane) -> Points:
+        capacity, corpus = _capacity(lane), lane.corpus
+        weights = jnp.maximum(1 - corpus.fuzzed / self.patience, self.least)
+        row = lane.noise.weighted(
+            "entry", jnp.where(jnp.arange(capacity) < corpus.size, weights, 0)
+        )
+        # The seeds keep a share, since a full corpus overwrites them.
+        return lane.or_seed(take(corpus.points, row), lane.noise.chance("entry or seed", 0.9))
+
+
+def seldom_fuzzed(*, patience: int = 256, least: float = 0.05) -> Schedule:
+    """Prefers corpus entries that have had few mutants, as in DeepHunter.
+
+    An entry's weight falls from 1 over its first `patience` mutants, but not below `least`.
+    """
+    if not 0 < least <= 1:
+        raise InputError(f"least must be in (0, 1], not {least!r}.")
+    return SeldomFuzzed(require_count("patience", patience), least)

@@ -30,12 +30,7 @@ class Origin:
     @functools.cached_property
     def frames(self) -> tuple[tuple[str, int], ...]:
         """(file, line) from the operation out to where jfuzz called the function."""
-        own = []
-        for frame in self.info.traceback.frames if self.info.traceback else ():
-            if frame.file_name.startswith(_JFUZZ) and not frame.file_name.endswith("demo.py"):
-                break
-            own.append((frame.file_name, frame.line_num))
-        return (*own, *(self.parent.frames if self.parent else ()))
+        return tuple((frame.file_name, frame.line_num) for frame in self._traceback())
 
     @functools.cached_property
     def user_frames(self) -> tuple[tuple[str, int], ...]:
@@ -46,6 +41,24 @@ class Origin:
         """The innermost line of the user's; failing that, the outermost of a library."""
         library = [frame for frame in self.frames if _FRAMEWORK.search(frame[0])]
         return (*self.user_frames, *library[-1:], ("<unknown>", 0))[0]
+
+    @property
+    def called(self) -> str:
+        """The name of the library function that the user's innermost line called."""
+        name = ""
+        for frame in self._traceback():
+            if not _is_framework(frame.file_name):
+                return name
+            name = name if "traceback_util" in frame.file_name else frame.function_name
+        return ""
+
+    def _traceback(self) -> Iterator[Any]:
+        for frame in self.info.traceback.frames if self.info.traceback else ():
+            if frame.file_name.startswith(_JFUZZ) and not frame.file_name.endswith("demo.py"):
+                break
+            yield frame
+        if self.parent:
+            yield from self.parent._traceback()
 
     def _stacks(self) -> Iterator[str]:
         if self.parent:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,18 +14,57 @@ from jax import lax
 
 from jfuzz.types import Array, InputError, PyTree, is_key
 
-__all__ = ["Observation", "margins", "output"]
-
 WIDEST = 32  # Wider vectors are projected down: at 512, novelty costs 12 times a small network.
 _SKETCH = 1021  # A prime, so that it doesn't line up with an image's columns.
 
 
-class Observation(NamedTuple):
-    """One execution. `margins` has the least margin of each hazard; None unless guided."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observation:
+    """One execution.
+
+    Attributes:
+        input, output: Those of the function.
+        margins: The least margin of each hazard; None unless the search is guided.
+        activations: For each layer's name, a vector of its units.
+    """
 
     input: PyTree
     output: PyTree
     margins: Any
+    read_activations: Callable[[], dict[str, Array]]
+
+    @functools.cached_property
+    def activations(self) -> dict[str, Array]:
+        return self.read_activations()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cells:
+    """The cells that executions reached, numbered below `size`. `size` itself stands for none."""
+
+    index: Array
+    size: int = dataclasses.field(metadata={"static": True})
+
+    def marked(self) -> Array:
+        return jnp.zeros(self.size, bool).at[self.index].set(True, mode="drop")
+
+    def of(self, lanes: Array) -> Cells:
+        return Cells(jnp.where(lanes[:, None], self.index, self.size), self.size)
+
+
+class Measured(NamedTuple):
+    """Novelty is a new cell if there are cells, and else the distance between vectors."""
+
+    vector: Array
+    cells: Cells | None
+
+    @classmethod
+    def of(cls, measure: Coverage, seen: Observation) -> Measured:
+        found = measure(seen)
+        if isinstance(found, Cells):
+            return cls(as_vector(seen.output), found)
+        return cls(as_vector(found), None)
 
 
 Coverage = Callable[[Observation], PyTree]
@@ -35,6 +76,20 @@ def output(pick: Callable[[PyTree], PyTree] | None = None) -> Coverage:
     >>> measure = output(lambda logits: jnp.abs(logits).sum())
     """
     return lambda seen: seen.output if pick is None else pick(seen.output)
+
+
+def layers(names: Sequence[str] | None = None) -> Coverage:
+    """The activations of the named layers; by default, of all. `measure` lists the names."""
+    return lambda seen: list(chosen_layers(seen.activations, names).values())
+
+
+def chosen_layers(activations: dict[str, Array], names: Sequence[str] | None) -> dict[str, Array]:
+    wanted = list(activations if names is None else [names] if isinstance(names, str) else names)
+    if not activations:
+        raise InputError("The function has no layer and no float output. Use coverage.output().")
+    if not wanted or not set(wanted) <= set(activations):
+        raise InputError(f"Can't watch the layers {wanted}. Choose from {list(activations)}.")
+    return {name: activations[name] for name in wanted}
 
 
 def margins() -> Coverage:

@@ -1,0 +1,19 @@
+"""Coverage measures: functions of an `Observation` that say what makes an execution novel."""
+
+from jfuzz.coverage.base import Observation, layers, margins, output
+from jfuzz.coverage.criteria import boundary, multisection, neurons, strong_activation, top_k
+from jfuzz.coverage.measuring import Report, measure
+
+__all__ = [
+    "Observation",
+    "Report",
+    "boundary",
+    "layers",
+    "margins",
+    "measure",
+    "multisection",
+    "neurons",
+    "output",
+    "strong_activation",
+    "top_k",
+]
