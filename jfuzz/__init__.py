@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jfuzz import coverage, domains, mutators, objectives, schedules, strategies, testing
+from jfuzz import coverage, domains, mutators, objectives, schedules, strategies, testing, training
 from jfuzz.fuzzer import Fuzzer
 from jfuzz.health import HealthWarning
 from jfuzz.replaying import replay
@@ -37,6 +37,7 @@ __all__ = [
     "schedules",
     "strategies",
     "testing",
+    "training",
     "verify",
 ]
 

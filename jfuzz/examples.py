@@ -55,6 +55,29 @@ def as_seeds(seeds: Any, name: str = "seeds") -> PyTree:
     return jax.tree.unflatten(structure, leaves)
 
 
+def as_only_seed(example: PyTree) -> PyTree:
+    """One example, with the leading axis that seeds have."""
+    return jax.tree.map(
+        lambda a: a[None] if is_key(a) else np.asarray(a)[None], example, is_leaf=is_array_like
+    )
+
+
+def with_rows(array: Any, rows: np.ndarray, source: Any, source_rows: np.ndarray) -> Any:
+    """A copy of `array`, in the same place, with some rows from `source`.
+
+    The host does it, since JAX would compile again for each number of rows.
+    """
+    if is_key(array):
+        old, new = map(jax.random.key_data, (array, source))
+        words = with_rows(old, rows, new, source_rows)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
+    copy = np.array(array)
+    copy[rows] = np.asarray(source)[source_rows]
+    if isinstance(array, jax.Array):
+        return jax.device_put(copy, array.sharding if array.committed else None)
+    return copy
+
+
 def one_example(seeds: PyTree) -> PyTree:
     """The shapes and dtypes of one seed."""
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), seeds)

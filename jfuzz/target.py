@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz.types import InputError, PyTree
+from jfuzz.types import InputError, PyTree, shapes_of
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -27,6 +27,14 @@ def _is_array(leaf: Any) -> bool:
 def arrays_of(params: PyTree) -> list[Any]:
     """The leaves of `params` that are arguments of compiled code."""
     return [leaf for leaf in jax.tree.leaves(params) if _is_array(leaf)]
+
+
+def signature_of(params: PyTree, seeds: PyTree) -> Any:
+    """Equal where compiled code can be shared."""
+    leaves, structure = jax.tree.flatten((params, seeds))
+    return structure, [
+        shapes_of(leaf) if _is_array(leaf) else (type(leaf), leaf) for leaf in leaves
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
