@@ -1,12 +1,13 @@
 """The 186 ACAS Xu instances of VNN-COMP, with jfuzz.verify and, beside it, Marabou.
 
-    python -m benchmarks.acasxu --data DIR [--quick] [--marabou SECONDS]
+    python -m benchmarks.acasxu --data DIR [--marabou SECONDS]
 
 DIR/acasxu holds the 45 `.nnet` files of Reluplex (Katz et al., CAV 2017) and `instances.json`,
 whose format docs/figures-proofs.md gives.
 """
 
-import argparse
+import collections
+import functools
 import json
 import pathlib
 import time
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jfuzz
-from benchmarks import marabou
+from benchmarks import common, marabou
 from jfuzz import domains, objectives
 
 LIMIT = 116
@@ -56,61 +57,84 @@ def instances(data):
         yield name, layers, table["properties"][str(row["property"])], EXPECTED[row["verdict"]]
 
 
-def over_boxes(decide, prop, limit):
+def made_up_instances():
+    """A small random network, with one bound that it keeps and one that it doesn't."""
+    rng = np.random.default_rng(0)
+    layers = [
+        (np.float32(rng.normal(0, 0.3, shape)), np.zeros(shape[1], np.float32))
+        for shape in ((5, 10), (10, 10), (10, 5))
+    ]
+    for bound, expected in ((-100.0, "proved"), (0.0, "refuted")):
+        prop = {
+            "input_boxes": [{"lo": [-0.5] * 5, "hi": [0.5] * 5}],
+            "unsafe_any_of": [{"A": [[1, 0, 0, 0, 0]], "b": [bound]}],
+        }
+        yield f"a made-up bound of {bound}", layers, prop, expected
+
+
+def over_boxes(decide, prop, limit, clock):
     """The verdict on all of a property's boxes, within one limit."""
-    deadline, statuses = time.monotonic() + limit, []
+    deadline, statuses = clock() + limit, []
     for box in prop["input_boxes"]:
-        left = max(deadline - time.monotonic(), 1e-3)
+        left = max(deadline - clock(), 1e-3)
         statuses.append(decide(np.array(box["lo"]), np.array(box["hi"]), left))
         if statuses[-1] == "refuted":
             return "refuted"
     return "unknown" if "unknown" in statuses else "proved"
 
 
-def with_jfuzz(layers, prop, limit=LIMIT):
+def with_jfuzz(layers, prop):
     def decide(low, high, seconds):
         options = {"objective": safety(prop["unsafe_any_of"]), "domain": domains.box(low, high)}
         seeds = np.float32([(low + high) / 2])
         return jfuzz.verify(network, seeds, params=layers, max_seconds=seconds, **options).status
 
-    return over_boxes(decide, prop, limit)
+    return over_boxes(decide, prop, LIMIT, time.monotonic)
 
 
-def with_marabou(layers, prop, limit):
+def with_marabou(limit, layers, prop):
     regions = [(np.array(r["A"]), np.array(r["b"])) for r in prop["unsafe_any_of"]]
-    return over_boxes(lambda *rest: marabou.decide(layers, regions, *rest), prop, limit)
+    decide = functools.partial(marabou.decide, layers, regions)
+    return over_boxes(decide, prop, limit, marabou.cpu_seconds)
 
 
 def measure(tool, decide, chosen, verbose):
-    rows = []
+    """A row of the table, and the instances with a wrong verdict."""
+    times, tally, wrong = [], collections.Counter(), []
     for name, layers, prop, expected in chosen:
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall, cpu = time.perf_counter(), marabou.cpu_seconds()
         status = decide(layers, prop)
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        rows.append((wall, cpu, name, status, expected))
+        wall, cpu = time.perf_counter() - wall, marabou.cpu_seconds() - cpu
+        times.append((wall, cpu))
+        tally[status] += 1
+        wrong += [name] * (status not in ("unknown", expected))
         if verbose:
             print(f"{tool}: {name}: {status} in {wall:.2f} s ({cpu:.2f} s of CPU)", flush=True)
-    decided = sum(status != "unknown" for *_, status, _ in rows)
-    wrong = [name for *_, name, status, expected in rows if status not in ("unknown", expected)]
-    wall, cpu, slowest = sum(row[0] for row in rows), sum(row[1] for row in rows), max(rows)
-    print(f"{tool}: {decided} of {len(rows)} decided, {len(wrong)} wrong {wrong or ''}")
-    print(f"  {wall:.1f} s in all ({cpu:.1f} s of CPU); slowest {slowest[0]:.1f} s, {slowest[2]}")
-    return wrong
+    wall, cpu = np.transpose(times)
+    seconds = (f"{s:.1f}" for s in (wall.sum(), cpu.sum(), wall.max()))
+    counts = (tally[status] for status in ("proved", "refuted", "unknown"))
+    return (tool, *counts, len(wrong), *seconds), wrong
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", required=True, help="the folder that holds acasxu/")
-    parser.add_argument("--quick", action="store_true", help="every 20th instance")
-    parser.add_argument("--marabou", type=float, metavar="SECONDS", help="its limit per instance")
-    parser.add_argument("--only-marabou", action="store_true")
-    parser.add_argument("--verbose", action="store_true", help="a line for each instance")
-    args = parser.parse_args()
-    chosen = list(instances(args.data))[:: 20 if args.quick else 1]
-    wrong = [] if args.only_marabou else measure("jfuzz", with_jfuzz, chosen, args.verbose)
+    arguments = common.parser(__doc__.splitlines()[0])
+    arguments.add_argument("--data", help="the folder that holds acasxu/")
+    arguments.add_argument("--marabou", type=float, metavar="SECONDS", help="of CPU per instance")
+    arguments.add_argument("--only-marabou", action="store_true")
+    arguments.add_argument("--verbose", action="store_true", help="a line for each instance")
+    args = arguments.parse_args()
+    if not (args.quick or args.data):
+        arguments.error("give --data, or --quick for a made-up network")
+    chosen = list(made_up_instances() if args.quick else instances(args.data))
+    tools = {} if args.only_marabou else {"jfuzz": with_jfuzz}
     if args.marabou:
-        measure("Marabou", lambda *case: with_marabou(*case, args.marabou), chosen, args.verbose)
-    raise SystemExit(bool(wrong))
+        tools[f"Marabou, {args.marabou:g} s each"] = functools.partial(with_marabou, args.marabou)
+    common.print_machine()
+    results = [measure(*tool, chosen, args.verbose) for tool in tools.items()]
+    header = "tool", "proved", "refuted", "unknown", "wrong", "seconds", "CPU seconds", "slowest"
+    common.print_table(header, [row for row, _ in results])
+    if wrong := [f"{row[0]} on {name}" for row, names in results for name in names]:
+        raise SystemExit(f"Wrong verdicts: {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":

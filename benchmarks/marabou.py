@@ -3,28 +3,44 @@
 It needs maraboupy, which has wheels up to Python 3.11.
 """
 
-import math
-import time
+import os
+import signal
 import warnings
 
 import numpy as np
 
+_STATUSES = {10: "proved", 11: "refuted", -signal.SIGPROF: "unknown"}
+
 
 def decide(layers, regions, low, high, seconds):
-    """ "refuted" if some input in the box has `A @ y <= b` for one of the `(A, b)` regions."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About parsers that are not installed.
+    """Refuted if some input in the box has `A @ y <= b` for one of the `(A, b)` regions.
+
+    Marabou's own limit is wall time, in whole seconds. A child process can be ended after
+    `seconds` of CPU time, so that a busy machine doesn't count against it.
+    """
+    with warnings.catch_warnings(action="ignore"):  # About missing parsers, and JAX's threads.
         from maraboupy import Marabou, MarabouCore
 
-    deadline = time.process_time() + seconds
-    for region in regions:
-        if (left := deadline - time.process_time()) <= 0:
-            return "unknown"
-        options = Marabou.createOptions(timeoutInSeconds=math.ceil(left), verbosity=0)
-        answer = MarabouCore.solve(_query(MarabouCore, layers, region, low, high), options, "")[0]
-        if answer != "unsat":
-            return "refuted" if answer == "sat" else "unknown"
-    return "proved"
+        child = os.fork()
+    if child:
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if code not in _STATUSES:
+            print(f"Marabou failed with exit code {code}, which counts as unknown.")
+        return _STATUSES.get(code, "unknown")
+    code = 1
+    try:
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        options = Marabou.createOptions(verbosity=0)
+        queries = (_query(MarabouCore, layers, region, low, high) for region in regions)
+        answers = (MarabouCore.solve(query, options, "")[0] for query in queries)
+        code = {"unsat": 10, "sat": 11}[next((a for a in answers if a != "unsat"), "unsat")]
+    finally:
+        os._exit(code)
+
+
+def cpu_seconds():
+    """Of this process and of the children that have ended."""
+    return sum(os.times()[:4])
 
 
 def _query(core, layers, region, low, high):

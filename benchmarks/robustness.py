@@ -4,7 +4,6 @@ python -m benchmarks.robustness [--quick] [--marabou] [--convolutional] [--secon
 """
 
 import collections
-import time
 
 import flax.linen as nn
 import jax
@@ -36,7 +35,7 @@ class Convolutional(nn.Module):
         return nn.Dense(10)(nn.relu(nn.Dense(32)(x.ravel())))
 
 
-def train(model, images, labels, steps=1500):
+def train(model, images, labels, steps):
     optimizer = optax.adamw(3e-3, weight_decay=0.1)
 
     @jax.jit
@@ -82,7 +81,9 @@ def main():
     args = arguments.parse_args()
     images, labels = mnist.digits()
     images, model = (images + 1) / 2, Convolutional() if args.convolutional else Dense()
-    params = train(model, images[:TRAINING_ROWS], labels[:TRAINING_ROWS])
+    params = train(
+        model, images[:TRAINING_ROWS], labels[:TRAINING_ROWS], 200 if args.quick else 1500
+    )
     images, labels = images[TRAINING_ROWS:], labels[TRAINING_ROWS:]
     correct = np.asarray(jax.vmap(model.apply, (None, 0))(params, images)).argmax(1) == labels
     images, labels = (a[correct][: 3 if args.quick else 20] for a in (images, labels))
@@ -115,9 +116,9 @@ def main():
     for radius in RADII[: 1 if args.quick else None]:
         verdicts = []
         for name, tool in tools.items():
-            started = time.process_time()
+            started = marabou.cpu_seconds()
             verdicts.append(tool(radius))
-            tally, cpu = collections.Counter(verdicts[-1]), time.process_time() - started
+            tally, cpu = collections.Counter(verdicts[-1]), marabou.cpu_seconds() - started
             rows.append(
                 (radius, name, tally["proved"], tally["refuted"], tally["unknown"], f"{cpu:.1f}")
             )
