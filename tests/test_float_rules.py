@@ -42,6 +42,7 @@ def arrays(x, y):
     square, index, window = x.reshape(2, 2), jnp.int32(y), ((2,), (1,), "SAME")
     yield from (square.T, x[::-1], x[1:3], jnp.pad(x, 1), jnp.split(x, 2), jnp.unstack(x))
     yield from (jnp.stack([x, y]), jnp.append(x, y), jnp.tile(x, 2), x[None, 0], x[ORDER], x[index])
+    yield lax.broadcast_in_dim(square, (2, 3, 2), (2, 0))
     yield from (jnp.take(x, index), x[index[0]], lax.dynamic_update_slice(x, y[:2], [index[0]]))
     for at in (x.at[ORDER], x.at[index]):
         yield from (at.set(y), at.add(y), at.min(y), at.max(y))
@@ -75,6 +76,12 @@ def idioms(x, y):
     yield lax.cond(x[0] < 1, jnp.negative, jnp.log, x[0])
     yield lax.scan(lambda h, row: (h * row + 1, h), y[0], x, reverse=True)
     yield lax.scan(lambda h, _: (jnp.tanh(h) + y, None), x, length=400)[0]
+    yield jnp.signbit(x * 0)
+    # The two carries are one value in the first iteration only.
+    parting = lambda c: (jnp.sqrt(c[0] * c[1]) / 2, -c[1] / 2)
+    start = (jnp.clip(x[0], -1, 1) * jnp.sign(y[0]),) * 2
+    yield lax.while_loop(lambda c: jnp.abs(c[1]) > 0.2, parting, start)
+    yield lax.scan(lambda c, _: (parting(c), None), start, length=400)[0]
     yield lax.while_loop(
         lambda s: (s[0] < 5) & (s[1] < 9), lambda s: (s[0] + 1, s[1] * y[0]), (0, x[0])
     )
@@ -117,9 +124,10 @@ def test_ranges_hold_at_sampled_points(group, dtype, drawn, alike):
         zip(found, jax.tree.leaves(fn(*points.swapaxes(0, 1))))
     ):
         values = np.asarray(values).astype(np.float64)
-        inside = np.where(
-            np.isnan(values), bounds.nan, (bounds.low <= values) & (values <= bounds.high)
-        )
+        # The CPU reads a subnormal as 0, so `min` may return one in place of 0.
+        read = np.where(np.abs(values) < np.finfo(np.float32).tiny, 0, values)
+        inside = np.any([(bounds.low <= a) & (a <= bounds.high) for a in (values, read)], 0)
+        inside = np.where(np.isnan(values), bounds.nan, inside)
         where = np.argwhere(~inside)[:1]
         assert inside.all(), (
             number,

@@ -210,8 +210,8 @@ class _Reader:
             return None
         if np.broadcast_shapes(winner.aval.shape, fixed.shape) != winner.aval.shape:
             return None
-        b, scores = self.builder, self._scores(given)
-        scores = scores if node.name == "argmax" else b.negate(scores)
+        b, self.eps = self.builder, max(self.eps, Precision.of(given.aval.dtype).eps)
+        scores = self._scores(given) if node.name == "argmax" else b.negate(self.operands[given])
         scores = b.rearrange(scores, range(len(scores.shape)), (*winner.aval.shape, classes))
         asked = b.broadcast(fixed, winner.aval.shape).floats[..., None]  # type: ignore[union-attr]
         own = np.clip(asked, 0, classes - 1)
@@ -230,7 +230,6 @@ class _Reader:
 
     def _scores(self, given: Value) -> Operand:
         eps = Precision.of(given.aval.dtype).eps
-        self.eps = max(self.eps, eps)
         logits = patterns.logits_behind(given, self.makers)
         if logits is None:
             return self.operands[given]

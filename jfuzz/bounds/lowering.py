@@ -15,7 +15,7 @@ from jax import lax
 from jfuzz.bounds import curves, kernels, linear, nonlinear, patterns
 from jfuzz.bounds.builder import Builder, Fixed, Operand
 from jfuzz.bounds.graph import INFINITY, LARGEST, Precision, Unsupported, call
-from jfuzz.bounds.moves import UNCHANGED
+from jfuzz.bounds.moves import UNCHANGED, keeps_order
 from jfuzz.tracing.evaluate import evaluate
 from jfuzz.tracing.program import Node, Program, Value, interpret
 from jfuzz.types import is_bool, is_float
@@ -152,7 +152,8 @@ def _unchanged(b: Builder, node: Node, *args: Operand) -> list[Operand]:
 def _as_it_is(b: Builder, node: Node, *args: Operand) -> list[Operand]:
     steering = tuple(range(len(args))[len(args[_DATA_OPERANDS[node.name]]) :])
     _require(all(isinstance(args[n], Fixed) for n in steering), "with an index that varies")
-    if node.inputs[0].aval.shape == _shape(node) and node.name in ("slice", "broadcast_in_dim"):
+    same_shape = node.inputs[0].aval.shape == _shape(node)
+    if same_shape and node.name in ("slice", "broadcast_in_dim") and keeps_order(node):
         return [args[0]]
     options = {
         "primitive": node.primitive,
@@ -285,6 +286,8 @@ def _clamp(b: Builder, node: Node, low: Operand, a: Operand, high: Operand) -> O
 
 @rule(*curves.SHAPES)
 def _curve(b: Builder, node: Node, a: Operand) -> Operand:
+    if node.name == "erfc":  # It squares its operand, so its relative error grows with that.
+        a = b.rounded(a, _precision(node))
     return b.curve(a, node.name, _precision(node))
 
 

@@ -13,8 +13,16 @@ UNCHANGED = ("stop_gradient", "copy", "name", "sharding_constraint", "reshard")
 
 
 def _broadcast(node: Node, a: np.ndarray) -> np.ndarray:
-    shape, sizes = node.params["shape"], dict(zip(node.params["broadcast_dimensions"], a.shape))
+    shape, places = node.params["shape"], node.params["broadcast_dimensions"]
+    sizes = dict(zip(places, a.shape))
+    a = a.transpose(sorted(range(a.ndim), key=places.__getitem__))
     return np.broadcast_to(a.reshape([sizes.get(n, 1) for n in range(len(shape))]), shape)
+
+
+def keeps_order(node: Node) -> bool:
+    """Whether a reshape, squeeze, slice or broadcast doesn't also transpose."""
+    order = node.params.get("dimensions" if node.name == "reshape" else "broadcast_dimensions")
+    return not order or list(order) == sorted(order)
 
 
 def _slice(node: Node, a: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 from jfuzz.bounds import linear, nonlinear
 from jfuzz.bounds.builder import Builder, Fixed, Operand, Term, is_zero
 from jfuzz.bounds.graph import call
+from jfuzz.bounds.moves import keeps_order
 from jfuzz.tracing.program import Node, Value
 
 _SAME_ORDER = ("reshape", "squeeze", "broadcast_in_dim", "slice", "stop_gradient")
@@ -49,11 +50,11 @@ def logits_behind(scores: Value, makers: dict[Value, Node]) -> Value | None:
     """`z` if the scores are one row of `softmax(z)` or `log_softmax(z)`, which keep its order."""
 
     def source(value: Value) -> Value:
-        while (node := makers.get(value)) and value.aval.size == node.inputs[-1].aval.size:
+        while node := makers.get(value):
             floor = node.inputs[0].constant if node.name == "max" else None
             if node.name not in _SAME_ORDER and (floor is None or np.any(floor != -math.inf)):
                 break
-            if node.params.get("dimensions") and node.name == "reshape":
+            if value.aval.size != node.inputs[-1].aval.size or not keeps_order(node):
                 break
             value = node.inputs[-1]
         return value

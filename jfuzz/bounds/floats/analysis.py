@@ -80,12 +80,9 @@ class Analysis:
         avals = [value.aval for value in node.outputs]
         exact = not any(map(is_float, avals)) or node.name == "iota"
         empty = not any(aval.size for aval in avals)
-        if (
-            exact
-            and not node.has_effects
-            and "callback" not in node.name
-            and all(a.is_point for a in args)
-        ):
+        # A range doesn't know the sign of a zero, which the bits would show.
+        known = all(a.is_point and not (is_float(a) and a.holds_zero.any()) for a in args)
+        if exact and known and not node.has_effects and "callback" not in node.name:
             given = [a.low.astype(a.dtype) if a.raw is None else a.raw for a in args]
             return [*map(ranges.exactly, node.bind(*given), avals)]
         self.without_rule.update([] if empty else [node])
@@ -129,7 +126,7 @@ class Analysis:
         if length > _MOST_UNROLLED:
             any_row = [_any_row(a) for a in scanned]
             step = lambda now: self.run(node.bodies[0], [*constants, *now, *any_row])  # noqa: E731
-            settled = self._invariant(step, carry, 30, widen=False)
+            settled = self._invariant(step, [*map(_cut_off, carry)], 30, widen=False)
             if settled:
                 rows, order, carry = dict.fromkeys(order, step(settled)[len(carry) :]), [], settled
         for index in order:
@@ -147,7 +144,7 @@ class Analysis:
         def step(now: list[Range]) -> list[Range]:
             return [*map(_cut_off, self.run(node.bodies[1], [*body_constants, *now]))]
 
-        exits = []
+        exits, carry = [], [*map(_cut_off, carry)]
         for _ in range(_MOST_UNROLLED):
             (goes_on,) = self.run(node.bodies[0], [*test_constants, *carry])
             if not goes_on.low.all():
@@ -189,8 +186,8 @@ def _grown(old: Range, new: Range, fully: bool) -> Range:
 
 
 def _cut_off(a: Range) -> Range:
-    """Without its history, which would keep every iteration in memory."""
-    return dataclasses.replace(a, node=None, operands=(), constant=False)
+    """Without its history: how values are related in one iteration says nothing of the next."""
+    return dataclasses.replace(a, node=None, operands=(), constant=False, peak=None)
 
 
 def _row(a: Range, index: int) -> Range:
