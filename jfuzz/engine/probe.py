@@ -13,7 +13,7 @@ from jax import lax
 
 from jfuzz.objectives.base import Objective, Trial
 from jfuzz.target import Target, untraceable
-from jfuzz.tracing.evaluate import evaluate
+from jfuzz.tracing.evaluate import evaluate, with_fast_convolutions
 from jfuzz.tracing.program import trace
 from jfuzz.tracing.survey import unbatchable
 from jfuzz.types import Array, PyTree, choose, is_float, take
@@ -101,6 +101,11 @@ class Probe:
     def run(self, arrays: list[Any], x: PyTree, baselines: PyTree, fuel: Any) -> Outcome:
         return self.outcome(*evaluate(self.program, jax.tree.leaves((arrays, x, baselines)), fuel))
 
+    def _differentiate(self, measure: Callable[..., Any], arrays: list[Any], x: PyTree) -> Any:
+        if not self.program.uses("conv_general_dilated"):
+            return measure(self.target, arrays, x)
+        return with_fast_convolutions(lambda *args: measure(self.target, *args), arrays, x)
+
     def with_screens(self, arrays: list[Any], xs: PyTree, outcomes: Outcome) -> Outcome:
         """Adds the failures that lean objectives miss, lane by lane, if the batch has any."""
         failed = outcomes.failed
@@ -112,11 +117,11 @@ class Probe:
 
             def alone(row: Any, objective: Any = objective) -> Array:
                 x, y = row
-                observed = objective.observe(self.target, arrays, x)
+                observed = self._differentiate(objective.observe, arrays, x)
                 return objective.judge(Trial(x, y, observed, None)).failed
 
             found = lax.cond(
-                objective.screen(self.target, arrays, others) & ~known.all(),
+                self._differentiate(objective.screen, arrays, others) & ~known.all(),
                 lambda alone=alone: lax.map(alone, (xs, outcomes.output)),
                 lambda known=known: known,
             )
