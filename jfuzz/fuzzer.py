@@ -19,7 +19,7 @@ from jfuzz.noise import key_words
 from jfuzz.objectives.base import Objective, as_objectives
 from jfuzz.result import Result
 from jfuzz.target import Target, arrays_of
-from jfuzz.types import Array, InputError, PyTree, is_traced, require_count, shapes_of
+from jfuzz.types import Array, InputError, PyTree, choose, is_traced, require_count, shapes_of, take
 
 
 class Search(NamedTuple):
@@ -124,6 +124,13 @@ class Fuzzer:
             "failing_seeds": jnp.sum(state.failed_at_start.any(1)),
             "corpus_size": state.corpus.size if state.corpus else jnp.int32(0),
         }
+
+    def suspects(self, state: State) -> tuple[PyTree, Array]:
+        """Per seed, a failing input from it or else the seed, and which of the two. It is pure."""
+        space = Space(self._search.domain, examples.one_example(state.inputs))
+        codes = take(state.suspects.code, slice(suspects.FAULT_SLOTS, -1))
+        found = state.suspects.waiting > 0
+        return choose(found, jax.vmap(space.decode)(codes, state.inputs), state.inputs), found
 
     def result(self, state: State, params: PyTree = None) -> Result:
         """Confirms, locates and shrinks, on the host. Pass the parameters that were searched."""

@@ -304,7 +304,7 @@ def _without_optimizer(model: PyTree) -> PyTree:
     """A `TrainState` starts with a Python int as its step, which would be compiled in."""
     state: Any = model
     if all(hasattr(state, name) for name in ("opt_state", "step", "replace")):
-        return state.replace(opt_state=None, step=jnp.asarray(state.step, jnp.int32))
+        return state.replace(opt_state=None, step=np.asarray(state.step, np.int32))
     return model
 
 

@@ -85,3 +85,51 @@ def test_double_precision_is_kept():
         found = result.findings[0].input
         assert found["x"].dtype == np.float64 and found["n"] == 2**40 + 1
         assert 1e-10 <= found["x"][0] - 1 <= 2e-10
+
+
+def test_a_fuzzer_in_a_jitted_training_step_changes_nothing_and_resumes_from_orbax(tmp_path):
+    checkpoints = pytest.importorskip("orbax.checkpoint")
+    domain = {"x": domains.ball(0.5), "key": domains.fixed()}
+    loss = lambda limit, example: model(limit, example["x"])
+    fuzzer, traces = jfuzz.Fuzzer(loss, domain=domain, batch_size=16), []
+    seeds = {"x": SEEDS, "key": jax.random.split(jax.random.key(0), 4)}
+
+    def update(limit):
+        return limit - 0.3 * jax.grad(loss)(limit, {"x": SEEDS[0]})
+
+    @jax.jit
+    def train(carry, steps):
+        def train_step(carry, step):
+            limit, state = update(carry["limit"]), carry["fuzzer"]
+
+            def fuzz():
+                one = lambda state, _: fuzzer.step(state, limit)
+                return lax.scan(one, fuzzer.refresh(state, limit), length=8)[0]
+
+            state = lax.cond(step % 5 == 4, fuzz, lambda: state)
+            return {"limit": limit, "fuzzer": state}, fuzzer.metrics(state)
+
+        traces.append(1)
+        return lax.scan(train_step, carry, steps)
+
+    first = {"limit": jnp.float32(4), "fuzzer": fuzzer.init(0, seeds, jnp.float32(4))}
+    half, early = train(first, np.arange(10))
+    with checkpoints.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "half", half)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "half", first)
+    (last, late), (resumed, _) = (train(c, np.arange(10, 20)) for c in (half, restored))
+
+    assert len(traces) == 1
+    assert jax.tree.all(jax.tree.map(lambda a, b: ((a == b) | (a != a)).all(), last, resumed))
+    assert last["limit"] == lax.fori_loop(0, 20, lambda _, limit: update(limit), first["limit"])
+    assert early["failures"][-1] == 0 < late["failures"][-1] and late["steps"][-1] == 32
+    inputs, found = jax.jit(fuzzer.suspects)(resumed["fuzzer"])
+    assert found.any() and (found == (inputs["x"].sum(1) >= last["limit"])).all()
+
+
+@pytest.mark.parametrize("strategy", [strategies.guided, strategies.tensorfuzz, strategies.uniform])
+def test_a_state_has_no_empty_leaf_which_orbax_would_refuse(strategy):
+    fuzzer = jfuzz.Fuzzer(lambda n: n * 0.5, domain=domains.box(0, 9), strategy=strategy())
+    state = jax.eval_shape(fuzzer.init, 0, np.ones((1, 2), np.int32))
+    assert all(leaf.size for leaf in jax.tree.leaves(state))
