@@ -48,11 +48,20 @@ class Runner:
     """`jfuzz.run` for several keys on one compilation."""
 
     def __init__(
-        self, fn, seeds, *, params=None, objective=None, domain=None, strategy=None, batch_size=None
+        self,
+        fn,
+        seeds,
+        *,
+        params=None,
+        objective=None,
+        domain=None,
+        strategy=None,
+        batch_size=None,
+        per_seed=None,
     ):
         self.search = Search.of(fn, objective, domain, strategy, False, batch_size)
         self.seeds, self.arrays = examples.as_seeds(seeds), jax.device_put(arrays_of(params))
-        self.dispatcher = Dispatcher(self.search.engine(self.seeds, params))
+        self.dispatcher = Dispatcher(self.search.engine(self.seeds, params, per_seed=per_seed))
 
     def campaign(self, key, executions=math.inf, seconds=math.inf, findings=math.inf):
         given = key_words(key), self.seeds, self.arrays, self.search.domain
