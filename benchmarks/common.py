@@ -64,7 +64,8 @@ class Runner:
         self.dispatcher = Dispatcher(self.search.engine(self.seeds, params, per_seed=per_seed))
 
     def campaign(self, key, executions=math.inf, seconds=math.inf, findings=math.inf):
-        given = key_words(key), self.seeds, self.arrays, self.search.domain
+        state = self.dispatcher.init(key_words(key), self.seeds, self.arrays)
+        given = state, self.arrays, self.search.domain
         budget = Budget(executions, seconds, findings)
         return Campaign(self.dispatcher, *given, budget, Progress(False, None))
 

@@ -27,12 +27,15 @@ class Archive:
         self.due_at = int(corpus.admitted) - int(corpus.size) + self.period
         self.known_below = self.kept = self.dropped = 0
 
-    def exchange(self, corpus: Corpus) -> Corpus:
-        """Takes in the new entries of a host copy; old parents replace those already known."""
+    def exchange(self, corpus: Corpus, agreed: Callable[[np.ndarray], np.ndarray]) -> Corpus:
+        """Takes in the new entries of a host copy; old parents replace those already known.
+
+        `agreed` makes an answer the same in all processes, whose indexes may differ.
+        """
         entries, room = corpus[:4], len(self.parents[1])
         rng = np.random.default_rng(self.due_at)
         new = np.flatnonzero(corpus.points.ancestor[: corpus.size] >= self.known_below)
-        known = self.neighbours.distance(corpus.coverage[new]) <= corpus.threshold
+        known = agreed(self.neighbours.distance(corpus.coverage[new]) <= corpus.threshold)
         if self.kept:
             extra = rng.choice(int(corpus.size), int(corpus.size * _HANDED_BACK), replace=False)
             slots = np.union1d(new[known], extra)

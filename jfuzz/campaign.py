@@ -19,20 +19,22 @@ import numpy as np
 
 from jfuzz import resuming, storage
 from jfuzz.archive import Archive
-from jfuzz.collecting import Collector, host_copy
+from jfuzz.collecting import Collector
 from jfuzz.dispatch import Dispatcher
-from jfuzz.domains.space import require_room
 from jfuzz.engine import suspects
-from jfuzz.engine.loop import visit_interval
+from jfuzz.engine.loop import State, visit_interval
 from jfuzz.findings.casebook import Casebook
+from jfuzz.processes import Processes
 from jfuzz.progress import Progress
 from jfuzz.result import Finding, Result
 from jfuzz.schedules.base import Seeds
+from jfuzz.sharding import host_copy
 from jfuzz.types import PyTree, take
 
 _DISPATCH_SECONDS = 0.2
 _CHECKPOINT_SECONDS = 2.0
 _MOST_STEPS = 2**31 - 1
+_LEADERS_FIELDS = "seconds", "compile_seconds", "warnings"
 
 
 class Budget(NamedTuple):
@@ -41,24 +43,32 @@ class Budget(NamedTuple):
     findings: float
 
 
+class Pace(NamedTuple):
+    """What clocks and signals decide. Each field is the greatest of any process's."""
+
+    stride: int
+    interrupted: bool
+    out_of_time: bool
+    saves: bool
+    checkpoint_due: bool
+
+
 class Campaign:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        key: Any,
-        seeds: PyTree,
+        state: State,
         arrays: list[Any],
         domain: PyTree,
         budget: Budget,
         progress: Progress,
         feature_names: tuple[str, ...] | None = None,
     ) -> None:
-        self.dispatcher, self.engine = dispatcher, dispatcher.engine
+        self.dispatcher, self.engine, self.state = dispatcher, dispatcher.engine, state
         self.arrays, self.budget, self.progress = arrays, budget, progress
-        progress.doing("compiling")
-        self.state = dispatcher.init(key, seeds, arrays)
-        require_room(self.state.regions)
-        self.casebook = Casebook(dispatcher.examiner, arrays, feature_names, self._on_finding)
+        self.processes = Processes(self.engine.placement)
+        own_arrays = self.engine.placement.for_this_process(arrays)
+        self.casebook = Casebook(dispatcher.examiner, own_arrays, feature_names, self._on_finding)
         self.collector = Collector(self.casebook, self.state, domain, budget.findings)
         self.archive: Archive | None = None
         by_distance = self.state.corpus and self.state.corpus.covered is None
@@ -77,31 +87,47 @@ class Campaign:
         with self._catching_interrupts():
             self.collector.examine_seeds(self.state)
             self._reopen_seeds()
-            stride = 1
-            while not (reason := self._stop_reason()):
-                stride = self._advance(stride)
+            pace = self._agreed_pace(1)
+            while not (reason := self._stop_reason(pace)):
+                stride = self._advance(pace.stride)
                 self._visit()
                 self.progress.update(
                     self.collector.executions(self.state), len(self.casebook.findings)
                 )
-                if self.store and time.perf_counter() >= self.next_checkpoint:
-                    self._save(checkpoint=True)
-            # Saved before the last look at the suspects, which a resumed search repeats on time.
-            self._save(checkpoint=True)
+                pace = self._agreed_pace(stride)
+                if pace.checkpoint_due:
+                    self._save_checkpoint()
+            if pace.saves:
+                # Before the last look at the suspects, which a resumed search repeats on time.
+                self._save_checkpoint()
             self.collector.examine_suspects(self.state)
             self._save(reason=reason)
-            return self.result(reason)
+            result = self.result(reason)
+            own = {name: getattr(result, name) for name in _LEADERS_FIELDS}
+            return dataclasses.replace(result, **self.processes.exchange(own)[0])
 
-    def _stop_reason(self) -> str | None:
+    def _agreed_pace(self, stride: int) -> Pace:
+        saves, late = bool(self.store), self._seconds() >= self.budget.seconds
+        due = saves and time.perf_counter() >= self.next_checkpoint
+        verdicts = len(self.casebook.findings), self.casebook.unconfirmed
+        rows = self.processes.gather([*verdicts, *Pace(stride, self.interrupted, late, saves, due)])
+        if (rows[:, :2] != verdicts).any():
+            raise RuntimeError(
+                "The processes disagree on whether an input fails, so their hardware or versions "
+                "differ, or the function isn't deterministic. A saved campaign can be resumed."
+            )
+        return Pace(*rows[:, 2:].max(0).tolist())
+
+    def _stop_reason(self, pace: Pace) -> str | None:
         if self.collector.has_enough:
             return "max_findings"
         if self.engine.per_seed and not np.any(self.state.suspects.wanted):
             return "seeds_done"
-        if self.interrupted:
+        if pace.interrupted:
             return "interrupted"
         if int(self.state.step) >= self._last_step():
             return "max_executions"
-        return "max_seconds" if self._seconds() >= self.budget.seconds else None
+        return "max_seconds" if pace.out_of_time else None
 
     def _last_step(self) -> int:
         executions = self.budget.executions - self.collector.earlier_executions
@@ -120,7 +146,7 @@ class Campaign:
         self.state = self.dispatcher.advance(self.state, self.arrays, step, until, limit)
         per_step = (int(self.state.step) - step) / (time.perf_counter() - started)
         seconds = min(_DISPATCH_SECONDS, self.budget.seconds - self._seconds())
-        return max(int(per_step * seconds), 1)
+        return min(max(int(per_step * seconds), 1), _MOST_STEPS)
 
     def _visit(self) -> None:
         step = int(self.state.step)
@@ -139,8 +165,10 @@ class Campaign:
             status[status == suspects.KNOWN] = suspects.EMPTY
             self.state = self.state._replace(suspects=self.state.suspects._replace(status=status))
         if self.archive and int(self.state.corpus.admitted) >= self.archive.due_at:
-            corpus = self.archive.exchange(host_copy(self.state.corpus))
-            self.state = self.state._replace(corpus=jax.device_put(corpus))
+            corpus = self.archive.exchange(
+                host_copy(self.state.corpus), lambda known: self.processes.gather(known)[0] > 0
+            )
+            self.state = self.dispatcher.placed(self.state._replace(corpus=corpus))
 
     def _reopen_seeds(self) -> None:
         """Takes lanes away from seeds that fail as given, or that gave their `per_seed`."""
@@ -178,20 +206,22 @@ class Campaign:
             )
         self.progress.doing("" if is_shrunk else "shrinking")
 
-    def _save(self, checkpoint: bool = False, reason: str = "interrupted") -> None:
+    def _save(self, reason: str = "interrupted", state: State | None = None) -> None:
         if not self.store:
             return
-        started = time.perf_counter()
         try:
             self.notes.pop("not_saved", None)
             self.store.save_result(self.result(reason))
-            if checkpoint:
-                self.store.save_checkpoint(*self._checkpoint())
+            if state:
+                self.store.save_checkpoint(*self._checkpoint(state))
         except OSError as error:
             self.note_not_saved(self.store.path, error)
-        if checkpoint:
-            now = time.perf_counter()
-            self.next_checkpoint = now + max(_CHECKPOINT_SECONDS, 20 * (now - started))
+
+    def _save_checkpoint(self) -> None:
+        started = time.perf_counter()
+        self._save(state=host_copy(resuming.changing(self.state)))
+        now = time.perf_counter()
+        self.next_checkpoint = now + max(_CHECKPOINT_SECONDS, 20 * (now - started))
 
     def note_not_saved(self, path: Any, error: OSError) -> None:
         self.notes["not_saved"] = (
@@ -199,9 +229,9 @@ class Campaign:
             "results. The returned result is whole: keep its findings some other way."
         )
 
-    def _checkpoint(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def _checkpoint(self, state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         parts = {
-            "state": resuming.state_arrays(self.state),
+            "state": jax.tree.leaves(state),
             "archive": self.archive.to_arrays() if self.archive else [],
         }
         meta = {
@@ -224,14 +254,16 @@ class Campaign:
             self.casebook.failures.setdefault(seed, []).append(take(inputs, row))
         self.earlier_seconds, self.earlier_compile_seconds = saved.seconds, saved.compile_seconds
         checkpoint = storage.load_checkpoint(path)
-        if checkpoint and checkpoint[0]["layout"] == resuming.layout(self.collector, self.state):
+        layout = resuming.layout(self.collector, self.state)
+        if checkpoint and resuming.fits(checkpoint[0]["layout"], layout):
             meta, arrays = checkpoint
             parts = {
                 name: [arrays[f"{name}.{n}"] for n in range(count)]
                 for name, count in meta["counts"].items()
             }
-            self.state = jax.device_put(resuming.restored(self.state, parts["state"]))
-            self.collector.earlier_executions = meta["earlier_executions"]
+            state, left_over = resuming.restored(self.state, parts["state"])
+            self.state = self.dispatcher.placed(state)
+            self.collector.earlier_executions = meta["earlier_executions"] + left_over
             self.casebook.unconfirmed = meta["unconfirmed"]
             if self.archive and parts["archive"]:
                 self.archive.restore(parts["archive"])
@@ -242,7 +274,7 @@ class Campaign:
                 key=np.array(self.state.key) + np.uint32(saved.executions % 2**32)
             )
             self.notes["search_restarted"] = (
-                "the strategy, batch size or version differs from the saved one. The findings "
+                "the strategy, corpus size or version differs from the saved one. The findings "
                 "and counts carry over, and the search starts again from the seeds."
             )
 

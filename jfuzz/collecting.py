@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from jfuzz import goals, health
@@ -14,15 +13,11 @@ from jfuzz.engine import suspects
 from jfuzz.engine.loop import State
 from jfuzz.findings.casebook import Casebook, Suspect
 from jfuzz.result import Approach, Lineage, Result
-from jfuzz.types import PyTree, is_key, take
+from jfuzz.sharding import host_copy, host_view
+from jfuzz.types import take
 
 _LOCATED_SEEDS = 16  # Locating costs far more than confirming.
 _APPROACHES = 8
-
-
-def host_copy(tree: PyTree) -> PyTree:
-    """Copies, since a view of a buffer would keep the next step from reusing it."""
-    return jax.tree.map(lambda a: a.copy() if is_key(a) else np.array(a), tree)
 
 
 class Collector:
@@ -35,7 +30,9 @@ class Collector:
             most_findings,
         )
         self.domain = domain
-        self.seeds, self.regions = host_copy((state.inputs, state.regions))
+        self.seeds, self.regions = take(
+            host_copy((state.inputs, state.regions)), slice(self.engine.n_seeds)
+        )
         self.failed_at_start = np.zeros(self.engine.n_seeds, bool)
         self.earlier_executions = 0  # Of a campaign that went on with another state.
 
@@ -71,7 +68,7 @@ class Collector:
         for seed in np.flatnonzero(waiting):
             first = suspects.FAULT_SLOTS + seed * per_seed
             rows += range(first, first + waiting[seed])
-        codes = jax.tree.map(lambda a: np.asarray(a)[rows], state.suspects.code)
+        codes = take(host_view(state.suspects.code), rows)
         confirmed: dict[tuple[int, ...], bool] = {}
         for place, row in enumerate(rows):
             seed, objective, step, lane = label = tuple(labels[row].tolist())

@@ -12,7 +12,7 @@ from jax import lax
 
 from jfuzz.codes import Points
 from jfuzz.coverage.base import Cells, Measured
-from jfuzz.types import Array, choose, take
+from jfuzz.types import Array, Pick, choose, take
 
 BLOCK = 1024  # Rows compared at a time, so that temporary memory doesn't grow with the corpus.
 NOVEL_SHARE = 1 / 100  # What a calibrated threshold is steered to.
@@ -114,28 +114,34 @@ def _squared_gaps(a: Array, b: Array) -> Array:
 
 
 def admit(
-    corpus: Corpus, points: Points, measured: Measured, usable: Array, step: Array, steer: bool
+    corpus: Corpus,
+    points: Points,
+    measured: Measured,
+    usable: Array,
+    step: Array,
+    steer: bool,
+    pick: Pick = take,
 ) -> tuple[Corpus, Array]:
     """Keeps the most novel mutants that are also novel to each other. Counts the novel ones."""
     if measured.cells:
-        corpus, lanes, chosen, novel = _by_cells(corpus, measured.cells.of(usable))
+        corpus, lanes, chosen, novel = _by_cells(corpus, measured.cells.of(usable), pick)
     else:
-        corpus, lanes, chosen, novel = _by_distance(corpus, measured.vector, usable, steer)
-    return _appended(corpus, points, measured.vector, lanes, chosen, step), novel
+        corpus, lanes, chosen, novel = _by_distance(corpus, measured.vector, usable, steer, pick)
+    return _appended(corpus, *pick((points, measured.vector), lanes), chosen, step), novel
 
 
 def _by_distance(
-    corpus: Corpus, coverage: Array, usable: Array, steer: bool
+    corpus: Corpus, coverage: Array, usable: Array, steer: bool, pick: Pick
 ) -> tuple[Corpus, Array, Array, Array]:
     usable &= jnp.sum(coverage**2, 1) < np.inf
     listed = jnp.arange(len(usable), dtype=jnp.int32)
     if len(usable) > SHORTLIST:
         rough, listed = _leaders(jnp.where(usable, _rough_gap(corpus, coverage), -1), SHORTLIST)
-        coverage, usable = coverage[listed], rough >= 0
+        coverage, usable = pick(coverage, listed), rough >= 0
     distance = jnp.where(usable, nearest_distance(corpus, coverage), -1)
     farthest, places = _ranked_leaders(distance, most_admitted(corpus.capacity))
     threshold = _steered(corpus.threshold, farthest, len(distance)) if steer else corpus.threshold
-    vectors = coverage[places]
+    vectors = pick(coverage, places)
     near = jnp.sum((vectors[:, None] - vectors[None]) ** 2, -1) <= threshold**2
     chosen, novel = _greedy(farthest > threshold, near), jnp.sum(distance > threshold)
     return corpus._replace(threshold=threshold), listed[places], chosen, novel.astype(jnp.int32)
@@ -149,14 +155,17 @@ def _rough_gap(corpus: Corpus, coverage: Array) -> Array:
     return jnp.where(gaps < np.inf, gaps, np.inf).min(0)
 
 
-def _by_cells(corpus: Corpus, cells: Cells) -> tuple[Corpus, Array, Array, Array]:
+def _by_cells(corpus: Corpus, cells: Cells, pick: Pick) -> tuple[Corpus, Array, Array, Array]:
     """A mutant is kept if it is the first to reach a cell."""
-    is_new = ~corpus.covered.at[cells.index].get(mode="fill", fill_value=True)
-    gains = is_new.sum(1, dtype=jnp.int32)
+
+    def is_new(index: Array) -> Array:
+        return ~corpus.covered.at[index].get(mode="fill", fill_value=True)
+
+    gains = is_new(cells.index).sum(1, dtype=jnp.int32)
     _, lanes = _ranked_leaders(gains, most_admitted(corpus.capacity))
-    index, ranks = cells.index[lanes], jnp.arange(len(lanes), dtype=jnp.int32)[:, None]
+    index, ranks = pick(cells.index, lanes), jnp.arange(len(lanes), dtype=jnp.int32)[:, None]
     first = jnp.full(cells.size, len(lanes), jnp.int32).at[index].min(ranks, mode="drop")
-    chosen = (is_new[lanes] & (first[index] == ranks)).any(1)
+    chosen = (is_new(index) & (first[index] == ranks)).any(1)
     corpus = corpus._replace(covered=corpus.covered | (first < len(lanes)))
     return corpus, lanes, chosen, jnp.sum(gains > 0, dtype=jnp.int32)
 
@@ -191,16 +200,16 @@ def _greedy(novel: Array, near: Array) -> Array:
 
 
 def _appended(
-    corpus: Corpus, points: Points, coverage: Array, lanes: Array, chosen: Array, step: Array
+    corpus: Corpus, points: Points, coverage: Array, chosen: Array, step: Array
 ) -> Corpus:
-    """Writes the chosen lanes from `head` on. The best goes in last, as the newest."""
-    most, count = len(lanes), chosen.sum(dtype=jnp.int32)
+    """Writes the chosen points from `head` on. The best goes in last, as the newest."""
+    most, count = len(chosen), chosen.sum(dtype=jnp.int32)
     order = np.arange(most, dtype=np.int32)
     later = jnp.sum(chosen[None] & (order[None] > order[:, None]), 1)
 
     def write(rows: Any, first: Any) -> Any:
         offset = (first + order - corpus.head) % corpus.capacity
-        lane = lanes[jnp.argmax(chosen[None] & (later[None] == offset[:, None]), 1)]
+        lane = jnp.argmax(chosen[None] & (later[None] == offset[:, None]), 1)
         point, fuzzed = take(points, lane), jax.tree.map(lambda a: 0 * a[:most], corpus.fuzzed)
         numbered = point._replace(ancestor=corpus.admitted + offset)
         new = numbered, coverage[lane], point.ancestor, jnp.full(most, step + 1), fuzzed

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jfuzz import domains, examples, objectives, strategies
 from jfuzz.collecting import Collector
 from jfuzz.domains.space import Space, require_room
-from jfuzz.engine import suspects
+from jfuzz.engine import sizing, suspects
 from jfuzz.engine.loop import Engine, Info, State
 from jfuzz.findings.casebook import Casebook, Examiner
 from jfuzz.noise import key_words
 from jfuzz.objectives.base import Objective, as_objectives
 from jfuzz.result import Result
+from jfuzz.sharding import Placement
 from jfuzz.target import Target, arrays_of
 from jfuzz.types import Array, InputError, PyTree, choose, is_traced, require_count, shapes_of, take
 
@@ -50,14 +51,22 @@ class Search(NamedTuple):
             None if batch_size is None else require_count("batch_size", batch_size),
         )
 
-    def engine(self, seeds: PyTree, params: PyTree, **options: Any) -> Engine:
+    def engine(
+        self, seeds: PyTree, params: PyTree, placement: Placement | None = None, **wishes: Any
+    ) -> Engine:
         """Traces the function, and checks the seeds unless they are only shapes."""
         target, arrays = Target.of(self.fn, params, self.batched), shapes_of(arrays_of(params))
         target.output_shapes(arrays, shapes_of(seeds))
         space = Space(self.domain, examples.one_example(seeds))
         space.check(seeds)
         parts = target, self.objectives, space, self.strategy
-        return Engine(*parts, arrays, shapes_of(seeds), self.batch_size, **options)
+        return Engine(
+            *parts,
+            arrays,
+            shapes_of(seeds),
+            sizing.Wishes(self.batch_size, **wishes),
+            placement or Placement(),
+        )
 
 
 class Compiled:

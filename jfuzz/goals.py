@@ -6,7 +6,7 @@ A hazard is a table of margins. It gives the goal "cross any element" and, if it
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz.codes import Points
-from jfuzz.types import Array, choose, take
+from jfuzz.types import Array, choose
 
 PROGRESS = 0.99  # A distance must fall to this share of its last mark to count as progress.
 HISTORY = 64  # Records are kept at each half power of two steps.
@@ -123,9 +123,16 @@ def history_row(steps: Any) -> Any:
 
 
 def crown(
-    goals: Goals, points: Points, distances: Array, margins: Array, passed: Array, step: Array
+    goals: Goals,
+    pick: Callable[[Array], Points],
+    distances: Array,
+    margins: Array,
+    passed: Array,
+    step: Array,
 ) -> Goals:
-    """Takes in a batch. A tie replaces the champion, which so drifts across plateaus."""
+    """Takes in the batch that `pick` indexes. A tie replaces the champion,
+    which so drifts across plateaus.
+    """
     eligible = jnp.where(passed[:, None], distances, np.inf)
     best = eligible.min(0)
     wins = (best <= goals.distance) & (best < np.inf)
@@ -133,7 +140,7 @@ def crown(
     to_hazards = distances[:, : len(goals.record)]
     record = jnp.minimum(goals.record, to_hazards.min(0))
     return goals._replace(
-        champion=choose(wins, take(points, eligible.argmin(0)), goals.champion),
+        champion=choose(wins, pick(eligible.argmin(0)), goals.champion),
         distance=jnp.minimum(best, goals.distance),
         mark=jnp.where(progressed, best, goals.mark),
         idle=jnp.where(progressed, goals.idle / 2, goals.idle),

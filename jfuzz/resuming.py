@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jfuzz import goals
 from jfuzz.collecting import Collector
-from jfuzz.engine.loop import State
+from jfuzz.engine.loop import State, streams
 from jfuzz.tracing.program import Program
 from jfuzz.types import InputError, is_float, is_key
 
 _SAMPLED_OUTPUTS = 64
+_ROWS = re.compile(r"^(\.(?:lanes|streams|suspects\.code)\S* \w+\[)\d+")
 _NAMES = {
     "seeds": "other seeds",
     "params": "other params",
@@ -28,11 +32,11 @@ def _raw(a: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(a) if is_key(a) else a)
 
 
-def _digest(arrays: Iterable[Any], text: str = "") -> str:
-    digest = hashlib.sha256(text.encode())
+def digest(arrays: Iterable[Any], text: str = "") -> str:
+    sha = hashlib.sha256(text.encode())
     for array in map(_raw, arrays):
-        digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()
+        sha.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return sha.hexdigest()
 
 
 def _outline(program: Program) -> str:
@@ -70,11 +74,11 @@ def identity(collector: Collector) -> dict[str, Any]:
         [probe.failed_value, *jax.tree.leaves(probe.output_values)]
     )
     return {
-        "seeds": _digest(jax.tree.leaves(collector.seeds)),
-        "params": _digest(casebook.arrays),
-        "domain": _digest(jax.tree.leaves(collector.regions), repr(collector.domain)),
+        "seeds": digest(jax.tree.leaves(collector.seeds)),
+        "params": digest(casebook.arrays),
+        "domain": digest(jax.tree.leaves(collector.regions), repr(collector.domain)),
         "objectives": [objective.name for objective in engine.objectives],
-        "program": _digest(program.constants(), _outline(program)),
+        "program": digest(program.constants(), _outline(program)),
         "tracer": f"1 jax {jax.__version__}",  # Raise the number when objectives trace differently.
         "outputs": outputs,
     }
@@ -96,20 +100,55 @@ def require_same(saved: dict[str, Any], now: dict[str, Any], path: Any) -> None:
 
 
 def layout(collector: Collector, state: State) -> list[str]:
-    """A saved state fits only a search with the same layout."""
-    leaves = jax.tree.flatten_with_path(_changing(state))[0]
+    leaves = jax.tree.flatten_with_path(changing(state))[0]
     shapes = [f"{jax.tree_util.keystr(path)} {a.dtype}{list(a.shape)}" for path, a in leaves]
     return [collector.engine.strategy.name, *shapes]
 
 
-def _changing(state: State) -> State:
+def fits(saved: list[str], now: list[str]) -> bool:
+    """Whether two layouts differ in nothing but their numbers of lanes and of padding rows."""
+    return [_ROWS.sub(r"\1", line) for line in saved] == [_ROWS.sub(r"\1", line) for line in now]
+
+
+def changing(state: State) -> State:
     return state._replace(inputs=None, regions=None, baselines=None)  # type: ignore[arg-type]
 
 
-def state_arrays(state: State) -> list[np.ndarray]:
-    return [np.array(a) for a in jax.tree.leaves(_changing(state))]
+def restored(fresh: State, arrays: list[np.ndarray]) -> tuple[State, int]:
+    """The saved state in the shapes of `fresh`, and the executions that its steps don't count."""
+    saved = jax.tree.unflatten(jax.tree.structure(changing(fresh)), arrays)
+    codes = jax.tree.map(
+        lambda a, b: np.resize(a, b.shape), saved.suspects.code, fresh.suspects.code
+    )
+    saved = saved._replace(suspects=saved.suspects._replace(code=codes))
+    old, new = len(saved.streams[0]), len(fresh.streams[0])
+    left_over = int(saved.step) * old % new
+    saved = saved if old == new else _with_lanes_of(fresh, saved, old, new)
+    seeds = {"inputs": fresh.inputs, "regions": fresh.regions, "baselines": fresh.baselines}
+    return saved._replace(**seeds), left_over
 
 
-def restored(fresh: State, arrays: list[np.ndarray]) -> State:
-    saved = jax.tree.unflatten(jax.tree.structure(_changing(fresh)), arrays)
-    return saved._replace(inputs=fresh.inputs, regions=fresh.regions, baselines=fresh.baselines)
+def _with_lanes_of(fresh: State, saved: State, old: int, new: int) -> State:
+    """All that was learnt stays, and steps are counted anew for batches of `new` lanes."""
+
+    def recounted(steps: Any, lanes: Any = 0) -> Any:
+        return np.int32(np.divmod(np.int64(steps) * old + lanes, new))
+
+    label, step = saved.suspects.label.copy(), recounted(saved.step)[0]
+    label[:, 2:] = recounted(label[:, 2], label[:, 3]).T
+    key = saved.key + np.uint32([saved.step, new])  # Earlier steps' numbers may come again.
+    if saved.corpus:
+        saved = saved._replace(corpus=saved.corpus._replace(step=recounted(saved.corpus.step)[0]))
+    if saved.goals:
+        rows = np.arange(goals.HISTORY)
+        source = np.clip(rows + round(2 * math.log2(new / old)), 0, rows[-1])
+        history = np.minimum.accumulate(saved.goals.history)[source]
+        history[rows > 2 * math.log2(max(step, 1))] = np.inf
+        saved = saved._replace(goals=saved.goals._replace(history=history))
+    return saved._replace(
+        key=key,
+        step=step,
+        streams=streams(key, step, new),
+        lanes=fresh.lanes,
+        suspects=saved.suspects._replace(label=label),
+    )

@@ -16,12 +16,16 @@ import jax
 
 from jfuzz import examples, resuming, storage
 from jfuzz.campaign import Budget, Campaign
-from jfuzz.dispatch import Dispatcher
+from jfuzz.dispatch import fitted
+from jfuzz.domains.space import require_room
+from jfuzz.engine.loop import Engine
 from jfuzz.fuzzer import Search
 from jfuzz.health import HealthWarning
 from jfuzz.noise import key_words
+from jfuzz.processes import Processes
 from jfuzz.progress import Progress
 from jfuzz.result import Result
+from jfuzz.sharding import Placement
 from jfuzz.strategies import Strategy
 from jfuzz.target import arrays_of
 from jfuzz.types import InputError, PyTree, require_count
@@ -44,6 +48,7 @@ def run(
     max_findings: int | None = None,
     per_seed: int | None = None,
     batch_size: int | None = None,
+    mesh: jax.sharding.Mesh | None = None,
     save_to: str | os.PathLike[str] | None = None,
     resume: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
@@ -65,6 +70,7 @@ def run(
         max_findings: Stop at this many findings.
         per_seed: Collect this many failing examples from each seed, then leave that seed.
         batch_size: Inputs per step. By default it follows from the device and the function.
+        mesh: The devices to divide the search between. By default, those of `params`.
         save_to: A new directory to keep the campaign in.
         resume: The directory of a campaign to go on with. It is saved there, or in `save_to`.
         progress: Whether to show a bar. By default, in terminals and notebooks only.
@@ -74,35 +80,56 @@ def run(
     budget = _budget(max_executions, max_seconds, max_findings)
     per_seed = None if per_seed is None else require_count("per_seed", per_seed)
     words, names, seeds = key_words(key), examples.feature_names(seeds), examples.as_seeds(seeds)
+    placement = Placement.of(mesh, arrays_of(params))
+    processes = Processes(placement)
+    if processes.mesh:
+        own_params = [a for a in arrays_of(params) if getattr(a, "is_fully_addressable", True)]
+        given = {"seeds": seeds, "keys": words, "params": own_params}
+        digests = {name: resuming.digest(jax.tree.leaves(tree)) for name, tree in given.items()}
+        processes.require_same(digests | {"limits": repr((budget, per_seed, batch_size))})
     in_place = resume is not None and (save_to is None or _same_place(save_to, resume))
-    if resume is not None:
-        storage.load_identity(resume)
-    if save_to is not None and not in_place:
-        storage.require_vacant(save_to)
-    engine = search.engine(seeds, params, per_seed=per_seed, most_lanes=budget.executions)
-    dispatcher = Dispatcher(engine)
-    dispatcher.compile_seconds = time.perf_counter() - started
-
-    total = None if budget.executions == math.inf else int(budget.executions)
-    with contextlib.ExitStack() as stack:
-        bar = stack.enter_context(contextlib.closing(Progress(progress, total)))
-        arrays = jax.device_put(arrays_of(params))
-        campaign = Campaign(dispatcher, words, seeds, arrays, search.domain, budget, bar, names)
+    with processes.failing_together():
         if resume is not None:
-            if in_place:
-                campaign.store = stack.enter_context(contextlib.closing(storage.Store.open(resume)))
-            campaign.resume(resume)
-        if save_to is not None and not in_place:
-            first, identity = campaign.result("interrupted"), resuming.identity(campaign.collector)
-            try:
-                store = storage.Store.create(save_to, first, identity)
-                campaign.store = stack.enter_context(contextlib.closing(store))
-            except OSError as error:
-                campaign.note_not_saved(save_to, error)
+            storage.load_identity(resume)
+        if save_to is not None and not in_place and processes.leads:
+            storage.require_vacant(save_to)
+
+    def engine_for(halvings: int) -> Engine:
+        wishes = {"per_seed": per_seed, "most_lanes": budget.executions, "halvings": halvings}
+        return search.engine(seeds, params, placement, **wishes)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(placement.context())
+        engine, arrays = engine_for(0), placement.put(arrays_of(params))
+        total = None if budget.executions == math.inf else int(budget.executions)
+        bar = Progress(progress if processes.leads else False, total)
+        stack.enter_context(contextlib.closing(bar)).doing("compiling")
+        dispatcher, state = fitted(engine_for, engine, words, seeds, arrays)
+        dispatcher.compile_seconds = time.perf_counter() - started
+        campaign = Campaign(dispatcher, state, arrays, search.domain, budget, bar, names)
+        require_room(campaign.collector.regions)
+        with processes.failing_together():
+            _attach(campaign, stack, resume, None if in_place else save_to)
         result = campaign.run()
     for warning in result.warnings:
         warnings.warn(warning, HealthWarning, stacklevel=2)
     return result
+
+
+def _attach(campaign: Campaign, stack: contextlib.ExitStack, resume: Any, new_path: Any) -> None:
+    """Every process resumes, and the leader saves: in `new_path`, or else where it resumed."""
+    leads = campaign.processes.leads
+    if resume is not None:
+        if leads and new_path is None:
+            campaign.store = stack.enter_context(contextlib.closing(storage.Store.open(resume)))
+        campaign.resume(resume)
+    if leads and new_path is not None:
+        first, identity = campaign.result("interrupted"), resuming.identity(campaign.collector)
+        try:
+            store = storage.Store.create(new_path, first, identity)
+            campaign.store = stack.enter_context(contextlib.closing(store))
+        except OSError as error:
+            campaign.note_not_saved(new_path, error)
 
 
 def _same_place(a: Any, b: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 PyTree = Any
 Array = Any  # A JAX or a NumPy array: the host and the device share their records.
+Pick = Callable[[PyTree, Array], PyTree]  # Like `take`, for lanes that may be on other devices.
 
 
 class InputError(ValueError):

@@ -23,6 +23,7 @@ from jfuzz.mutators.base import Mutation
 from jfuzz.noise import Noise
 from jfuzz.objectives.base import Objective, any_of
 from jfuzz.schedules.base import Lane, Plan, Seeds
+from jfuzz.sharding import Placement
 from jfuzz.strategies import Strategy
 from jfuzz.target import Target
 from jfuzz.tracing.activations import Network
@@ -70,30 +71,16 @@ class Engine:
         strategy: Strategy,
         arrays: list[Any],
         seeds: PyTree,
-        batch_size: int | None = None,
-        per_seed: int | None = None,
-        most_lanes: float = np.inf,
+        wishes: sizing.Wishes,
+        placement: Placement,
     ) -> None:
         self.target, self.objectives, self.space = target, objectives, space
-        self.strategy, self.per_seed = strategy, per_seed
+        self.strategy, self.per_seed, self.placement = strategy, wishes.per_seed, placement
         like, self.n_seeds = examples.one_example(seeds), examples.count(seeds)
         self.probe = Probe(target, objectives, arrays, like)
-        code_bytes, (largest, total) = space.layout.nbytes, self.probe.lane_bytes
-        lane_bytes = (total + 8 * code_bytes) * (3 if strategy.is_guided else 1)
-        default = sizing.batch_size(lane_bytes, strategy.is_guided)
-        self.batch_size = int(min(batch_size or default, most_lanes))
-        self.capacity = strategy.corpus_size or sizing.corpus_size(code_bytes)
-        sizing.require_memory(
-            {
-                f"batch_size={self.batch_size}": self.batch_size * (largest + 2 * code_bytes + 64),
-                f"corpus_size={self.capacity}": self.capacity
-                * (code_bytes + 20)
-                * bool(strategy.coverage),
-                f"{self.n_seeds} seeds with per_seed={per_seed}": self.n_seeds
-                * code_bytes
-                * (2 + (per_seed or 1)),
-            }
-        )
+        needs = self.probe.lane_bytes, space.layout.nbytes, self.n_seeds, placement.shares
+        self.sizes = sizing.sizes(wishes, strategy, *needs)
+        self.batch_size, self.capacity = self.sizes.batch, self.sizes.corpus
         self._network: Network | None = None
         self.guide = None
         if strategy.is_guided:
@@ -117,10 +104,10 @@ class Engine:
             if self.strategy.counts_fuzzing:
                 kept = kept._replace(fuzzed=jnp.zeros(self.capacity, jnp.float32))
         wanted = jnp.where(failed.any(1), 0, self.per_seed or 1).astype(jnp.int32)
-        return State(
+        state = State(
             key=key,
             step=jnp.int32(0),
-            streams=self._streams(key, jnp.int32(0)),
+            streams=streams(key, jnp.int32(0), self.batch_size),
             inputs=seeds,
             regions=regions,
             baselines=baselines,
@@ -133,10 +120,27 @@ class Engine:
             suspects=suspects.start(first.code, wanted, self.per_seed or 1),
             totals=Info(*jnp.zeros(len(Info._fields), jnp.float32)),
         )
+        return self._placed(state)
 
-    def _streams(self, key: Array, step: Array) -> tuple[Array, Array]:
-        noise = jax.vmap(Noise(key[0], key[1]).fold(step).fold)(jnp.arange(self.batch_size))
-        return noise.start, noise.stride
+    def _placed(self, state: State) -> State:
+        """Lanes are divided between the devices, and so are the seeds once they outnumber them."""
+        placement = self.placement
+        if not placement.mesh:
+            return state
+        by_seed = placement.by_row if self.n_seeds > self.batch_size else placement.everywhere
+        of_seeds = by_seed((state.inputs, state.regions, state.baselines, state.suspects.code))
+        own_streams, lanes = placement.by_lane((state.streams, state.lanes))
+        shared = placement.everywhere(state)
+        return shared._replace(
+            **dict(zip(("inputs", "regions", "baselines"), of_seeds)),
+            streams=own_streams,
+            lanes=lanes,
+            suspects=shared.suspects._replace(code=of_seeds[-1]),
+        )
+
+    def seeds_in(self, state: State) -> PyTree:
+        """Without the padding that a mesh may add."""
+        return take(state.inputs, slice(self.n_seeds))
 
     def _in_batches(self, fn: Callable[[PyTree], PyTree], rows: PyTree) -> PyTree:
         """`fn` of a batch, over any number of rows in bounded memory."""
@@ -145,7 +149,7 @@ class Engine:
             return fn(rows)
         batches = -(-count // self.batch_size)
         index = np.arange(batches * self.batch_size, dtype=np.int32).reshape(batches, -1) % count
-        out = lax.map(lambda part: fn(take(rows, part)), index)
+        out = lax.map(lambda part: fn(self.placement.by_lane(take(rows, part))), index)
         return jax.tree.map(lambda a: a.reshape(index.size, *a.shape[2:])[:count], out)
 
     def _read_seeds(self, seeds: PyTree, arrays: list[Any]) -> tuple[PyTree, Array, Array, Any]:
@@ -187,13 +191,19 @@ class Engine:
         return state, info
 
     def _step(self, state: State, arrays: list[Any]) -> tuple[State, Info, Array]:
-        numbers = jnp.arange(self.batch_size, dtype=jnp.int32)
+        numbers = self.placement.by_lane(jnp.arange(self.batch_size, dtype=jnp.int32))
+        pick, share = self.placement.pick, self.batch_size // self.placement.shares
         noise = Noise(*state.streams)
         plans = jax.vmap(functools.partial(self._plan, state))(numbers, noise, state.lanes)
         previous = state.lanes.point if self.guide else state.lanes
-        mates = take(previous.code, jax.vmap(lambda n: n.below("mate", self.batch_size))(noise))
+        mates = self.placement.take_nearby(
+            previous.code, jax.vmap(lambda n: n.below("mate", share))(noise)
+        )
         points = jax.vmap(functools.partial(self._mutate, state.regions))(plans, mates, noise)
-        outcomes, sensed, coverage = self._execute(state, arrays, points, plans.walker)
+        points = self.placement.by_lane(points)
+        outcomes, sensed, coverage = self.placement.by_lane(
+            self._execute(state, arrays, points, plans.walker)
+        )
 
         failed, finished = outcomes.failed.any(1), outcomes.fuel > 0
         signature = jnp.zeros(self.batch_size, jnp.uint32)
@@ -201,7 +211,9 @@ class Engine:
             signature = jax.vmap(self.guide.signature, (0, None))(
                 sensed.distances, state.goals.times_crossed
             )
-        filed = suspects.report(state.suspects, points, outcomes.failed, signature, state.step)
+        filed = suspects.report(
+            state.suspects, pick, points, outcomes.failed, signature, state.step
+        )
         lanes, learnt = (
             self._learn(state, plans, points, sensed, failed, finished)
             if sensed
@@ -212,7 +224,7 @@ class Engine:
             steer = self.strategy.threshold is None
             kept = corpus.count_mutants(state.corpus, points.ancestor)
             kept, novel = corpus.admit(
-                kept, points, coverage, finished & ~failed, state.step, steer
+                kept, points, coverage, finished & ~failed, state.step, steer, pick
             )
         outputs = [a for a in jax.tree.leaves(outcomes.output) if not is_key(a)]
         varied = any_of(a != a[:1] for a in outputs) | (self.batch_size == 1)
@@ -220,12 +232,11 @@ class Engine:
         totals = jax.tree.map(lambda total, n: total + n.astype(total.dtype), state.totals, info)
         iterations = state.fuel - outcomes.fuel.min()
         step = state.step + 1
-        state = state._replace(step=step, streams=self._streams(state.key, step), totals=totals)
-        return (
-            state._replace(lanes=lanes, goals=learnt, corpus=kept, suspects=filed),
-            info,
-            iterations,
+        state = state._replace(step=step, streams=streams(state.key, step, self.batch_size))
+        state = state._replace(
+            lanes=lanes, goals=learnt, corpus=kept, suspects=filed, totals=totals
         )
+        return self._placed(state), info, iterations
 
     def _plan(self, state: State, number: Array, noise: Noise, own: Any) -> Plan:
         lane = Lane(
@@ -306,7 +317,8 @@ class Engine:
             state.goals, lanes.aims.goal[:, -1], plans.mutator, reward, spent.astype(jnp.float32)
         )
         distances = jnp.where(finished[:, None], sensed.distances, np.inf)
-        return lanes, goals.crown(learnt, points, distances, sensed.margins, ~failed, state.step)
+        pick = functools.partial(self.placement.pick, points)
+        return lanes, goals.crown(learnt, pick, distances, sensed.margins, ~failed, state.step)
 
     def try_codes(
         self, arrays: list[Any], codes: Code, region: Region, seed: PyTree
@@ -343,7 +355,7 @@ class Engine:
 
     def refresh(self, state: State, arrays: list[Any]) -> State:
         """Evaluates the seeds, the corpus and the champions again. Walkers start over."""
-        baselines, failed, fuel, of_seeds = self._read_seeds(state.inputs, arrays)
+        baselines, failed, fuel, of_seeds = self._read_seeds(self.seeds_in(state), arrays)
         seeds = open_seeds(~failed.any(1))
         state = state._replace(baselines=baselines, failed_at_start=failed, seeds=seeds, fuel=fuel)
 
@@ -353,7 +365,7 @@ class Engine:
             return outcomes.failed, sensed and sensed.distances, coverage
 
         label = state.suspects.label
-        stored = [Points(state.suspects.code, label[:, 0], label[:, 0])]
+        stored = [Points(take(state.suspects.code, slice(len(label))), label[:, 0], label[:, 0])]
         stored += [state.corpus.points] if state.corpus else []
         stored += [state.goals.champion] if state.goals else []
         fails, distances, coverage = self._in_batches(
@@ -372,7 +384,12 @@ class Engine:
             own = jnp.diagonal(distances[-size:])
             learnt = fresh._replace(champion=state.goals.champion, distance=own, mark=own)
             state = state._replace(goals=learnt, lanes=jax.vmap(walkers.idle)(state.lanes.point))
-        return state
+        return self._placed(state)
+
+
+def streams(key: Array, step: Array, lanes: int) -> tuple[Array, Array]:
+    noise = jax.vmap(Noise(*jnp.asarray(key)).fold(step).fold)(jnp.arange(lanes))
+    return noise.start, noise.stride
 
 
 def open_seeds(is_open: Array) -> Seeds:

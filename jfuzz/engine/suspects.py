@@ -15,7 +15,7 @@ from jax import lax
 
 from jfuzz.codes import Code, Points
 from jfuzz.noise import mix
-from jfuzz.types import Array, take
+from jfuzz.types import Array, Pick
 
 FAULT_SLOTS = 128
 EMPTY, WAITING, KNOWN = 0, 1, 2
@@ -49,7 +49,7 @@ def any_waiting(suspects: Suspects) -> Array:
 
 
 def report(
-    suspects: Suspects, points: Points, failed: Array, signature: Array, step: Array
+    suspects: Suspects, pick: Pick, points: Points, failed: Array, signature: Array, step: Array
 ) -> Suspects:
     """Files the failures that have room, one by one. Most steps have none and skip the loop."""
     objectives = failed.shape[1]
@@ -66,14 +66,15 @@ def report(
         seed_room = (suspects.waiting < suspects.wanted)[points.seed_index]
         left &= new_fault | seed_room[:, None]
         lane, objective = jnp.divmod(jnp.argmax(left.ravel()).astype(jnp.int32), objectives)
-        seed = points.seed_index[lane]
-        as_fault, as_seed = left.any() & new_fault[lane, objective], left.any() & seed_room[lane]
+        seed = pick(points.seed_index, lane)
+        is_new, has_room = pick((new_fault.astype(jnp.uint8), seed_room.astype(jnp.uint8)), lane)
+        as_fault, as_seed = left.any() & (is_new[objective] > 0), left.any() & (has_room > 0)
         slot = jnp.where(as_fault, jnp.argmax(suspects.status == EMPTY).astype(jnp.int32), spare)
         seed_slot = jnp.where(
             as_seed, FAULT_SLOTS + seed * per_seed + suspects.waiting[seed], spare
         )
         rows, slots = (
-            (take(points.code, lane), jnp.stack([seed, objective, step, lane])),
+            (pick(points.code, lane), jnp.stack([seed, objective, step, lane])),
             jnp.stack([slot, seed_slot]),
         )
         code, label = jax.tree.map(lambda a, row: a.at[slots].set(row[None]), suspects[:2], rows)
@@ -81,11 +82,11 @@ def report(
         return Suspects(
             code,
             label,
-            jnp.where(here, signatures[lane, objective], suspects.signature),
+            jnp.where(here, pick(signatures, lane)[objective], suspects.signature),
             jnp.where(here, WAITING, suspects.status),
             suspects.waiting.at[seed].add(as_seed.astype(jnp.int32)),
             suspects.wanted,
-        ), left.at[lane, objective].set(False)
+        ), left & (jnp.arange(left.size).reshape(left.shape) != lane * objectives + objective)
 
     return lax.while_loop(lambda state: state[1].any(), file, (suspects, failed))[0]
 
