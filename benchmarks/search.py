@@ -6,8 +6,11 @@ that it would have needed by itself. Rows go to --log as they finish, and are no
 
 import dataclasses
 import json
+import multiprocessing
+import os
 import pathlib
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
@@ -24,6 +27,7 @@ def _without(*positions):
     return strategies.guided(mutators=[m for n, m in enumerate(parts) if n not in positions])
 
 
+SUITES = {"faults": faults.CASES, "unseen": unseen.CASES}
 METHODS = {
     "guided": strategies.guided,
     "no gradients": lambda: _without(0, 1),
@@ -35,6 +39,7 @@ METHODS = {
     "no followers": lambda: strategies.guided(schedule=Guided(follows=False)),
     "no corpus": lambda: strategies.guided(coverage=None),
     "tensorfuzz": strategies.tensorfuzz,
+    "deephunter": strategies.deephunter,
     "uniform": strategies.uniform,
     "seed_noise": strategies.seed_noise,
     "random_walk": strategies.random_walk,
@@ -120,8 +125,10 @@ def with_hypothesis(case, keys, executions, seconds):
     return [search(key) for key in keys]
 
 
-def measure(case, method, options):
-    keys = range(options.keys)
+def measure(pair, options):
+    (method, name), keys = pair, range(options.keys)
+    case = next(case for case in SUITES[options.suite] if case.name == name)
+    jax.clear_caches()
     if method == "hypothesis":
         return with_hypothesis(case, keys, options.executions, options.hypothesis_seconds)
     if method == "repaired":
@@ -168,18 +175,19 @@ def summarise(rows, cases, methods):
     common.print_table(["case", *methods], cells)
 
 
-def main():
+def main(arguments=None):
     parser = common.parser(__doc__)
     everything = [*METHODS, "hypothesis", "repaired"]
     parser.add_argument("--methods", nargs="+", choices=everything, default=everything)
-    parser.add_argument("--suite", choices=["faults", "unseen"], default="faults")
+    parser.add_argument("--suite", choices=SUITES, default="faults")
     parser.add_argument("--cases", nargs="+", help="names; by default all")
     parser.add_argument("--executions", type=int, default=1_000_000)
     parser.add_argument("--keys", type=int, default=5)
     parser.add_argument("--hypothesis-seconds", type=float, default=5.0)
+    parser.add_argument("--jobs", type=int, default=1, help="processes; they slow each other")
     parser.add_argument("--log", type=pathlib.Path)
-    options = parser.parse_args()
-    cases = unseen.CASES if options.suite == "unseen" else faults.CASES
+    options = parser.parse_args(arguments)
+    cases = SUITES[options.suite]
     if options.quick:
         options.cases, options.methods = ["softplus_overflow"], ["guided", "uniform", "hypothesis"]
         options.keys, options.executions, options.hypothesis_seconds = 1, 4096, 1.0
@@ -187,14 +195,16 @@ def main():
     logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     rows = {(m, c): runs for m, c, n, runs in map(json.loads, logged) if n == options.executions}
     common.print_machine()
-    for case in cases:
-        for method in options.methods:
-            if (method, case.name) not in rows:
-                rows[method, case.name] = runs = measure(case, method, options)
-                if options.log:
-                    with options.log.open("a") as log:
-                        print(json.dumps([method, case.name, options.executions, runs]), file=log)
-        jax.clear_caches()
+    missing = [(m, case.name) for case in cases for m in options.methods]
+    missing = [pair for pair in missing if pair not in rows]
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The jobs share one device.
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        spread = pool.map if options.jobs > 1 else map
+        for pair, runs in zip(missing, spread(measure, missing, [options] * len(missing))):
+            rows[pair] = runs
+            if options.log:
+                with options.log.open("a") as log:
+                    print(json.dumps([*pair, options.executions, runs]), file=log)
     summarise(rows, cases, options.methods)
 
 

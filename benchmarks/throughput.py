@@ -22,29 +22,33 @@ class ConvNet(nn.Module):
 
 
 def bare(fn, params, images, size):
-    batched, batch = jax.jit(jax.vmap(fn, (None, 0))), jnp.asarray(images[:size])
+    batched, batch = (
+        jax.jit(jax.vmap(fn, (None, 0))),
+        jnp.asarray(np.resize(images, (size, *images.shape[1:]))),
+    )
     batched(params, batch)
+    queued = 4 if jax.default_backend() == "cpu" else 32  # So that the device never waits.
 
     def rate(seconds):
         started, done = time.perf_counter(), 0
         while time.perf_counter() - started < seconds:
-            jax.block_until_ready([batched(params, batch) for _ in range(4)])
-            done += 4 * size
+            jax.block_until_ready([batched(params, batch) for _ in range(queued)])
+            done += queued * size
         return done / (time.perf_counter() - started)
 
     return rate
 
 
-def fuzzing(fn, params, seeds, strategy, objective=None):
-    runner = common.Runner(
-        fn, seeds, params=params, domain=domains.box(-1, 1), strategy=strategy, objective=objective
-    )
+def fuzzing(fn, params, seeds, strategy, objective=None, **options):
+    options = {"domain": domains.box(-1, 1), "strategy": strategy, "objective": objective} | options
+    runner = common.Runner(fn, seeds, params=params, **options)
 
     def rate(seconds):
         result = runner.run(0, seconds=seconds)
         return result.executions / result.seconds
 
     rate(0.5)
+    rate.batch_size = runner.dispatcher.engine.batch_size
     return rate
 
 
@@ -83,23 +87,27 @@ def compare(title, bare_rates, methods, rounds, seconds):
             samples[name].append(rate(seconds))
     rates = {name: statistics.median(values) for name, values in samples.items()}
     best = max(rates[name] for name in bare_rates)
-    rows = [(name, f"{r:,.0f}", f"{r / best:.2f}", f"{1e6 / r:.2f}") for name, r in rates.items()]
+    batches = {name: f", batch {m.batch_size}" for name, m in methods.items() if vars(m)}
+    rows = [
+        (name + batches.get(name, ""), f"{r:,.0f}", f"{r / best:.2f}", f"{1e6 / r:.3g}")
+        for name, r in rates.items()
+    ]
     common.print_table([title, "inputs/s", "share of bare", "µs per input"], rows)
+
+
+def tensorfuzz_model(quick):
+    """(fn, params, seeds) and an objective that never fails: a finding would time the host."""
+    fn, _, params = mnist.nan_problem(100 if quick else 35_000)
+    never = objectives.violates(lambda x, y: (y[0] != -1) & ~jnp.isnan(y[1]))
+    return fn, params, mnist.digits()[0][:16], never
 
 
 def main():
     quick = common.parser(__doc__).parse_args().quick
     rounds, seconds = (1, 0.3) if quick else (5, 2.0)
     common.print_machine()
-    images, labels = mnist.digits()
-    params, seeds = mnist.trained(100 if quick else 35_000), images[:16]
-
-    def loss_and_logits(params, image):
-        scores = mnist.logits(params, image)
-        return mnist.naive_loss(scores, labels[0]), scores
-
-    # The loss is computed, but only NaN logits would count: a finding would time the host instead.
-    never = objectives.violates(lambda x, y: (y[0] != -1) & ~jnp.isnan(y[1]))
+    images = mnist.digits()[0]
+    loss_and_logits, params, seeds, never = tensorfuzz_model(quick)
     on_logits = coverage.output(lambda y: y[1])
     methods = {
         "seed_noise()": strategies.seed_noise(),
@@ -108,17 +116,21 @@ def main():
         "tensorfuzz()": strategies.tensorfuzz(),
         "guided()": strategies.guided(),
     }
+    if quick:
+        methods = {"tensorfuzz()": methods["tensorfuzz()"]}
     compare(
         "784-200-100-10",
         {
             f"bare, batch {n}": bare(loss_and_logits, params, images, n)
-            for n in (256, 512, 1024, 2048, 4096)
+            for n in ((256,) if quick else (256, 512, 1024, 2048, 4096))
         },
         {name: fuzzing(loss_and_logits, params, seeds, s, never) for name, s in methods.items()}
         | {"TensorFuzz in NumPy": numpy_tensorfuzz(params, seeds)},
         rounds,
         seconds,
     )
+    if quick:
+        return
     net = ConvNet()
     weights = net.init(jax.random.key(0), images[0])
     compare(

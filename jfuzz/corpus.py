@@ -127,7 +127,8 @@ def admit(
         corpus, lanes, chosen, novel = _by_cells(corpus, measured.cells.of(usable), pick)
     else:
         corpus, lanes, chosen, novel = _by_distance(corpus, measured.vector, usable, steer, pick)
-    return _appended(corpus, *pick((points, measured.vector), lanes), chosen, step), novel
+    points, vectors = pick((points, measured.vector), lanes)
+    return _appended(corpus, points, vectors, chosen, step), novel
 
 
 def _by_distance(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from jfuzz import domains, examples, objectives, strategies
 from jfuzz.collecting import Collector
@@ -18,7 +19,7 @@ from jfuzz.findings.casebook import Casebook, Examiner
 from jfuzz.noise import key_words
 from jfuzz.objectives.base import Objective, as_objectives
 from jfuzz.result import Result
-from jfuzz.sharding import Placement
+from jfuzz.sharding import Placement, host_view, tracing_on, typed_mesh, with_automatic_axes
 from jfuzz.target import Target, arrays_of
 from jfuzz.types import Array, InputError, PyTree, choose, is_traced, require_count, shapes_of, take
 
@@ -72,10 +73,12 @@ class Search(NamedTuple):
 class Compiled:
     """An engine with its jitted functions, so that each is compiled once."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, typed: Any) -> None:
         self.engine = engine
-        self.init, self.step = jax.jit(engine.init), jax.jit(engine.step)
-        self.refresh = jax.jit(engine.refresh)
+        specs = engine.specs
+        self.init = jax.jit(with_automatic_axes(engine.init, typed, specs))
+        self.step = jax.jit(with_automatic_axes(engine.step, typed, (specs, PartitionSpec())))
+        self.refresh = jax.jit(with_automatic_axes(engine.refresh, typed, specs))
 
     @functools.cached_property
     def examiner(self) -> Examiner:
@@ -103,25 +106,28 @@ class Fuzzer:
         strategy: strategies.Strategy | None = None,
         batched: bool = False,
         batch_size: int | None = None,
+        mesh: jax.sharding.Mesh | None = None,
     ) -> None:
         self._search = Search.of(fn, objective, domain, strategy, batched, batch_size)
+        self._placement = Placement.of(mesh, [])
         self._compiled: list[tuple[Any, Compiled]] = []
 
     def init(self, key: Any, seeds: PyTree, params: PyTree = None) -> State:
         """A fresh state: a pytree of arrays whose shapes depend only on those of the seeds."""
         words, seeds = key_words(key), examples.as_seeds(seeds)
-        state = self._for(seeds, params, check_seeds=True).init(words, seeds, arrays_of(params))
+        compiled = self._for(seeds, params, check_seeds=True)
+        state = compiled.init(words, seeds, arrays_of(params))
         if not is_traced(state):
-            require_room(state.regions)
+            require_room(host_view(state.regions))
         return state
 
     def step(self, state: State, params: PyTree = None) -> tuple[State, Info]:
         """Tries one batch. `info.failed` and `info.novel` count its inputs."""
-        return self._for(state.inputs, params).step(state, arrays_of(params))
+        return self._for(_seed_shapes(state), params).step(state, arrays_of(params))
 
     def refresh(self, state: State, params: PyTree) -> State:
         """Evaluates what is stored again, after the parameters have changed."""
-        return self._for(state.inputs, params).refresh(state, arrays_of(params))
+        return self._for(_seed_shapes(state), params).refresh(state, arrays_of(params))
 
     def metrics(self, state: State) -> dict[str, Array]:
         """Scalars for a logger. Failures are not yet confirmed; `result` does that."""
@@ -145,21 +151,35 @@ class Fuzzer:
         """Confirms, locates and shrinks, on the host. Pass the parameters that were searched."""
         if is_traced(state):
             raise InputError("result() runs on the host. Return the state from jit, then call it.")
-        casebook = Casebook(self._for(state.inputs, params).examiner, arrays_of(params))
-        collector = Collector(casebook, state, self._search.domain)
-        collector.examine_seeds(state)
-        collector.examine_suspects(state)
-        return collector.result(state, "interrupted")
+        placement = Placement.of(None, arrays_of(params))
+        compiled = self._for(_seed_shapes(state), params)
+        with placement.context():
+            arrays = placement.for_this_process(placement.put(arrays_of(params)))
+            collector = Collector(Casebook(compiled.examiner, arrays), state, self._search.domain)
+            collector.examine_seeds(state)
+            collector.examine_suspects(state)
+            return collector.result(state, "interrupted")
 
     def _for(self, seeds: PyTree, params: PyTree, check_seeds: bool = False) -> Compiled:
         target = Target.of(self._search.fn, params, self._search.batched)
         shapes = shapes_of((seeds, arrays_of(params)))
-        signature = target.structure, target.static_leaves, jax.tree.flatten(shapes)
+        typed = typed_mesh(arrays_of(params))
+        signature = target.structure, target.static_leaves, jax.tree.flatten(shapes), typed
         compiled = next((c for known, c in self._compiled if known == signature), None)
         if compiled is None:
-            compiled = Compiled(self._search.engine(seeds if check_seeds else shapes[0], params))
+            with tracing_on(typed):
+                given = seeds if check_seeds else shapes[0]
+                compiled = Compiled(self._search.engine(given, params, self._placement), typed)
             if not is_traced(list(compiled.engine.probe.full_program.constants())):
                 self._compiled.append((signature, compiled))
         elif check_seeds:
             compiled.engine.space.check(seeds)
         return compiled
+
+
+def _seed_shapes(state: State) -> PyTree:
+    """Without the padding that a mesh may add."""
+    count = len(state.failed_at_start)
+    return jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((count, *a.shape[1:]), a.dtype), state.inputs
+    )

@@ -132,11 +132,11 @@ def _with_lanes_of(fresh: State, saved: State, old: int, new: int) -> State:
     """All that was learnt stays, and steps are counted anew for batches of `new` lanes."""
 
     def recounted(steps: Any, lanes: Any = 0) -> Any:
-        return np.int32(np.divmod(np.int64(steps) * old + lanes, new))
+        return np.array(np.divmod(np.int64(steps) * old + lanes, new), np.int32)
 
     label, step = saved.suspects.label.copy(), recounted(saved.step)[0]
     label[:, 2:] = recounted(label[:, 2], label[:, 3]).T
-    key = saved.key + np.uint32([saved.step, new])  # Earlier steps' numbers may come again.
+    key = saved.key + np.array([saved.step, new], np.uint32)  # Earlier steps' numbers may come again.
     if saved.corpus:
         saved = saved._replace(corpus=saved.corpus._replace(step=recounted(saved.corpus.step)[0]))
     if saved.goals:

@@ -140,6 +140,28 @@ def _automatic(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
 
+def typed_mesh(arrays: list[Any]) -> Any:
+    """The abstract mesh with explicit axes that the caller's arrays are typed on, or None."""
+    on_devices = [jax.typeof(a).sharding.mesh for a in arrays if isinstance(a, jax.Array)]
+    meshes = [*on_devices, jax.sharding.get_abstract_mesh()]
+    return next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+
+
+def tracing_on(typed: Any) -> Any:
+    if typed is None:
+        return contextlib.nullcontext()
+    automatic = dict.fromkeys(typed.axis_names, AxisType.Auto)
+    return jax.sharding.use_abstract_mesh(typed.update_axis_types(automatic))
+
+
+def with_automatic_axes(fn: Any, typed: Any, out_specs: PyTree) -> Any:
+    """`fn` for a caller on a `typed` mesh. Inside it, the compiler chooses the shardings."""
+    if typed is None:
+        return fn
+    shardings = jax.tree.map(functools.partial(NamedSharding, typed), out_specs)
+    return jax.sharding.auto_axes(fn, out_sharding=shardings)
+
+
 def put(a: Any, sharding: Any) -> Array:
     """Across processes, each gives its own share of `a`, and nothing travels."""
     if getattr(a, "sharding", None) == sharding:

@@ -56,7 +56,9 @@ def shares():
     assert {s.data.shape for s in state.inputs.addressable_shards} == {(257, 12)}
     assert 0 < traffic[0] == traffic[1] < 1024 * 12 * 4
 
-    lanes = jax.device_put(np.float32([1, -0.0, np.nan, 3]), NamedSharding(placement.mesh, P("lanes")))
+    lanes = jax.device_put(
+        np.float32([1, -0.0, np.nan, 3]), NamedSharding(placement.mesh, P("lanes"))
+    )
     picked = jax.jit(placement.pick)(lanes, np.array([1, 2]))
     assert np.signbit(picked[0]) and np.isnan(picked[1])
 

@@ -23,7 +23,7 @@ def started(devices, *arguments):
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     process = subprocess.Popen(
         [sys.executable, SCRIPT, *map(str, arguments)],
-        env=os.environ | settings | {"GLOO_SOCKET_IFNAME": "lo", "JAX_ENABLE_COMPILATION_CACHE": "0"},
+        env=os.environ | settings | {"JAX_ENABLE_COMPILATION_CACHE": "0"},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -53,6 +53,12 @@ def saved_so_far(directory):
             return jfuzz.load(directory)
 
 
+def has_a_loopback_name():
+    with contextlib.suppress(OSError):
+        return socket.gethostbyname(socket.gethostname()) == "127.0.0.1"
+
+
+@pytest.mark.skipif(not has_a_loopback_name(), reason="Gloo listens on the host name's address")
 def test_two_processes_agree_and_their_campaign_outlives_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -85,12 +91,12 @@ def test_default_sizes_back_off_to_what_the_compiled_step_needs(monkeypatch):
 
     def batch(**options):
         options |= {"domain": domains.box(0, 1), "strategy": strategies.uniform()}
-        return jfuzz.run(hungry, np.zeros((1, 2)), max_executions=1023, **options).executions
+        return jfuzz.run(hungry, np.zeros((1, 2)), max_executions=1021, **options).executions
 
     monkeypatch.setattr(sizing, "device_memory", lambda: 2**20)
-    assert 1023 - 64 <= batch() < 1023
-    with pytest.raises(jfuzz.InputError, match="batch_size=1023"):
-        batch(batch_size=1023)
+    assert 1021 - 64 <= batch() < 1021
+    with pytest.raises(jfuzz.InputError, match="batch_size=1021"):
+        batch(batch_size=1021)
 
 
 def test_default_sizes_back_off_when_memory_runs_out(monkeypatch):

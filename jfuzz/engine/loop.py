@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jfuzz import corpus, examples, goals, walkers
 from jfuzz.codes import Code, Points, Region
@@ -138,9 +139,11 @@ class Engine:
             suspects=shared.suspects._replace(code=of_seeds[-1]),
         )
 
-    def seeds_in(self, state: State) -> PyTree:
-        """Without the padding that a mesh may add."""
-        return take(state.inputs, slice(self.n_seeds))
+    @property
+    def specs(self) -> State:
+        """The state's sharding, for a caller whose mesh has explicit axes."""
+        whole, divided = PartitionSpec(), PartitionSpec(self.placement.axes or None)
+        return State(*[whole] * len(State._fields))._replace(streams=divided, lanes=divided)  # type: ignore[arg-type]
 
     def _in_batches(self, fn: Callable[[PyTree], PyTree], rows: PyTree) -> PyTree:
         """`fn` of a batch, over any number of rows in bounded memory."""
@@ -355,7 +358,9 @@ class Engine:
 
     def refresh(self, state: State, arrays: list[Any]) -> State:
         """Evaluates the seeds, the corpus and the champions again. Walkers start over."""
-        baselines, failed, fuel, of_seeds = self._read_seeds(self.seeds_in(state), arrays)
+        baselines, failed, fuel, of_seeds = self._read_seeds(
+            take(state.inputs, slice(self.n_seeds)), arrays
+        )
         seeds = open_seeds(~failed.any(1))
         state = state._replace(baselines=baselines, failed_at_start=failed, seeds=seeds, fuel=fuel)
 
