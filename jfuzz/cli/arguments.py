@@ -39,6 +39,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _objectives(replay)
     _output(replay)
 
+    _compiler(command("compiler", "Test JAX itself on generated programs."))
     command("demo", "Train a small classifier and find a NaN in its loss.")
     # Before Python 3.14, argparse takes -1e3 for a flag. With a space in front, it is a value.
     is_number = re.compile(r"-(inf|[\d.]+e[-+]?\d+|\d+\.)", re.IGNORECASE).fullmatch
@@ -117,3 +118,21 @@ def _output(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("output").add_argument
     flag("--json", action="store_true", help="print JSON in place of the report")
     flag("--html", metavar="FILE", help="also write the report as one self-contained page")
+
+
+def _compiler(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("--programs", type=count, default=100, metavar="N", help="default: 100")
+    flag("--first", type=count, default=0, metavar="N", help="the number of the first program")
+    flag("--key", type=int, default=0, help="the random seed (default: 0)")
+    flag("--workers", type=count, default=1, metavar="N", help="processes (default: 1)")
+    flag("--max-seconds", type=float, metavar="S", help="begin no program after this long")
+    flag("--timeout", type=float, default=60, metavar="S", help="a longer check is a hang (60)")
+    flag("--operations", nargs="+", default=[], metavar="NAME", help="only these, or families")
+    flag(
+        "--preload", action="append", default=[], metavar="MODULE",
+        help="a module or .py file that workers and scripts import first; repeatable",
+    )  # fmt: skip
+    flag("--save-to", metavar="DIR", help="write scripts and a summary to a new directory")
+    flag("--progress", action=argparse.BooleanOptionalAction, help="default: in a terminal")
+    flag("--json", action="store_true", help="print JSON in place of the report")

@@ -44,6 +44,14 @@ def _dispatch(args: argparse.Namespace) -> int:
 
         demo.main()
         return CLEAN
+    if args.command == "compiler":
+        from jfuzz.compiler import command
+
+        summary = command.run(args)
+        _print(summary.to_json() if args.json else str(summary))
+        if any(report.confirmed for report in summary.reports):
+            return FINDINGS
+        return INTERRUPTED if summary.stop_reason == "interrupted" else CLEAN
     page = _page_path(args.html) if args.html else None  # Checked before a long run, not after.
     with (
         contextlib.redirect_stdout(sys.stderr),  # The user's own prints must not spoil the JSON.

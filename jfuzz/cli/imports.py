@@ -18,7 +18,7 @@ def resolve(text: str) -> Any:
     where, _, name = text.removesuffix("()").rpartition(":")
     if not where or not name:
         raise InputError(f"{text!r} must have the form module:name, as in model:loss.")
-    module = _import(where)
+    module = import_module(where)
     try:
         thing = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -30,7 +30,7 @@ def resolve(text: str) -> Any:
         raise InputError(f"Calling {text} failed:\n{_users_traceback(error)}") from error
 
 
-def _import(where: str) -> Any:
+def import_module(where: str) -> Any:
     file = pathlib.Path(where).resolve() if where.endswith(".py") else None
     if file and not file.is_file():
         raise InputError(f"There is no file {where}.")

@@ -1,0 +1,115 @@
+"""Generated programs as plain data, and their Python source."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Larger inputs repeat a pattern of this length, so that any input fits in a short script.
+# A prime, so that rows and columns don't repeat with it.
+LONGEST_PATTERN = 29
+SMALL, LARGE = (3, 4), (33, 128)
+LANES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    name: str
+    dtype: str
+    shape: str  # One character for each axis: "M", "N" or a digit.
+
+    @property
+    def type(self) -> tuple[str, str]:
+        return self.dtype, self.shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Statement:
+    """`result = template.format(*args)`. Bodies are the functions that control flow calls."""
+
+    result: Variable
+    operation: str
+    template: str
+    args: tuple[Variable, ...]
+    bodies: tuple[Block, ...] = ()
+
+    def reads(self) -> set[Variable]:
+        return {*self.args}.union(*(body.free() for body in self.bodies))
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """A function. It may read variables of the blocks around it."""
+
+    name: str
+    inputs: tuple[Variable, ...]
+    statements: tuple[Statement, ...]
+    outputs: tuple[Variable, ...]
+
+    def free(self) -> set[Variable]:
+        read = {*self.outputs}.union(*(statement.reads() for statement in self.statements))
+        return read - {*self.inputs, *(statement.result for statement in self.statements)}
+
+    def walk(self) -> Iterator[Statement]:
+        for statement in self.statements:
+            for body in statement.bodies:
+                yield from body.walk()
+            yield statement
+
+    def operations(self) -> list[str]:
+        return [statement.operation for statement in self.walk()]
+
+    def source(self, watched: bool = False) -> str:
+        results = ", ".join(v.name for v in self.outputs)
+        return "\n".join(self._lines(watched, f"[{results}]"))
+
+    def _lines(self, watched: bool, returned: str) -> Iterator[str]:
+        yield f"def {self.name}({', '.join(v.name for v in self.inputs)}):"
+        for statement in self.statements:
+            for body in statement.bodies:
+                yield from (f"    {line}" for line in body._lines(watched, body.outputs[0].name))
+            name = statement.result.name
+            value = statement.template.format(*(v.name for v in statement.args))
+            yield f"    {name} = " + (f"watch({name!r}, {value})" if watched else value)
+        yield f"    return {returned}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A program with what it is run on."""
+
+    program: Block
+    sizes: tuple[int, int]  # M and N.
+    axes: dict[str, int | None]  # The axis on which `vmap` maps each input.
+    key: int
+    patterns: dict[str, np.ndarray]  # [LANES, length] for each input; empty until they are found.
+
+    def shape(self, variable: Variable) -> tuple[int, ...]:
+        sizes = dict(zip("MN", self.sizes))
+        return tuple(sizes[axis] if axis in sizes else int(axis) for axis in variable.shape)
+
+    def pattern_length(self, variable: Variable) -> int:
+        return min(math.prod(self.shape(variable)), LONGEST_PATTERN)
+
+    def example(self, lane: int) -> list[np.ndarray]:
+        return [np.resize(self.patterns[v.name][lane], self.shape(v)) for v in self.program.inputs]
+
+    def in_axes(self) -> tuple[int | None, ...]:
+        return tuple(self.axes[v.name] for v in self.program.inputs)
+
+    def function(self, watch: Callable[[str, Any], Any] | None = None) -> Callable[..., list[Any]]:
+        """The program. `watch(name, value)` is handed each statement's value, and returns it."""
+        names: dict[str, Any] = {"jax": jax, "jnp": jnp, "lax": jax.lax, "watch": watch}
+        names["M"], names["N"] = self.sizes
+        exec(self.program.source(watched=watch is not None), names)
+        return names[self.program.name]
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
