@@ -8,6 +8,7 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +40,8 @@ def run(
     operations = vocabulary(settings.operations)
     numbers = iter(range(settings.first, settings.first + settings.programs))
     count = min(settings.workers, settings.programs)
-    workers = [Worker(settings.preload, settings.timeout) for _ in range(count)]
+    cache = tempfile.TemporaryDirectory(prefix="jfuzz-kernels-")
+    workers = [Worker(settings.preload, settings.timeout, cache.name) for _ in range(count)]
     lock, start = threading.Lock(), time.monotonic()
 
     def work(worker: Worker, numbers: Iterator[int]) -> None:
@@ -57,7 +59,7 @@ def run(
         finally:
             worker.stop()
 
-    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+    with cache, concurrent.futures.ThreadPoolExecutor(count) as pool:
         try:
             jobs = [pool.submit(work, worker, numbers) for worker in workers]
             for job in concurrent.futures.as_completed(jobs):

@@ -94,8 +94,10 @@ class _Builder:
         operation, position, bound = self.rng.choice(families[family])
         bound = self.complete(bound, operation)
         *operands, _, result = operation.signature.split()
+        # Compilers have rules for `x - x`, but it hides whatever went wrong before it.
+        others = [v for v in (*self.inputs, *values) if v != anchor or self.rng.random() < 0.1]
         args = [
-            anchor if at == position and anchor.name else self.operand(typed(spec, bound), values)
+            anchor if at == position and anchor.name else self.operand(typed(spec, bound), others)
             for at, spec in enumerate(operands)
         ]
         self.read.update(args)
@@ -122,7 +124,7 @@ class _Builder:
         }
 
     def operand(self, wanted: tuple[str, str], values: list[Variable]) -> Variable:
-        fitting = [v for v in (*self.inputs, *values) if v.type == wanted]
+        fitting = [v for v in values if v.type == wanted]
         if fitting and self.rng.random() < 0.8:
             return self.rng.choice(fitting)
         self.inputs.append(Variable(f"x{len(self.inputs)}", *wanted))

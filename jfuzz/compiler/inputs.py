@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz.compiler.executing import op_by_op
 from jfuzz.compiler.programs import LANES, Case, Variable, is_float
 
 _TRIES_FOR_FIRST_LANE, _TRIES_FOR_OTHERS = 150, 10
@@ -34,11 +35,6 @@ def values(case: Case, lane: int) -> dict[str, np.ndarray]:
 
     op_by_op(case.function(watch), case.example(lane))
     return seen
-
-
-def op_by_op(fn: Any, example: list[np.ndarray]) -> list[np.ndarray]:
-    with jax.disable_jit():
-        return [np.asarray(y) for y in fn(*map(jax.device_put, example))]
 
 
 class Finiteness:
@@ -130,6 +126,7 @@ def draw(rng: np.random.Generator, variable: Variable, length: int) -> np.ndarra
         rng.normal(size=length),
         rng.uniform(0.05, 1, length),
         rng.uniform(0.5, 3, length),
+        rng.choice([-1, 1, 1]) * rng.uniform(1, 1.1, length),
         rng.uniform(-3, -0.1, length),
         rng.integers(-4, 5, length) / 2,  # Ties and exact zeros.
         rng.normal(size=length) * 10 ** rng.uniform(-3, 2),

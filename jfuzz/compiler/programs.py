@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -103,11 +104,14 @@ class Case:
     def in_axes(self) -> tuple[int | None, ...]:
         return tuple(self.axes[v.name] for v in self.program.inputs)
 
-    def function(self, watch: Callable[[str, Any], Any] | None = None) -> Callable[..., list[Any]]:
+    def function(
+        self, watch: Callable[[str, Any], Any] | None = None, in_float64: bool = False
+    ) -> Callable[..., list[Any]]:
         """The program. `watch(name, value)` is handed each statement's value, and returns it."""
         names: dict[str, Any] = {"jax": jax, "jnp": jnp, "lax": jax.lax, "watch": watch}
         names["M"], names["N"] = self.sizes
-        exec(self.program.source(watched=watch is not None), names)
+        source = self.program.source(watched=watch is not None)
+        exec(re.sub(r"b?float\d+", "float64", source) if in_float64 else source, names)
         return names[self.program.name]
 
 

@@ -72,14 +72,20 @@ def shaken(program: Program, args: Sequence[Any], rng: np.random.Generator) -> l
     return _Run(rng).program(program, args)
 
 
+def nudged(args: Sequence[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
+    """The floats among `args` moved by about a unit in the last place."""
+    run = _Run(rng)
+    with np.errstate(all="ignore"):
+        return [run.move(x, 1) for x in args]
+
+
 class _Run:
     def __init__(self, rng: np.random.Generator | None) -> None:
         self.rng = rng
         # Only some runs do each of these: moving a zero or an operand can leave a domain, and
         # errors that all lean one way add up where others cancel.
-        self.moves_operands, self.moves_zeros, self.flushes, self.leans = (
-            rng.random(4) < 0.5 if rng else [False] * 4
-        )
+        coins = [bool(rng and rng.random() < 0.5) for _ in range(4)]
+        self.moves_operands, self.moves_zeros, self.flushes, self.leans = coins
 
     def program(self, program: Program, args: Sequence[Any]) -> list[np.ndarray]:
         with np.errstate(all="ignore"):

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jfuzz.compiler.checks import COMPARES, Mismatch
+from jfuzz.compiler.checks import COMPARES
+from jfuzz.compiler.executing import Mismatch
 from jfuzz.compiler.programs import LANES, Case, is_float
 from jfuzz.compiler.worker import Fault
 
@@ -37,7 +38,8 @@ batch = [xs[0] if axis is None else jnp.stack(xs, axis) for xs, axis in zip(zip(
 got = [y[{lane}] for y in jax.jit(jax.vmap(program, axes))(*batch)]
 want = jax.jit(program)(*examples[{lane}])
 """,
-    "derivative": """\
+}
+_BOTH_MODES = """\
 t = {tangents}
 ct = {cotangents}
 
@@ -56,9 +58,9 @@ def dot(left, right):
 
 
 forward, reverse = both_modes(x, t, ct)
-got, want = dot(reverse, t), dot(ct, forward)
-""",
-}
+"""
+_RUNS["derivative"] = _BOTH_MODES + "got, want = dot(reverse, t), dot(ct, forward)\n"
+_RUNS["slope"] = _BOTH_MODES + "got = dot(ct, forward)\n"
 
 
 def summary(fault: Fault) -> str:
@@ -122,6 +124,7 @@ def _verdict(fault: Fault) -> str:
     element = f"np.asarray({{}}[{mismatch.output}])[{mismatch.index}].item()".format
     choice = {
         "derivative": "",
+        "slope": f"want = {_number(mismatch.want)}  # From finite differences in float64.\n",
         "numpy": f"got = {element('got')}\nwant = {_number(mismatch.want)}  # From NumPy.\n",
     }.get(fault.check, f"got = {element('got')}\nwant = {element('want')}\n")
     test = f"got == want or abs(got - want) <= {mismatch.tolerance:.3g}"

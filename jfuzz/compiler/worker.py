@@ -17,6 +17,7 @@ import jax
 
 from jfuzz.cli.imports import import_module
 from jfuzz.compiler import checks, inputs
+from jfuzz.compiler.executing import Mismatch
 from jfuzz.compiler.programs import LANES, Case
 from jfuzz.types import InputError
 
@@ -32,7 +33,7 @@ class Fault:
     check: str
     backend: str
     case: Case
-    mismatch: checks.Mismatch | None = None
+    mismatch: Mismatch | None = None
     message: str = ""  # One line.
     log: str = ""
 
@@ -55,8 +56,8 @@ class Outcome:
 class Worker:
     """Starts its process when needed, and again after that has died."""
 
-    def __init__(self, preload: Sequence[str], timeout: float) -> None:
-        self.preload, self.timeout = preload, timeout
+    def __init__(self, preload: Sequence[str], timeout: float, cache: str) -> None:
+        self.preload, self.timeout, self.cache = preload, timeout, cache
         self.process: Any = None
         self.backends: list[str] = []
         self.closed = False
@@ -69,7 +70,7 @@ class Worker:
         self.connection, theirs = context.Pipe()
         descriptor, self.log_path = tempfile.mkstemp(prefix="jfuzz-worker-")
         os.close(descriptor)
-        given = theirs, self.log_path, self.preload, self.timeout
+        given = theirs, self.log_path, self.preload, self.timeout, self.cache
         process = context.Process(target=_serve, args=given, daemon=True)
         process.start()
         self.process, self.requests = process, 0
@@ -115,8 +116,8 @@ class Worker:
             pass  # It has died, which the next read shows.
         while True:
             match self._receive(self.timeout):
-                case "finite", (case, outcome.values):
-                    outcome.finite = True
+                case "finite", (case, computed):
+                    outcome.finite, outcome.values = True, computed
                 case "begin", stage:
                     outcome.stages.append(stage)
                 case "end", None:
@@ -141,7 +142,9 @@ class Worker:
         return "hang", f"No answer in {seconds:g} s"
 
 
-def _serve(connection: Any, log_path: str, preload: Sequence[str], timeout: float) -> None:
+def _serve(
+    connection: Any, log_path: str, preload: Sequence[str], timeout: float, cache: str
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The campaign ends its workers itself.
     with open(log_path, "ab") as log:
         os.dup2(log.fileno(), 1)
@@ -150,6 +153,8 @@ def _serve(connection: Any, log_path: str, preload: Sequence[str], timeout: floa
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Workers share an accelerator.
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_default_matmul_precision", "highest")
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", cache)
     try:
         for module in preload:
             import_module(module)
@@ -182,8 +187,14 @@ def _serve(connection: Any, log_path: str, preload: Sequence[str], timeout: floa
 
 def _examine(
     say: Any, backends: list[str], given: Case, only: tuple[str, str] | None, values: bool
-) -> checks.Mismatch | None:
-    case = (given if inputs.is_finite(given) else None) if only else inputs.search(given)
+) -> Mismatch | None:
+    # The workers share the kernels of single primitives. Whole programs won't come again.
+    usual = jax.config.values["jax_persistent_cache_min_compile_time_secs"]
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    try:
+        case = (given if inputs.is_finite(given) else None) if only else inputs.search(given)
+    finally:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", usual)
     if case is None:
         return None
     say("finite", (case, [inputs.values(case, lane) for lane in range(LANES)] if values else None))
