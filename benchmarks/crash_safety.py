@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jfuzz
+from benchmarks import common
 
 ANNOUNCEMENT = "jfuzz: found"
 Found = collections.namedtuple("Found", "line execution input")
@@ -79,12 +80,14 @@ def run_child(scratch, path, kill_after=None):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = common.parser(__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--strategy", default="guided")
     parser.add_argument("--executions", type=int, default=300_000)
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.quick:
+        options.kills, options.strategy, options.executions = 1, "uniform", 1_000_000
     if options.child:
         scratch, path = options.child
         share_compilations(scratch)

@@ -1,7 +1,7 @@
 """The fault suite: every strategy, guided search less each part, and Hypothesis as a peer.
 
-Each method compiles once per case. A run's wall time is its search time plus the compile time
-that it would have needed by itself. Rows go to --log as they finish, and are not run again.
+Each method compiles once per case, so only the first key pays for all compilation, and the times
+are that key's. Rows go to --log as they finish, and are not run again.
 """
 
 import dataclasses
@@ -18,7 +18,6 @@ import numpy as np
 from benchmarks import common, faults
 from benchmarks.faults import shallow, unseen
 from jfuzz import mutators, strategies
-from jfuzz.dispatch import HASTY_STEPS
 from jfuzz.schedules.guided import Guided
 
 
@@ -46,23 +45,23 @@ METHODS = {
 }
 
 
+def clocks():
+    return np.array([time.perf_counter(), time.process_time()])
+
+
 def with_jfuzz(case, strategy, keys, executions):
-    """Per key, (executions to the first finding or None, wall seconds)."""
-    started = time.perf_counter()
+    """Per key, (executions to the first finding or None, wall seconds, CPU seconds)."""
+    started = clocks()
     runner = common.Runner(case.fn, case.seeds, strategy=strategy, **faults.options(case))
-    dispatcher = runner.dispatcher
     runner.campaign(0)
-    dispatcher.prepare(0)
-    first_compile, outcomes = time.perf_counter() - started, []
-    compiled = dispatcher.compile_seconds
+    compiling, outcomes = clocks() - started, []
     for key in keys:
+        started = clocks()
         result = runner.run(key, executions=executions, findings=1)
+        seconds = clocks() - started + compiling
         if not all(shallow.fails(case, finding.input) for finding in result.findings):
             raise AssertionError(f"The judge rejects a finding in {case.name}, key {key}.")
-        went_on = result.executions > HASTY_STEPS * dispatcher.engine.batch_size
-        compiling = first_compile + went_on * (dispatcher.compile_seconds - compiled)
-        found = result.findings[0].execution if result.findings else None
-        outcomes.append((found, result.seconds + compiling))
+        outcomes.append((result.findings[0].execution if result.findings else None, *seconds))
     return outcomes
 
 
@@ -95,12 +94,12 @@ def with_hypothesis(case, keys, executions, seconds):
 
     lows, structure = jax.tree.flatten(case.low)
     inputs = st.tuples(*map(leaf, lows, jax.tree.leaves(case.high))).map(structure.unflatten)
-    started = time.perf_counter()
+    started = clocks()
     score(case.low), shallow.fails(case, case.low)
-    compiling = time.perf_counter() - started
+    compiling = clocks() - started
 
     def search(key):
-        started, tried = time.perf_counter(), []
+        started, tried = clocks(), []
 
         @hypothesis.seed(key)
         @hypothesis.settings(
@@ -112,7 +111,7 @@ def with_hypothesis(case, keys, executions, seconds):
         @hypothesis.given(inputs)
         def holds(x):
             tried.append(shallow.fails(case, x))
-            if tried[-1] or time.perf_counter() - started > seconds:
+            if tried[-1] or (clocks() - started)[1] > seconds:
                 raise Stop
             hypothesis.target(float(score(x)))
 
@@ -120,7 +119,7 @@ def with_hypothesis(case, keys, executions, seconds):
             holds()
         except Stop:
             pass
-        return len(tried) if tried[-1] else None, time.perf_counter() - started + compiling
+        return len(tried) if tried[-1] else None, *(clocks() - started + compiling)
 
     return [search(key) for key in keys]
 
@@ -141,9 +140,9 @@ def summarise(rows, cases, methods):
     table = []
     for method in methods:
         runs = [rows[method, case.name] for case in cases]
-        medians = [common.median(found for found, _ in outcomes) for outcomes in runs]
-        hits = [found is not None for outcomes in runs for found, _ in outcomes]
-        walls = [np.median([seconds for _, seconds in outcomes]) for outcomes in runs]
+        medians = [common.median(found for found, *_ in outcomes) for outcomes in runs]
+        hits = [found is not None for outcomes in runs for found, *_ in outcomes]
+        seconds = np.median([outcomes[0][1:] for outcomes in runs], 0)
         solved = sum(m is not None for m in medians)
         typical = np.exp(np.mean(np.log([m for m in medians if m] or [1])))
         table.append(
@@ -153,7 +152,7 @@ def summarise(rows, cases, methods):
                 f"{sum(hits)} of {len(hits)}",
                 common.count(common.median(medians)),
                 common.count(typical),
-                f"{np.median(walls):.1f}",
+                *(f"{s:.1f}" for s in seconds),
             )
         )
     header = [
@@ -163,12 +162,13 @@ def summarise(rows, cases, methods):
         "median executions",
         "geometric mean of those found",
         "median wall s",
+        "median CPU s",
     ]
     common.print_table(header, table)
     cells = [
         [
             case.name,
-            *(common.count(common.median(f for f, _ in rows[m, case.name])) for m in methods),
+            *(common.count(common.median(f for f, *_ in rows[m, case.name])) for m in methods),
         ]
         for case in cases
     ]
