@@ -136,7 +136,7 @@ def _with_lanes_of(fresh: State, saved: State, old: int, new: int) -> State:
 
     label, step = saved.suspects.label.copy(), recounted(saved.step)[0]
     label[:, 2:] = recounted(label[:, 2], label[:, 3]).T
-    key = saved.key + np.array([saved.step, new], np.uint32)  # Earlier steps' numbers may come again.
+    key = saved.key + np.array([saved.step, new], np.uint32)  # Step numbers may repeat.
     if saved.corpus:
         saved = saved._replace(corpus=saved.corpus._replace(step=recounted(saved.corpus.step)[0]))
     if saved.goals:
