@@ -16,9 +16,10 @@ from jfuzz.bounds import curves, kernels, linear, nonlinear, patterns
 from jfuzz.bounds.builder import Builder, Fixed, Operand
 from jfuzz.bounds.graph import INFINITY, LARGEST, Precision, Unsupported, call
 from jfuzz.bounds.moves import UNCHANGED, keeps_order
+from jfuzz.report.outline import place
 from jfuzz.tracing.evaluate import evaluate
 from jfuzz.tracing.program import Node, Program, Value, interpret
-from jfuzz.types import is_bool, is_float
+from jfuzz.types import is_bool, is_float, is_integer
 
 Rule = Callable[..., Operand | list[Operand]]
 RULES: dict[str, Rule] = {}
@@ -55,9 +56,8 @@ class Lowering:
         try:
             outputs = self._outputs(node, args)
         except _NoRule as refusal:
-            file, line = node.origin.location
-            what = f"{node.name} {refusal}".strip()
-            raise Unsupported(f"there is no bound rule for {what}, at {file}:{line}") from None
+            what, where = f"{node.name} {refusal}".strip(), place(*node.origin.location)
+            raise Unsupported(f"there is no bound rule for {what}, at {where}") from None
         self.operands.update(zip(node.outputs, outputs))
         return outputs
 
@@ -71,6 +71,8 @@ class Lowering:
             return self._scan(node, args) if node.name == "scan" else self._cond(node, args)
         if node.name not in RULES:
             raise _NoRule("")
+        for aval in (value.aval for value in (*node.inputs, *node.outputs)):
+            _require(is_float(aval) or is_integer(aval) or is_bool(aval), f"of {aval.dtype}")
         out = RULES[node.name](self.builder, node, *args)
         return out if isinstance(out, list) else [out]
 

@@ -224,6 +224,8 @@ def cut(graph: Graph, ends: list[int]) -> list[Stage]:
             continue
         read = dict.fromkeys(n for position in inside for n in graph.ops[position].inputs)
         outside = [n for n in read if n not in inside]
+        if not any(map(graph.varies, outside)):
+            outside.append(0)  # Unread, but it gives a constant its axis of boxes.
         local = {position: n for n, position in enumerate([*outside, *inside])}
         ops = [Input((), graph.ops[n].shape) if graph.varies(n) else graph.ops[n] for n in outside]
         for op in (graph.ops[n] for n in inside):

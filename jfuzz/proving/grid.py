@@ -19,6 +19,8 @@ from jfuzz.domains.space import Space
 from jfuzz.examples import count
 from jfuzz.types import PyTree, is_float, is_key, take
 
+_PLAIN = Chart, intervals.SeedRange, intervals.Bounded, intervals.Around
+
 
 class _Part(NamedTuple):
     """One leaf's codes, flat, with a row for each seed."""
@@ -35,8 +37,12 @@ def _unmasked(chart: Chart) -> Chart:
 
 
 def _require_box(chart: Chart) -> None:
-    plain = intervals.SeedRange, intervals.Bounded, intervals.Around, intervals.Stepped
-    if chart.moves and (chart.constraint or type(_unmasked(chart)) not in plain):
+    """By exact type, since a subclass may decode in its own way."""
+    if type(chart) is intervals.Masked and not chart.constraint:
+        _require_box(chart.inner)
+    elif type(chart) is intervals.Stepped and not chart.constraint:
+        _require_box(chart.interval)
+    elif chart.constraint or type(chart) not in _PLAIN:
         raise Unsupported(
             "the domain is not made of boxes: proofs take box, from_seeds, relative, masked, "
             "fixed, and ball in the inf norm"

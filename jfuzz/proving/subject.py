@@ -21,9 +21,15 @@ from jfuzz.target import _NEEDS_VALUES, Target, untraceable
 from jfuzz.tracing.program import Value, trace
 from jfuzz.types import Array, PyTree, is_float, take
 
+_IN_FLOATS = "non_finite", "non_finite_grad"
+_OVER_REALS = "label_changes", "output_changes", "violates", "differs_from", "label_differs_from"
+
 
 class Subject:
-    """`baselines` are those of the objective for all seeds, if they are at hand."""
+    """`baselines` are those of the objective for all seeds, if they are at hand.
+
+    Unless it `is_provable`, it can only run trials.
+    """
 
     def __init__(
         self,
@@ -36,6 +42,10 @@ class Subject:
         self.target, self.arrays, self.seeds, self.objective = target, arrays, seeds, objective
         self.confirmer = Confirmer(target, [objective])
         self._baselines = baselines
+        self.in_floats = objective.factory in _IN_FLOATS
+        self.is_provable = self.in_floats or objective.factory in _OVER_REALS
+        if not self.is_provable:
+            return
         baseline = functools.partial(objective.baseline, target)
         like = jax.eval_shape(baseline, arrays, one_example(seeds))
         try:

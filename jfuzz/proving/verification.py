@@ -16,6 +16,7 @@ from jfuzz import examples
 from jfuzz.bounds.branching import Search
 from jfuzz.bounds.graph import Unsupported
 from jfuzz.domains.space import Space
+from jfuzz.findings.locate import Locator
 from jfuzz.health import HealthWarning
 from jfuzz.objectives.base import Objective, as_objectives
 from jfuzz.proving.budget import seconds_of
@@ -28,8 +29,8 @@ from jfuzz.running import run
 from jfuzz.target import Target, arrays_of
 from jfuzz.types import InputError, PyTree, is_float, take
 
-_FINITE = ("non_finite", "non_finite_grad")
 _FUZZ_EXECUTIONS, _FUZZ_SECONDS = 100_000, 10.0
+_ALWAYS_LOCATED = 3  # The findings that a report shows.
 
 
 def verify(
@@ -100,7 +101,7 @@ def verify(
 
 def _arithmetic(subjects: list[Subject]) -> str:
     """A proof over the reals is the weaker one, so it names a mixture."""
-    if any(subject.objective.factory not in _FINITE for subject in subjects):
+    if not all(subject.in_floats for subject in subjects):
         return REAL
     avals = (value.aval for subject in subjects for value in subject.program_values())
     return ", ".join(sorted({aval.dtype.name for aval in avals if is_float(aval)}))
@@ -113,25 +114,33 @@ class _Attempt:
         self.subject, self.findings, self.deadline = subject, findings, deadline
         self.reasons = dict.fromkeys(range(examples.count(subject.seeds)), "the time ran out")
         self.twins = {seed: [seed] for seed in self.reasons}
+        self.locator = Locator(subject.target, [subject.objective])
 
     @property
     def open_seeds(self) -> list[int]:
         return [seed for seed in self.twins if seed in self.reasons and seed not in self.findings]
 
     def decide(self, space: Space, fuzz: Callable[..., Any]) -> None:
+        subject, can_fuzz = self.subject, True
         if not self.open_seeds:
             return
         try:
-            grid = Grid(space, self.subject.seeds)
-            self.twins = grid.twins(self.subject.baselines)
-            finite = self.subject.objective.factory in _FINITE
-            (self._in_floats if finite else self._over_reals)(grid)
+            if not subject.is_provable:
+                raise Unsupported(f"{subject.objective.name} can be refuted, but not proved")
+            grid = Grid(space, subject.seeds)
+            self.twins, can_fuzz = grid.twins(subject.baselines), (grid.low < grid.high).any()
+            if can_fuzz and subject.objective.reference:
+                # Two functions often differ by rounding alone, which the reals don't show.
+                self._fuzz(fuzz, (self.deadline - time.monotonic()) / 3)
+                can_fuzz = False
+            if self.open_seeds:
+                (self._in_floats if subject.in_floats else self._over_reals)(grid)
         except Unsupported as error:
             self.reasons = dict.fromkeys(self.reasons, str(error))
         for seed in self.open_seeds:
-            self._refute(seed, take(self.subject.seeds, seed), 0)
-        if self.open_seeds and (left := self.deadline - time.monotonic()) > 0:
-            self._fuzz(fuzz, left)
+            self._refute(seed, take(subject.seeds, seed), 0)
+        if self.open_seeds and can_fuzz:
+            self._fuzz(fuzz, self.deadline - time.monotonic())
 
     def _record(self, seed: int, reason: str) -> None:
         for twin in self.twins[seed]:
@@ -139,7 +148,7 @@ class _Attempt:
             if not reason:
                 del self.reasons[twin]
 
-    def _refute(self, seed: int, x: PyTree, execution: int, **more: Any) -> bool:
+    def _refute(self, seed: int, x: PyTree, execution: int) -> bool:
         """Confirms `x` for the seed and for those with the same domain."""
         subject, trial = self.subject, self.subject.trial(seed, x)
         if trial is None:
@@ -147,12 +156,15 @@ class _Attempt:
         objective = subject.objective
         recipe = Recipe.of(subject.target, objective)
         expected = trial.observed if objective.reference else trial.baseline
-        for twin in self.twins.get(seed, [seed]):
+        site = None
+        if subject.in_floats and (
+            len(self.findings) < _ALWAYS_LOCATED or time.monotonic() < self.deadline
+        ):
+            site = self.locator.site(0, subject.arrays, x, take(subject.seeds, seed))
+        for twin in self.twins[seed]:
             given, own = jax.tree.map(jnp.asarray, (x, take(subject.seeds, twin)))
-            facts = given, own, twin, trial.output, objective.name, execution
-            self.findings.setdefault(
-                twin, Finding(*facts, expected=expected, recipe=recipe, **more)
-            )
+            facts = given, own, twin, trial.output, objective.name, execution, site
+            self.findings.setdefault(twin, Finding(*facts, expected=expected, recipe=recipe))
         return True
 
     def _over_reals(self, grid: Grid) -> None:
@@ -180,15 +192,15 @@ class _Attempt:
             self._record(seed, "" if together else prover.one_seed(seed))
 
     def _fuzz(self, fuzz: Callable[..., Any], seconds: float) -> None:
-        budget = {"max_executions": _FUZZ_EXECUTIONS, "max_seconds": min(seconds, _FUZZ_SECONDS)}
-        try:
-            result = fuzz(self.subject.objective, **budget)
-        except InputError:  # Such as a domain with no room; the reason for "unknown" stands.
+        if seconds <= 0:
             return
+        budget = {"max_executions": _FUZZ_EXECUTIONS, "max_seconds": min(seconds, _FUZZ_SECONDS)}
+        result = fuzz(self.subject.objective, **budget)
         first = {twin: seed for seed, twins in self.twins.items() for twin in twins}
         for found in result.findings:
-            self.findings.setdefault(found.seed_index, found)
-            self._refute(first[found.seed_index], found.input, found.execution, site=found.site)
+            for twin in self.twins[first[found.seed_index]]:
+                own = jax.tree.map(jnp.asarray, take(self.subject.seeds, twin))
+                self.findings.setdefault(twin, dataclasses.replace(found, seed=own, seed_index=twin))
         inputs, seeds = result.failures
         for row, seed in enumerate(seeds.tolist()):
             if seed not in self.findings:
@@ -203,4 +215,4 @@ def _why_open(search: Search, seed: int) -> str:
         return "bounds can't show that every value is defined and finite, yet none failed"
     if search.stuck[seed]:
         return "the margin comes within rounding error of 0, yet no input failed"
-    return f"the time ran out after {search.boxes_bounded[seed]:,} boxes"
+    return f"the time ran out after bounding {search.boxes_bounded[seed]:,} of its parts"
