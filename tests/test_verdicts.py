@@ -6,6 +6,7 @@ Networks of one shape share their compiled bounds, so each test keeps to one sha
 import itertools
 
 import jax.numpy as jnp
+import milp
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
@@ -14,7 +15,6 @@ from hypothesis import strategies as st
 import jfuzz
 from jfuzz import domains, objectives
 from jfuzz.proving import verification
-from tests import milp
 
 FEW, MANY = (3, 6, 6, 3), (20, 6, 6, 3)  # Inputs are split in the first, and ReLUs in the second.
 KINDS = pytest.mark.parametrize("kind", ["normal", "ties", "scaled"])

@@ -113,13 +113,18 @@ class _Ascent:
         return Plane(slopes, np.asarray(offset)), met[::-1]
 
     def _weights_at_splits(self, met: list[Any]) -> np.ndarray:
-        """Multipliers count in units of the weights that reach their layer."""
-        sizes = {}
+        """Multipliers count in units of the weights that reach their layer.
+
+        The mean is over weights times ranges, so that rescaling a unit changes nothing.
+        """
+        sizes, relaxed = {}, self.relaxed
+        reach = np.nan_to_num(np.maximum(-relaxed.unit_low, relaxed.unit_high))[:, None] + 1e-200
         for (stage, *_), lines in zip(self.stages, met):
             for n, (weight, _) in lines.items():
                 if isinstance(op := stage.passes.ops[n], nonlinear.Max):
                     size = np.abs(np.reshape(weight, (*self.rows, -1)))
-                    sizes[stage.outer[op.inputs[0]]] = size + size.mean(2, keepdims=True)
+                    own = reach[..., self.plan.places[position := stage.outer[op.inputs[0]]]]
+                    sizes[position] = size + (size * own).mean(2, keepdims=True) / own
         return self.by_unit(sizes)[self.split[0], 0, self.split[1]]
 
     def follow(self, planes: Plane, met: list[Any]) -> tuple[Dials, dict[int, Any]]:

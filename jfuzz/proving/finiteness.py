@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -42,15 +43,15 @@ class Finiteness:
 
     def one_seed(self, seed: int) -> str:
         """Halves the box while that may help, which is only where inputs are few."""
-        grid, first = self.grid, ""
+        grid, subject, first = self.grid, self.subject, ""
         full = grid.high[seed] - grid.low[seed]
         stack = [(grid.low[seed], grid.high[seed], 0)]
         for _ in range(_MOST_BOXES):
             low, high, cuts = stack.pop()
-            if (low == high).all() and self.subject.confirmer.ends(
-                self.subject.arrays, x := grid.decode(seed, low)
-            ):
-                reason = "the function fails there" * bool(self.subject.trial(seed, x))
+            inputs = [x for x, _ in grid.readings(seed, low)] if (low == high).all() else []
+            if inputs and all(subject.confirmer.ends(subject.arrays, x) for x in inputs):
+                fails = any(subject.trial(seed, x) for x in inputs)
+                reason = "the function fails at a point on the domain's edge" * fails
             else:
                 reason = self._reason(self._leaves(seed, low, high))
             if reason:
@@ -67,11 +68,11 @@ class Finiteness:
 
     def _leaves(self, seed: int, low: np.ndarray, high: np.ndarray) -> list[Range]:
         """Decoding is monotonic, so the ends of a box give those of the input."""
-        ends = [jax.tree.leaves(self.grid.decode(seed, end)) for end in (low, high)]
+        ends = [jax.tree.leaves(x) for end in (low, high) for x, _ in self.grid.readings(seed, end)]
         baselines = jax.tree.leaves(take(self.subject.baselines, seed))
         avals = [value.aval for value in self.program.inputs[len(self.params) :]]
         with np.errstate(all="ignore"):
-            return [*map(_spanning, *(leaves + baselines for leaves in ends), avals)]
+            return [*map(_spanning, avals, *(leaves + baselines for leaves in ends))]
 
     def _reason(self, leaves: list[Range]) -> str:
         analysis = Analysis(self.deadline)
@@ -89,11 +90,9 @@ class Finiteness:
         )
 
 
-def _spanning(first: Any, second: Any, aval: Any) -> Range:
-    one, other = ranges.exactly(first, aval), ranges.exactly(second, aval)
-    both = ranges.union(one, other)
-    both.raw = one.raw
-    return both
+def _spanning(aval: Any, *values: Any) -> Range:
+    each = [ranges.exactly(value, aval) for value in values]
+    return dataclasses.replace(ranges.union(*each), raw=each[0].raw)
 
 
 def _in_words(node: Node, lacks_rule: bool) -> tuple[str, int, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jfuzz.domains import intervals
 from jfuzz.domains.base import Chart
 from jfuzz.domains.space import Space
 from jfuzz.examples import count
+from jfuzz.proving import edges
 from jfuzz.types import PyTree, is_float, is_key, take
 
 _PLAIN = Chart, intervals.SeedRange, intervals.Bounded, intervals.Around
@@ -30,6 +32,7 @@ class _Part(NamedTuple):
     home: np.ndarray
     free: np.ndarray  # Per element: whether it is one of the box's dimensions.
     place: slice
+    valid: tuple[np.ndarray, np.ndarray]  # `low` and `high` without the edges.
 
 
 def _unmasked(chart: Chart) -> Chart:
@@ -64,10 +67,15 @@ class Grid:
                 low, high, home = (self._rows(a, leaf.shape) for a in region)
                 if not is_float(chart.code) and max(-low.min(), high.max()) > 2**52:
                     raise Unsupported("the domain has integers beyond 2**52")
+                valid = low, high
+                if is_float(chart.code):
+                    least, most = edges.ends(chart, leaf, rounded=True).reshape(2, *low.shape)
+                    low, high = np.minimum(low, least), np.maximum(high, most)
                 # A few more dimensions cost less than compiling again for another box.
                 free: Any = (low < high).any(0) | (space.layout.size <= FEW_DIMENSIONS)
                 free[0] |= size == 0 and not free.any()
-                self.parts[n] = _Part(low, high, home, free, slice(size, size := size + free.sum()))
+                place = slice(size, size := size + free.sum())
+                self.parts[n] = _Part(low, high, home, free, place, valid)
         self.low, self.high, self.home = (
             np.concatenate([getattr(part, end)[:, part.free] for part in self.parts.values()], 1)
             for end in ("low", "high", "home")
@@ -80,22 +88,48 @@ class Grid:
     def _rows(a: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         return np.broadcast_to(a, shape).reshape(shape[0], -1).astype(np.float64)
 
-    def codes(self, seed: Any, point: Any) -> list[Any]:
-        """Each leaf's code for a point, which may be traced."""
-        codes: list[Any] = [None] * len(self.space.charts)
-        for n, part in self.parts.items():
-            like, values = self.space.charts[n].code, point[part.place]
-            assert like is not None
-            if not part.free.all():
-                xp = np if isinstance(point, np.ndarray) else jnp
-                values = xp.append(values, 0)[np.cumsum(part.free) - 1]
-                values = xp.where(part.free, values, xp.asarray(part.low)[seed])
-            codes[n] = values.astype(like.dtype).reshape(like.shape)
-        return codes
+    @property
+    def has_room(self) -> bool:
+        return any(np.less(*part.valid).any() for part in self.parts.values())
+
+    def _code(self, n: int, seed: int, point: np.ndarray) -> np.ndarray:
+        code = (part := self.parts[n]).low[seed].copy()
+        code[part.free] = point[part.place]
+        return code
 
     def decode(self, seed: int, point: np.ndarray) -> PyTree:
-        """The input that a point stands for."""
-        return self._decode(self.codes(seed, point), take(self.seeds, seed))
+        """The valid input that a point stands for."""
+        codes: list[Any] = [None] * len(self.space.charts)
+        for n, part in self.parts.items():
+            like: Any = self.space.charts[n].code
+            code = np.clip(self._code(n, seed, point), *(end[seed] for end in part.valid))
+            codes[n] = code.astype(like.dtype).reshape(like.shape)
+        return self._decode(codes, take(self.seeds, seed))
+
+    @functools.cached_property
+    def _edges(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """Per float leaf, its exact ends and its rounded ones."""
+        charts, leaves = self.space.charts, jax.tree.leaves(self.seeds)
+        return {
+            n: (edges.ends(charts[n], leaves[n]), edges.ends(charts[n], leaves[n], rounded=True))
+            for n in self.parts
+            if is_float(leaves[n])
+        }
+
+    def readings(self, seed: int, point: np.ndarray) -> list[tuple[PyTree, bool]]:
+        """`decode`, and if it differs the input without inward rounding; and if each is valid."""
+        leaves, structure = jax.tree.flatten(decoded := self.decode(seed, point))
+        differs, valid = False, True
+        for n, (exact, rounded) in self._edges.items():
+            own = np.asarray(leaves[n])
+            value = self._code(n, seed, point).reshape(own.shape)
+            if isinstance(chart := _unmasked(self.space.charts[n]), intervals.Stepped):
+                value = edges.in_steps(chart, jax.tree.leaves(self.seeds)[n][seed], value)
+            leaves[n] = np.asarray(np.clip(value, *rounded[:, seed]), own.dtype)
+            value, changed = np.float64(leaves[n]), leaves[n] != own
+            differs |= changed.any()
+            valid &= not np.any(changed & ((value < exact[0, seed]) | (value > exact[1, seed])))
+        return [(decoded, True), (structure.unflatten(leaves), valid)][: 1 + differs]
 
     def twins(self, baselines: PyTree) -> dict[int, list[int]]:
         """The first seed of each set of inputs, and all that have the same set and baseline."""

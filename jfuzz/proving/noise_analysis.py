@@ -160,10 +160,11 @@ def _scale(scale: Any, shape: tuple[int, ...], names: Any) -> np.ndarray | None:
 
 
 def _domain(step: float, most: int, scale: np.ndarray | None, noisy: np.ndarray) -> Any:
+    reach = most + 0.5  # The last step is not clipped to a bound that is rounded inward.
     if scale is None:
-        return domains.masked(domains.relative(most * step, step=step), noisy)
+        return domains.masked(domains.relative(reach * step, step=step), noisy)
     unit = step * np.where(scale > 0, scale, 1)
-    return domains.masked(domains.ball(most * unit, step=unit), noisy & (scale > 0))
+    return domains.masked(domains.ball(reach * unit, step=unit), noisy & (scale > 0))
 
 
 def _classes(output: PyTree) -> int:

@@ -128,7 +128,7 @@ class _Attempt:
             if not subject.is_provable:
                 raise Unsupported(f"{subject.objective.name} can be refuted, but not proved")
             grid = Grid(space, subject.seeds)
-            self.twins, can_fuzz = grid.twins(subject.baselines), (grid.low < grid.high).any()
+            self.twins, can_fuzz = grid.twins(subject.baselines), grid.has_room
             if can_fuzz and subject.objective.reference:
                 # Two functions often differ by rounding alone, which the reals don't show.
                 self._fuzz(fuzz, (self.deadline - time.monotonic()) / 3)
@@ -168,16 +168,23 @@ class _Attempt:
         return True
 
     def _over_reals(self, grid: Grid) -> None:
-        problem = self.subject.problem(grid)
+        problem, on_edge = self.subject.problem(grid), set()
 
         def fails(seed: int, point: np.ndarray) -> bool:
-            return self._refute(seed, grid.decode(seed, point), problem.evaluations)
+            for x, is_valid in grid.readings(seed, point):
+                if is_valid and self._refute(seed, x, problem.evaluations):
+                    return True
+                if not is_valid and self.subject.trial(seed, x):
+                    on_edge.add(seed)
+            return False
 
         search = Search(problem, np.array(self.open_seeds, int), (grid.low, grid.high), fails)
         search.attack(self.deadline, starts=grid.home)
         search.run(self.deadline)
         for seed in self.open_seeds:
-            if seed in search.proved:
+            if seed in on_edge:
+                self._record(seed, "an input fails where the domain's bound is rounded outward")
+            elif seed in search.proved:
                 self._record(seed, "")
             elif not (seed in search.closest and fails(seed, search.closest[seed][1])):
                 self._record(seed, _why_open(search, seed))
@@ -200,7 +207,9 @@ class _Attempt:
         for found in result.findings:
             for twin in self.twins[first[found.seed_index]]:
                 own = jax.tree.map(jnp.asarray, take(self.subject.seeds, twin))
-                self.findings.setdefault(twin, dataclasses.replace(found, seed=own, seed_index=twin))
+                self.findings.setdefault(
+                    twin, dataclasses.replace(found, seed=own, seed_index=twin)
+                )
         inputs, seeds = result.failures
         for row, seed in enumerate(seeds.tolist()):
             if seed not in self.findings:
