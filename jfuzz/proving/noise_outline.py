@@ -24,7 +24,8 @@ def _of_report(report: NoiseReport) -> Outline:
     amount, flipped = setting.amount, np.isfinite(report.first_flip)
     if not correct.any():
         return _outline(f"{setting.function} misclassifies every input, so it has no tolerance")
-    headline = f"{setting.function} tolerates {'at least ' * (not report.complete)}"
+    is_exact = np.nanmin(report.first_flip) < report.tolerance + 1.5 * setting.step
+    headline = f"{setting.function} tolerates {'at least ' * (not is_exact)}"
     headline += f"+/-{amount(report.tolerance)} noise"
     most = amount(float(setting.noise(setting.most_steps)))
     noise = "x * (1 + n)" if setting.relative else "x + n * scale"
@@ -102,7 +103,9 @@ def _of_bias(bias: Bias) -> Outline:
 def ranked(found: Sensitivity, most: int) -> list[int]:
     """The noisy features in their order; if there are too many, those that flip soonest alone."""
     noisy = np.flatnonzero(found.setting.noisy)
-    return sorted(noisy[np.argsort(found.alone[noisy], kind="stable")[:most]].tolist())
+    if len(noisy) > most:
+        noisy = noisy[np.argsort(found.alone[noisy], kind="stable")[:most]]
+    return noisy.tolist()
 
 
 @of.register

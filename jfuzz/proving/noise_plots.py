@@ -57,15 +57,16 @@ def _draw_bias(bias: Bias, figure: Figure) -> None:
     if not bias.inputs.any():
         return say(axes, "No flip was found.")
     first = np.ma.masked_invalid(bias.first_flip * factor)
-    image = axes.imshow(first, cmap="autumn", vmin=0, vmax=bias.noise * factor)
+    image = axes.imshow(first, cmap="autumn", alpha=0.7, vmin=0, vmax=bias.noise * factor)
     figure.colorbar(image, label=f"first flip, {unit}")
     if len(first) <= _MOST_CLASSES:
         axes.set(xticks=range(len(first)), yticks=range(len(first)))
         for start, end in np.argwhere(bias.inputs):
-            count = str(bias.inputs[start, end])
+            count = f"{bias.inputs[start, end]}" + f" of {bias.correct[start]}" * (len(first) <= 5)
             axes.text(end, start, count, ha="center", va="center", color="black", fontsize=8)
     axes.set(xlabel="into class", ylabel="from class")
-    tidy(axes, f"Inputs that can flip, up to ±{bias.setting.amount(bias.noise)}")
+    title = f"Inputs that can flip, up to ±{bias.setting.amount(bias.noise)}"
+    tidy(axes, title + " (unfinished)" * (not bias.complete))
 
 
 @draw.register
@@ -79,7 +80,7 @@ def _draw_sensitivity(found: Sensitivity, figure: Figure) -> None:
     signs.set_yticks(rows, [literal(found.features[n], 30) for n in shown])
     signs.set_xticks([-100, -50, 0, 50, 100], ["100", "50", "0", "50", "100"])
     signs.set(xlabel="negative  ←  share of flips (%)  →  positive", xlim=(-100, 100))
-    signs.invert_yaxis()
+    signs.set_ylim(len(shown) - 0.4, -0.6)
     title = f"Sign of the noise, up to ±{found.setting.amount(found.noise)}"
     tidy(signs, title + " (unfinished)" * (not found.complete))
     most = found.setting.most_steps * found.setting.step * factor

@@ -163,11 +163,13 @@ class NoiseReport(_Shown):
         """
         tally, complete = self._tally(self._steps(noise), self._deadline(max_seconds))
         if not complete:
-            reason = self._study and self._study.reason or "the time ran out"
+            reason = (self._study and self._study.reason) or (
+                "the time ran out. Use less noise, fewer features in where=, a larger step or "
+                "more max_seconds"
+            )
             raise TimeoutError(
-                f"The count at {self.setting.amount(noise)} is not finished, since {reason}; it is "
-                f"at least {tally.total:,}. Use less noise, fewer features in where=, a larger "
-                "step or more max_seconds."
+                f"The count at {self.setting.amount(noise)} is at least {tally.total:,}, but is "
+                f"not finished: {reason}."
             )
         return tally.total
 
