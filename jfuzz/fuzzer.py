@@ -143,9 +143,11 @@ class Fuzzer:
     def suspects(self, state: State) -> tuple[PyTree, Array]:
         """Per seed, a failing input from it or else the seed, and which of the two. It is pure."""
         space = Space(self._search.domain, examples.one_example(state.inputs))
-        codes = take(state.suspects.code, slice(suspects.FAULT_SLOTS, -1))
         found = state.suspects.waiting > 0
-        return choose(found, jax.vmap(space.decode)(codes, state.inputs), state.inputs), found
+        seeds = take(state.inputs, slice(len(found)))
+        first = suspects.FAULT_SLOTS
+        codes = take(state.suspects.code, slice(first, first + len(found)))
+        return choose(found, jax.vmap(space.decode)(codes, seeds), seeds), found
 
     def result(self, state: State, params: PyTree = None) -> Result:
         """Confirms, locates and shrinks, on the host. Pass the parameters that were searched."""

@@ -10,20 +10,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jfuzz import examples, objectives, strategies
-from jfuzz.collecting import Collector
+from jfuzz import examples, objectives, resuming, strategies
 from jfuzz.domains.space import require_room
-from jfuzz.engine.loop import Engine, State
-from jfuzz.findings.casebook import Casebook, Examiner, Suspect
+from jfuzz.engine.loop import Engine
 from jfuzz.fuzzer import Search
 from jfuzz.noise import key_words
+from jfuzz.processes import Processes
 from jfuzz.result import Failures, Finding, Result
+from jfuzz.rounds import Round, fault_of
+from jfuzz.sharding import Placement, host_view
 from jfuzz.target import arrays_of, signature_of
-from jfuzz.types import Array, InputError, PyTree, Site, is_float, is_traced, require_count
+from jfuzz.types import Array, InputError, PyTree, is_traced, require_count
 
 __all__ = ["Monitor", "Sighting", "with_failures"]
 
@@ -48,10 +47,10 @@ class Monitor:
         batched: Whether `fn` returns one row for each independent row of the batch. Then each
             row is a seed. Otherwise the whole minibatch is one.
         objective: By default, NaN or infinity in an output or in the loss's parameter gradient.
-        domain, strategy: As for `jfuzz.run`.
+        domain, strategy, per_seed: As for `jfuzz.run`.
         every: Training steps between rounds. By default the clock paces them, to 3 % of the time.
         steps: Search steps in a round.
-        batch_size: Inputs per search step. By default at most 16 rows, or 8 minibatches.
+        batch_size: Inputs per search step. By default at most 16 rows or 8 minibatches a device.
         seeds: Makes the stacked seeds from a batch, in place of the rule under `batched`.
         key: An int or a JAX key. A round depends only on it, the step, the model and the batch.
 
@@ -80,6 +79,7 @@ class Monitor:
         strategy: strategies.Strategy | None = None,
         every: int | None = None,
         steps: int = 32,
+        per_seed: int | None = None,
         batch_size: int | None = None,
         seeds: Callable[[PyTree], PyTree] | None = None,
         key: Any = 0,
@@ -91,19 +91,17 @@ class Monitor:
                 "seeds must be a function from a batch to stacked examples, since each round "
                 "starts from the current batch. For fixed seeds, pass seeds=lambda batch: mine."
             )
-        if every is None and jax.process_count() > 1:
-            raise InputError("Pass every=: the clocks of several processes would not agree.")
         self.sightings: list[Sighting] = []
         self.result: Result | None = None
         self._search = Search.of(fn, objective, domain, strategy, batched, batch_size)
         self._steps, self._key = require_count("steps", steps), np.asarray(key_words(key))
         self._seeds_of = seeds or ((lambda batch: batch) if batched else examples.as_only_seed)
         self._pace = _Pace(None if every is None else require_count("every", every))
-        self._most_lanes = batch_size or (_ROW_LANES if batched else _MINIBATCH_LANES)
+        self._per_seed = None if per_seed is None else require_count("per_seed", per_seed)
         self._step = -1
-        self._rounds: list[tuple[Any, _Round]] = []
+        self._rounds: list[tuple[Any, Round]] = []
         self._batch_shapes: list[Any] = []
-        self._warned: set[str] = set()
+        self._warned = {"seeds_fail"}  # A model in training gets rows wrong; a metric counts them.
         self._skipped = 0
 
     def __call__(self, model: PyTree, batch: PyTree, step: int | None = None) -> dict[str, float]:
@@ -142,58 +140,83 @@ class Monitor:
     def _fuzz(self, model: PyTree, batch: PyTree) -> tuple[dict[str, float], float]:
         """One round's metrics, and the time that another such round would take."""
         started = time.perf_counter()
-        seeds, arrays = examples.as_seeds(self._seeds_of(batch), "batch"), arrays_of(model)
-        prepared = time.perf_counter()
-        round_ = self._round_for(model, seeds)
-        compile_seconds = time.perf_counter() - prepared
-        round_.engine.space.check(seeds)
-        key = np.random.SeedSequence([*self._key.tolist(), self._step]).generate_state(2)
-        state = round_.search(key, seeds, arrays, self._steps)
-        searched = time.perf_counter()
-
-        known = len(self.sightings)
-        result = round_.examine(state, arrays, self._search.domain, self._faults())
-        for finding in result.findings:
-            if _fault(finding.objective, finding.site) not in self._faults():
-                self.sightings.append(Sighting(self._step, finding))
-                _log.warning("jfuzz, at training step %d: %s", self._step, finding)
-        for warning in result.warnings:
-            self._warn_once(*warning.split(": ", 1))
+        placement = Placement.of(None, arrays_of(model))
+        if placement.mesh is None:  # The first update will spread the model like its batch.
+            placement = Placement.of(Placement.of(None, arrays_of(batch)).mesh, [])
+        seeds = self._seeds(batch, placement)
+        with placement.context():
+            arrays, prepared = placement.put(arrays_of(model)), time.perf_counter()
+            round_ = self._round_for(model, arrays, seeds, placement)
+            compile_seconds = time.perf_counter() - prepared
+            round_.engine.space.check(seeds)
+            key = np.random.SeedSequence([*self._key.tolist(), self._step]).generate_state(2)
+            state = round_.search(key, seeds, arrays, self._steps)
+            if self.result is None:
+                require_room(host_view(state.regions))
+            searched = time.perf_counter()
+            result = round_.examine(state, arrays, self._search.domain, self._faults())
         ended = time.perf_counter()
         seconds = ended - started - compile_seconds
         self.result = dataclasses.replace(result, seconds=seconds, compile_seconds=compile_seconds)
-        metrics: dict[str, float] = {
-            "executions": result.executions,
-            "findings": len({_fault(f.objective, f.site) for f in result.findings}),
-            "new_findings": len(self.sightings) - known,
-            "failed_seeds": float(result.failed_seeds.mean()),
-            "failed_at_start": float(result.failed_at_start.mean()),
-            "unconfirmed": result.unconfirmed,
-            "skipped": 0,
-        }
+        metrics = self._report(result)
         # A new fault is compiled for and shrunk once, which says nothing of the next round.
         return metrics, seconds - (ended - searched) * bool(metrics["new_findings"])
 
-    def _round_for(self, model: PyTree, seeds: PyTree) -> _Round:
-        signature = signature_of(model, seeds)
+    def _seeds(self, batch: PyTree, placement: Placement) -> PyTree:
+        if placement.spans_processes and self._pace.every is None:
+            raise InputError("Pass every=: the clocks of several processes would not agree.")
+        if not placement.spans_processes:
+            return examples.as_seeds(self._seeds_of(batch), "batch")
+        processes = Processes(placement)
+        with processes.failing_together():
+            seeds = examples.as_seeds(self._seeds_of(host_view(batch)), "batch")
+        if len(set(processes.exchange(resuming.digest(jax.tree.leaves(seeds))))) > 1:
+            raise InputError("The processes gave different batches. Pass the global one to each.")
+        return seeds
+
+    def _round_for(
+        self, model: PyTree, arrays: list[Any], seeds: PyTree, placement: Placement
+    ) -> Round:
+        places = [a.sharding.devices_indices_map(a.shape) for a in arrays]
+        signature = signature_of(model, seeds), places
         for known, round_ in self._rounds:
             if known == signature:
                 return round_
         if self._rounds:
             self._warn_once(
                 "compiles_again",
-                "the batch's shape or the model's structure changed. Python numbers in the model "
-                "are part of its structure: make those that vary arrays.",
+                "the batch's shape, or the model's structure or sharding, changed. Python numbers "
+                "in the model are part of its structure: make those that vary arrays.",
             )
-        round_ = _Round(self._search.engine(seeds, model, most_lanes=self._most_lanes))
-        round_.engine.space.check(seeds)
-        require_room(round_.engine.space.regions(seeds))
-        round_.search(self._key, seeds, arrays_of(model), 0)
-        self._rounds.append((signature, round_))
-        return round_
+        lanes = (_ROW_LANES if self._search.batched else _MINIBATCH_LANES) * placement.shares
+        wishes = {"per_seed": self._per_seed, "most_lanes": self._search.batch_size or lanes}
+
+        def engine_for(halvings: int) -> Engine:
+            return self._search.engine(seeds, model, placement, halvings=halvings, **wishes)
+
+        self._rounds.append((signature, Round.fitted(engine_for, seeds, arrays)))
+        return self._rounds[-1][1]
+
+    def _report(self, result: Result) -> dict[str, float]:
+        known = len(self.sightings)
+        for finding in result.findings:
+            if fault_of(finding.objective, finding.site) not in self._faults():
+                self.sightings.append(Sighting(self._step, finding))
+                _log.warning("jfuzz, at training step %d: %s", self._step, finding)
+        for warning in result.warnings:
+            self._warn_once(*warning.split(": ", 1))
+        return {
+            "executions": result.executions,
+            "findings": len({fault_of(f.objective, f.site) for f in result.findings}),
+            "new_findings": len(self.sightings) - known,
+            "failed_seeds": float(result.failed_seeds.mean()),
+            "failed_at_start": float(result.failed_at_start.mean()),
+            "unconfirmed": result.unconfirmed,
+            "skipped": 0,
+        }
 
     def _faults(self) -> set[Any]:
-        return {_fault(finding.objective, finding.site) for _, finding in self.sightings}
+        return {fault_of(finding.objective, finding.site) for _, finding in self.sightings}
 
     def _skip(self, error: Exception) -> dict[str, float]:
         self._skipped += 1
@@ -233,44 +256,6 @@ class _Pace:
         self.paid_at = time.perf_counter() + seconds / _SHARE
 
 
-class _Round(Examiner):
-    """A fresh search and its examination, compiled for one model and one shape of seeds."""
-
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
-        self._known: set[Any] = set()
-        self._search = jax.jit(self._from_scratch)
-
-    def _from_scratch(self, key: Array, seeds: PyTree, arrays: list[Any], steps: Array) -> Any:
-        state = self.engine.init(key, seeds, arrays)
-        state = lax.fori_loop(0, steps, lambda _, s: self.engine.step(s, arrays)[0], state)
-        spoilt = lax.cond(state.failed_at_start.all(0).any(), _has_nan, lambda _: False, arrays)
-        return state, spoilt
-
-    def search(self, key: Array, seeds: PyTree, arrays: list[Any], steps: int) -> State:
-        # A parameter that starts weakly typed loses that in its first update.
-        arrays = [a.astype(a.dtype) if getattr(a, "weak_type", False) else a for a in arrays]
-        state, spoilt = self._search(key, seeds, arrays, np.int32(steps))
-        if spoilt:
-            raise InputError("The parameters already hold NaN. Fuzz those of an earlier step.")
-        return state
-
-    def examine(self, state: State, arrays: list[Any], domain: Any, known: set[Any]) -> Result:
-        self._known = known
-        collector = Collector(Casebook(self, arrays), state, domain)
-        collector.examine_seeds(state)
-        collector.examine_suspects(state)
-        return collector.result(state, "max_executions")
-
-    def shrink(self, arrays: list[Any], suspect: Suspect, site: Site | None) -> Any:
-        """Only the first time that a fault shows."""
-        fault = _fault(self.engine.objectives[suspect.objective].name, site)
-        if fault in self._known:
-            return None
-        self._known.add(fault)
-        return super().shrink(arrays, suspect, site)
-
-
 def with_failures(batch: PyTree, failures: Failures) -> PyTree:
     """`batch`, with a failing example in place of each row that it was found from.
 
@@ -306,12 +291,3 @@ def _without_optimizer(model: PyTree) -> PyTree:
     if all(hasattr(state, name) for name in ("opt_state", "step", "replace")):
         return state.replace(opt_state=None, step=np.asarray(state.step, np.int32))
     return model
-
-
-def _fault(objective: str, site: Site | None) -> Any:
-    """A line that spoils both the loss and its gradient is one fault."""
-    return (site.file, site.line) if site else objective
-
-
-def _has_nan(arrays: list[Any]) -> Array:
-    return jnp.array([jnp.isnan(a).any() for a in arrays if is_float(a)], bool).any()

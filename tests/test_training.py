@@ -1,5 +1,8 @@
 import contextlib
 import inspect
+import os
+import subprocess
+import sys
 import time
 
 import flax.linen as nn
@@ -10,6 +13,8 @@ import optax
 import pytest
 from flax import nnx
 from flax.training import train_state
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jfuzz
 from jfuzz import domains, objectives, strategies, training
@@ -144,11 +149,14 @@ def barrier(limit, batch):
 
 def test_failures_go_back_into_their_rows_and_rounds_repeat():
     domain = {"x": domains.ball(0.5), "row": domains.fixed()}
-    monitor = Monitor(barrier, batched=True, domain=domain, every=1, batch_size=64, **QUICK)
+    monitor = Monitor(
+        barrier, batched=True, domain=domain, every=1, per_seed=2, batch_size=64, **QUICK
+    )
     batch = {"x": jnp.array([[0.0, 0], [1, 1], [0, 1], [2, 0]]), "row": np.arange(4)}
 
     def harder(step):
         assert monitor(jnp.float32(2.1), batch, step)["jfuzz/failed_seeds"] == 0.5
+        assert monitor.result.failures.seed_index.tolist() == [1, 1, 3, 3]
         return training.with_failures(batch, monitor.result.failures)
 
     mixed = harder(5)
@@ -200,3 +208,34 @@ def test_the_clock_holds_rounds_to_their_share(monkeypatch):
         spent += monitor(9.0, {"x": np.zeros((2, 2))}).get("jfuzz/seconds", 0)
         now[0] += 1.0
     assert spent == pytest.approx(30, abs=2)
+
+
+def on_four_devices():
+    """Data-parallel on automatic axes, then with sharded parameters on explicit ones."""
+    loss = lambda w, batch: jnp.log(4 - batch["x"] @ w).mean()
+    for kind, spec in ((AxisType.Auto, None), (AxisType.Explicit, P(None, "model"))):
+        mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
+        w = jnp.full((3, 2), 0.5)
+        w = jax.device_put(w, NamedSharding(mesh, spec)) if spec else w
+        batch = {"x": jax.device_put(np.ones((4, 3), np.float32), NamedSharding(mesh, P("data")))}
+        monitor = Monitor(loss, domain=domains.box(0, 2), every=1, **QUICK)
+        update = jax.jit(lambda w, batch: w + 0 * batch["x"].sum() + 0.25)
+        with jax.set_mesh(mesh) if spec else contextlib.nullcontext():
+            for _ in range(3):
+                monitor(w, batch)
+                w = update(w, batch)
+        ((step, finding),) = monitor.sightings
+        assert step > 0 and np.max(finding.input["x"].sum(1)) * (0.5 + step / 4) >= 3.999
+
+
+def test_sharded_training_compiles_once():
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    done = subprocess.run(
+        [sys.executable, __file__], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "compiles_again" not in done.stderr and "skipped" not in done.stderr
+
+
+if __name__ == "__main__":
+    on_four_devices()
