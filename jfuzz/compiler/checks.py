@@ -100,4 +100,4 @@ class Checker:
 
 
 def _sample(program: Program, example: Arrays, rng: np.random.Generator) -> np.ndarray:
-    return rounding.shaken(program, example, rng)[0]
+    return rounding.shaken(program, example, rng, recomputes=True)[0]

@@ -7,7 +7,7 @@ or the compiler is wrong, and only finite differences show a wrong rule for forw
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,8 +25,9 @@ _SLOPES_AGREE = 1e-4  # As a relative difference. Finite differences can't resol
 
 class Derivatives:
     def __init__(self, case: Case) -> None:
-        self.case, self.fn = case, case.function()
-        self.compiled = jax.jit(self._both_modes)
+        self.case = case
+        self.both_modes = functools.partial(_both_modes, case.function())
+        self.compiled = jax.jit(self.both_modes)
 
     def compare_modes(self, backend: str) -> Mismatch | None:
         # A single element shows an error that the sum over all of them would drown.
@@ -42,22 +43,21 @@ class Derivatives:
     def compare_slopes(self) -> Mismatch | None:
         for lane, probe in self._probes([(False, False)]):
             forward, _ = _contract(probe, call(self.compiled, probe, "cpu"))
-            slope = (self._height(probe, _STEP) - self._height(probe, -_STEP)) / (2 * _STEP)
+            before, here, after = (self._height(probe, step) for step in (-_STEP, 0, _STEP))
+            slope, kink = (after - before) / (2 * _STEP), abs(after - 2 * here + before) / _STEP
+            resolution = _SLOPES_AGREE * abs(slope) + 10 * kink
             gap = forward - slope
-            if not np.isfinite(gap) or abs(gap) <= _SLOPES_AGREE * abs(slope):
+            if not np.isfinite(gap) or abs(gap) <= resolution:
+                continue
+            # A wrong rule is wrong in any precision. Otherwise rounding took another branch.
+            wide = [[*map(kernels.widen, part)] for part in probe]
+            results = rounding.in_numpy(self._both_in_float64, jax.tree.leaves(wide))
+            if abs(_contract(probe, results)[0] - slope) <= resolution:
                 continue
             sample = functools.partial(self._gap_to_slope, probe)
             if found := rounding.unexplained(np.asarray(gap), np.zeros(()), sample):
-                tolerance = max(found[1], _SLOPES_AGREE * abs(slope))
-                return Mismatch(lane, forward, slope, tolerance, 0, (), *probe[1:])
+                return Mismatch(lane, forward, slope, max(found[1], resolution), 0, (), *probe[1:])
         return None
-
-    def _both_modes(self, example: Any, tangents: Any, cotangents: Any) -> Any:
-        def of_floats(*floats: Any) -> list[Any]:
-            return _floats(self.fn(*_with_floats(example, floats)))
-
-        floats = _floats(example)
-        return jax.jvp(of_floats, floats, tangents)[1], jax.vjp(of_floats, *floats)[1](cotangents)
 
     def _probes(self, kinds: list[tuple[bool, bool]]) -> Iterator[tuple[int, Probe]]:
         rng = np.random.default_rng([self.case.key, 2])
@@ -71,12 +71,18 @@ class Derivatives:
     @functools.cached_property
     def _traced(self) -> Program:
         _, probe = next(self._probes([(False, False)]))
-        return trace(self._both_modes, *probe, merge=False)[0]
+        return trace(self.both_modes, *probe, merge=False)[0]
 
     @functools.cached_property
     def _traced_in_float64(self) -> Program:
         example = map(kernels.widen, self.case.example(0))
         return trace(self.case.function(in_float64=True), *example, merge=False)[0]
+
+    @functools.cached_property
+    def _both_in_float64(self) -> Program:
+        _, probe = next(self._probes([(False, False)]))
+        both_modes = functools.partial(_both_modes, self.case.function(in_float64=True))
+        return trace(both_modes, *jax.tree.map(kernels.widen, probe), merge=False)[0]
 
     def _height(self, probe: Probe, step: float, rng: np.random.Generator | None = None) -> float:
         """ct · program(x + step * t), in float64."""
@@ -101,6 +107,14 @@ class Derivatives:
         step = _STEP * rng.choice([-2, -1, 1, 2])
         slope = (self._height(probe, step, rng) - self._height(probe, 0, rng)) / step
         return np.asarray(_contract(probe, results)[0] - slope)
+
+
+def _both_modes(fn: Callable[..., Any], example: Any, tangents: Any, cotangents: Any) -> Any:
+    def of_floats(*floats: Any) -> list[Any]:
+        return _floats(fn(*_with_floats(example, floats)))
+
+    floats = _floats(example)
+    return jax.jvp(of_floats, floats, tangents)[1], jax.vjp(of_floats, *floats)[1](cotangents)
 
 
 def _floats(arrays: Sequence[Any]) -> list[Any]:

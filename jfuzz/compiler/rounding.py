@@ -9,7 +9,7 @@ follows cancellation, and comparisons or `floor`s that a last digit can flip, el
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ import numpy as np
 
 from jfuzz.compiler import kernels
 from jfuzz.compiler.programs import is_float
-from jfuzz.tracing.program import Node, Program, interpret
+from jfuzz.tracing.program import Node, Program, Value, interpret
 
 _SAMPLES = 200
 _ROUNDED_ONCE = {*"add add_any sub mul div sqrt square".split()}
@@ -29,6 +29,8 @@ _APPROXIMATED = {
     *"integer_pow pow exp expm1 log log1p rsqrt cbrt sin cos tan sinh cosh tanh asin atan atan2 "
     "asinh logistic erf lgamma digamma".split()
 }
+_SUMS_OF_LARGER_TERMS = {"lgamma", "digamma"}  # Near their roots, their error stays absolute.
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 def in_numpy(program: Program, args: Sequence[Any]) -> list[np.ndarray]:
@@ -67,9 +69,27 @@ def unexplained(
     return index, float(tolerance[index])
 
 
-def shaken(program: Program, args: Sequence[Any], rng: np.random.Generator) -> list[np.ndarray]:
-    """The outputs under one random choice of rounding errors."""
-    return _Run(rng).program(program, args)
+def shaken(
+    program: Program, args: Sequence[Any], rng: np.random.Generator, recomputes: bool = False
+) -> list[np.ndarray]:
+    """The outputs under one random choice of rounding errors.
+
+    XLA may compute a value again for each reader, with a fused multiply-add in only one copy, so
+    that `x == x.max()` holds nowhere. `recomputes` allows that. A derivative gets no such excuse,
+    for it would be wholly wrong.
+    """
+    return _Run(rng, _rounded(program, False) if recomputes else set()).program(program, args)
+
+
+def _rounded(program: Program, inputs_too: bool) -> set[Value]:
+    """The values that depend on an inexact primitive."""
+    found = {*program.inputs} if inputs_too else set()
+    for node in program.nodes:
+        reads_one = not found.isdisjoint(node.inputs)
+        inner = set().union(*(_rounded(body, reads_one) for body in node.bodies))
+        if reads_one or inner or _error(node):
+            found |= {*node.outputs, *inner}
+    return found
 
 
 def nudged(args: Sequence[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
@@ -80,8 +100,8 @@ def nudged(args: Sequence[np.ndarray], rng: np.random.Generator) -> list[np.ndar
 
 
 class _Run:
-    def __init__(self, rng: np.random.Generator | None) -> None:
-        self.rng = rng
+    def __init__(self, rng: np.random.Generator | None, recomputed: Container[Value] = ()) -> None:
+        self.rng, self.recomputed = rng, recomputed
         # Only some runs do each of these: moving a zero or an operand can leave a domain, and
         # errors that all lean one way add up where others cancel.
         coins = [bool(rng and rng.random() < 0.5) for _ in range(4)]
@@ -101,19 +121,26 @@ class _Run:
         if node.name == "convert_element_type":
             (y,) = kernels.run(node, args)
             return [np.where(kernels.widen(y) == kernels.widen(args[0]), y, self.move(y, 1))]
+        if node.name in _COMPARISONS and self.moves_operands:
+            args = [
+                self.move(x, 1) if v in self.recomputed else x for x, v in zip(args, node.inputs)
+            ]
         if not (error := _error(node)):
             return kernels.run(node, args)
         if self.moves_operands:
             args = [self.move(x, error if node.name in _ACCUMULATING else 1) for x in args]
-        return [self.move(y, error) for y in kernels.run(node, args)]
+        floor = 4 if node.name in _SUMS_OF_LARGER_TERMS else 0
+        return [self.move(y, error, floor) for y in kernels.run(node, args)]
 
-    def move(self, x: np.ndarray, error: float) -> np.ndarray:
+    def move(self, x: np.ndarray, error: float, floor: float = 0) -> np.ndarray:
+        """`x` with a relative error, which for a number below `floor` is that of `floor`."""
         if self.rng is None or not is_float(x.dtype):
             return x
         limits, wide = jnp.finfo(x.dtype), x.astype(np.float64)
         # The CPU flushes subnormal numbers to zero, except those of float16.
         least = float(limits.smallest_subnormal if x.dtype == np.float16 else limits.tiny)
-        step = np.abs(wide) * float(limits.eps) + least * ((wide != 0) | self.moves_zeros)
+        step = np.maximum(np.abs(wide), floor) * float(limits.eps)
+        step += least * ((wide != 0) | self.moves_zeros)
         noise = self.rng.uniform(-1.2, 1.2, () if self.leans else x.shape)
         moved = np.where(np.isfinite(wide), wide + error * noise * step, wide)
         if self.flushes:

@@ -161,8 +161,8 @@ def _serve(
     except InputError as error:
         connection.send(("refused", str(error)))
         return
-    jax.config.update("jax_default_device", jax.devices("cpu")[0])
     backends = [*dict.fromkeys(["cpu", jax.default_backend()])]
+    jax.config.update("jax_default_device", jax.devices("cpu")[0])
     connection.send(("ready", backends))
 
     def say(*message: Any) -> None:
