@@ -3,7 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jfuzz import coverage, domains, mutators, objectives, schedules, strategies, testing, training
+from jfuzz import (
+    coverage,
+    domains,
+    mutators,
+    objectives,
+    references,
+    schedules,
+    strategies,
+    testing,
+    training,
+)
 from jfuzz.fuzzer import Fuzzer
 from jfuzz.health import HealthWarning
 from jfuzz.replaying import replay
@@ -32,6 +42,7 @@ __all__ = [
     "load",
     "mutators",
     "objectives",
+    "references",
     "replay",
     "run",
     "schedules",

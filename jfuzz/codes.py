@@ -92,6 +92,7 @@ class Layout:
     """Where each leaf's code sits in a `Code`. A leaf that is None has no code."""
 
     leaves: tuple[jax.ShapeDtypeStruct | None, ...]
+    texts: tuple[int, ...] = ()  # The numbers of the leaves that hold tokens.
 
     @functools.cached_property
     def members(self) -> Code:
@@ -147,6 +148,18 @@ class Layout:
             return a.astype(leaf.dtype) if is_float(leaf) else from_ordered(a, leaf.dtype)
 
         return [restore(a, leaf) for a, leaf in zip(self.split(code), self.leaves)]
+
+    @property
+    def text_rows(self) -> np.ndarray:
+        """For each integer, where its sequence of tokens starts; -1 if it is not a token."""
+        rows = np.full(self.sizes.ints, -1, np.int32)
+        start = 0
+        for n, leaf in self.members.ints:
+            if n in self.texts:
+                length = leaf.shape[-1] if leaf.shape else 1
+                rows[start : start + leaf.size] = start + np.arange(leaf.size) // length * length
+            start += leaf.size
+        return rows
 
     def grids(self) -> Code:
         """Per vector, a `Grid` with one entry for each of its leaves."""

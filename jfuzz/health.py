@@ -47,7 +47,9 @@ def of_setup(engine: Engine, seeds: PyTree) -> Iterator[str]:
             "For a pure_callback, set vmap_method."
         )
     blocking = engine.guide.survey.blocking if engine.guide else ()
-    if node := next((n for n in engine.probe.program.walk() if n in blocking), None):
+    if node := next(
+        (n for n in engine.probe.program.walk() if n in blocking and n.origin.frames), None
+    ):
         yield (
             f"no_gradient: {_place(node)} can't be differentiated, so faults behind it are "
             "sought without gradients, which takes longer."
@@ -91,7 +93,7 @@ def _of_search(engine: Engine, state: State) -> Iterator[str]:
                 f"{name}: {share:.0%} of mutants were novel, so coverage guides nothing. {fix} "
                 "the threshold, leave it to be calibrated, or use another coverage measure."
             )
-    if totals.cut_off:
+    if totals.cut_off and not engine.probe.counts_loops.any():
         yield (
             f"endless_loop: {float(totals.cut_off):,.0f} inputs were cut off after "
             f"{int(state.fuel):,} iterations of while_loop, and count as neither passing nor "

@@ -66,8 +66,9 @@ def replay(
 
     findings: dict[Any, Finding] = {}
     failing = []
+    counts_loops = any(check.iteration_limit is not None for check in checks)
     for case in cases:
-        if not confirmer.ends(arrays, case.input):
+        if not counts_loops and not confirmer.ends(arrays, case.input):
             raise InputError(
                 f"{target.name} never returns on the saved input from seed {case.seed_index}: a "
                 "while_loop doesn't end. Bound the loop, and replay again."
@@ -80,17 +81,19 @@ def replay(
                 continue
             failing.append(case)
             if case.finding or all(f.objective != check.name for f in findings.values()):
-                site = locator.site(number, arrays, case.input, case.seed)
+                site = locator.site(number, arrays, trial, case.seed)
                 now = dataclasses.replace(
                     case.finding
-                    or dataclasses.replace(result.findings[0], changed_before_shrinking=0),
+                    or dataclasses.replace(
+                        result.findings[0], changed_before_shrinking=0, transforms=""
+                    ),
                     input=case.input,
                     seed=case.seed,
                     seed_index=case.seed_index,
                     output=trial.output,
                     objective=check.name,
                     site=site,
-                    expected=trial.observed if check.reference else trial.baseline,
+                    expected=check.expected(trial),
                     recipe=Recipe.of(target, check),
                 )
                 findings.setdefault((check.name, site and site.identity), now)

@@ -31,6 +31,7 @@ class Finding:
         changed_before_shrinking: How many elements differed from the seed when it was found.
         feature_names: The column names, if the seeds were a table.
         recipe: How the function was called and the objective made.
+        transforms: For `image_transforms`, what was done to the seed, in words.
     """
 
     input: PyTree
@@ -44,6 +45,7 @@ class Finding:
     changed_before_shrinking: int = 0
     feature_names: tuple[str, ...] | None = None
     recipe: Recipe | None = None
+    transforms: str = ""
 
     def plot(self, *, shape: tuple[int, ...] | None = None) -> Figure:
         """Draws the seed, the failing input and their difference. Needs matplotlib.

@@ -10,13 +10,14 @@ from jax import lax
 
 from jfuzz import objectives
 from jfuzz.findings.locate import Locator
+from jfuzz.objectives.base import Trial
 from jfuzz.target import Target, arrays_of
 
 
 def locate(fn, x, objective=None, params=None):
     locator = Locator(Target.of(fn, params, False), [objective or objectives.non_finite()])
     x = np.asarray(x, np.float32) if isinstance(x, list) else x
-    return locator.site(0, arrays_of(params), x, np.ones_like(x))
+    return locator.site(0, arrays_of(params), Trial(x, None, None, None), np.ones_like(x))
 
 
 def after_a_harmless_nan(x):

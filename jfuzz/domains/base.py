@@ -25,7 +25,12 @@ class Leaf(NamedTuple):
 class Constraint(Protocol):
     """What bounds alone can't say. It gets the codes of all the charts that share it."""
 
-    def project(self, codes: list[Array], homes: list[Array], charts: list[Any]) -> list[Array]: ...
+    def project(
+        self, codes: list[Array], regions: list[Region], charts: list[Any]
+    ) -> list[Array]: ...
+
+    def check(self, seeds: list[np.ndarray]) -> None:
+        """Raises `InputError` if a seed breaks it."""
 
 
 class Chart:
@@ -34,6 +39,8 @@ class Chart:
     code: jax.ShapeDtypeStruct | None = None
     constraint: Constraint | None = None
     hull: tuple[float, float] = (-math.inf, math.inf)  # Holds every value, whatever the seeds.
+    is_text = False  # Whether the code holds sequences of tokens.
+    is_maskable = True  # Whether a value stays valid when some elements go back to the seed's.
 
     @property
     def moves(self) -> bool:
@@ -49,6 +56,18 @@ class Chart:
     def slope(self, seed: Array) -> Any:
         """What one step of an integer code adds to the value."""
         return 1
+
+    def unrounded(self, code: Array, seed: Array) -> Array:
+        """What a float code decodes to, before it is rounded to an integer leaf."""
+        raise NotImplementedError
+
+    def spread_evenly(self, code: Array) -> Array:
+        """Turns a uniform code into the code of a uniform value."""
+        return code
+
+    def describe(self, code: np.ndarray) -> str:
+        """What the code does to the seed, where the changed elements wouldn't tell."""
+        return ""
 
     def check(self, seeds: np.ndarray) -> None:
         """Raises `InputError` if a seed is not in the domain."""

@@ -168,12 +168,12 @@ def ball(
         raise InputError(f'norm must be "inf" or 2, not {norm!r}.')
     if euclidean and (isinstance(radius, dict | tuple | list) or np.shape(radius)):
         raise InputError("An L2 ball has one radius. For one ball per leaf, use a pytree of balls.")
-    return Neighbourhood(radius, False, euclidean, _as_box(within), step)
+    return Neighbourhood(radius, False, euclidean, as_box(within), step)
 
 
 def relative(fraction: PyTree, *, within: PyTree = None, step: PyTree = None) -> Domain:
     """`seed * (1 + n)` for `|n| <= fraction` per element; with `step`, `n` is a multiple of it."""
-    return Neighbourhood(fraction, True, False, _as_box(within), step)
+    return Neighbourhood(fraction, True, False, as_box(within), step)
 
 
 def fixed() -> Domain:
@@ -186,6 +186,6 @@ def masked(domain: PyTree, where: PyTree) -> Domain:
     return MaskedDomain(domain, where)
 
 
-def _as_box(within: PyTree) -> PyTree:
+def as_box(within: PyTree) -> PyTree:
     is_pair = isinstance(within, tuple | list) and len(within) == 2
     return box(*within) if is_pair and not isinstance(within[0], Domain) else within

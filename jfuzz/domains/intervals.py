@@ -24,7 +24,7 @@ def whole_steps(length: np.ndarray, step: np.ndarray) -> np.ndarray:
     return np.floor(ratio + np.minimum(ratio * _SLACK, 0.01))
 
 
-def _clip(x: Array, low: Array, high: Array) -> Array:
+def clip(x: Array, low: Array, high: Array) -> Array:
     return (x | low) & high if is_bool(x) else jnp.clip(x, low, high)  # XLA can't clamp bools.
 
 
@@ -41,7 +41,7 @@ class Interval(Chart):
 
     def region(self, seeds: Array) -> Region:
         low, high = (jnp.broadcast_to(b, (len(b), *self.leaf.shape)) for b in self.bounds(seeds))
-        return Region(low, high, _clip(seeds, low, high))
+        return Region(low, high, clip(seeds, low, high))
 
     def decode(self, code: Array, seed: Array) -> Array:
         return code
@@ -117,7 +117,7 @@ class Around(Interval):
         if self.within is None:
             return low, high
         least, most = self.within.bounds(seeds)
-        return _clip(low, least, most), _clip(high, least, most)
+        return clip(low, least, most), clip(high, least, most)
 
     def ends(self, seeds: Array) -> tuple[Array, Array]:
         wide = np.float64 if seeds.dtype == np.float64 else np.float32
@@ -182,7 +182,7 @@ class Stepped(Chart):
         down = up = steps
         if box is not None:
             low, high = (jnp.broadcast_to(b, seeds.shape) for b in box.bounds(seeds))
-            inside = _clip(seeds, low, high)
+            inside = clip(seeds, low, high)
             wide = (lambda a: a.astype(unit.dtype)) if is_float(seeds) else to_ordered
             below, above = span(wide(low), wide(inside)), span(wide(inside), wide(high))
             if box is self.interval:  # The seed is on the grid, so this is a whole number.
@@ -208,13 +208,13 @@ class Stepped(Chart):
                 jnp.where(code == 0, seed, value.astype(seed.dtype)), seed, self.interval
             )
         value = seed.astype(unit.dtype) + code.astype(unit.dtype) * unit
-        value = _clip(value.astype(seed.dtype), *self.interval.ends(seed))
+        value = clip(value.astype(seed.dtype), *self.interval.ends(seed))
         within = self.interval.within
         return self._inside(value, seed, within) if isinstance(within, Bounded) else value
 
     def _inside(self, value: Array, seed: Array, box: Bounded) -> Array:
         low, high = box.bounds(seed[None])
-        return _clip(value.astype(seed.dtype), low[0], high[0])
+        return clip(value.astype(seed.dtype), low[0], high[0])
 
     def check(self, seeds: np.ndarray) -> None:
         self.interval.check(seeds)
@@ -238,6 +238,12 @@ class Masked(Chart):
     def __init__(self, inner: Chart, where: np.ndarray) -> None:
         self.inner, self.where = inner, where
         self.code, self.constraint, self.hull = inner.code, inner.constraint, inner.hull
+        self.is_text = inner.is_text
+        if not inner.is_maskable:
+            raise InputError(
+                "masked() can't hold single elements of simplex(), keys() or image_transforms(). "
+                "Make the part that moves a leaf of its own, and give the rest fixed()."
+            )
 
     def region(self, seeds: Array) -> Region:
         low, high, home = self.inner.region(seeds)
@@ -267,7 +273,8 @@ class Euclidean:
         chart.constraint = constraint
         return chart
 
-    def project(self, codes: list[Array], homes: list[Array], charts: list[Any]) -> list[Array]:
+    def project(self, codes: list[Array], regions: list[Region], charts: list[Any]) -> list[Array]:
+        homes = [region.home for region in regions]
         wide = jnp.float64 if any(c.dtype == np.float64 for c in codes) else jnp.float32
         moves = [_difference(code, home, wide) for code, home in zip(codes, homes)]
         lengths = [move * _step_of(chart, move) / self.radius for move, chart in zip(moves, charts)]
@@ -279,6 +286,9 @@ class Euclidean:
             jnp.where(norm <= limit, code, _part_way(home, move * scale))
             for code, home, move in zip(codes, homes, moves)
         ]
+
+    def check(self, seeds: list[np.ndarray]) -> None:
+        pass
 
 
 def _step_of(chart: Chart, like: Array) -> Any:

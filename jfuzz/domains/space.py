@@ -10,7 +10,7 @@ import numpy as np
 
 from jfuzz.codes import Code, Layout, Region, shift, span, unsigned
 from jfuzz.domains import intervals
-from jfuzz.domains.base import Leaf, charts_of
+from jfuzz.domains.base import Constraint, Leaf, charts_of
 from jfuzz.examples import is_array_like
 from jfuzz.noise import Noise, key_words
 from jfuzz.types import Array, InputError, PyTree, is_float, require_count, shapes_of, take
@@ -28,15 +28,24 @@ class Space:
             Leaf("x" + jax.tree_util.keystr(path), a.shape, a.dtype) for path, a in found
         ]
         self.charts = charts_of(domain, jax.tree.unflatten(self.structure, self.leaves))
-        self.layout = Layout(tuple(chart.code for chart in self.charts))
+        texts = tuple(n for n, chart in enumerate(self.charts) if chart.is_text)
+        self.layout = Layout(tuple(chart.code for chart in self.charts), texts)
+        self.constraints: dict[Constraint, list[int]] = {}
+        for number, chart in enumerate(self.charts):
+            if chart.constraint:
+                self.constraints.setdefault(chart.constraint, []).append(number)
         if self.layout.size == 0:
             raise InputError(_NOTHING_MOVES)
 
     def check(self, seeds: PyTree) -> None:
         """Raises `InputError` for a seed outside the domain. Traced seeds pass unread."""
-        for chart, leaf in zip(self.charts, jax.tree.leaves(seeds)):
+        leaves = jax.tree.leaves(seeds)
+        for chart, leaf in zip(self.charts, leaves):
             if chart.moves and isinstance(leaf, np.ndarray):
                 chart.check(np.asarray(leaf))
+        for constraint, numbers in self.constraints.items():
+            if all(isinstance(leaves[n], np.ndarray) for n in numbers):
+                constraint.check([leaves[n] for n in numbers])
 
     def regions(self, seeds: PyTree) -> Region:
         """The codes of all seeds. The bounds have one row if all seeds share them."""
@@ -64,16 +73,21 @@ class Space:
     def project(self, code: Code, region: Region) -> Code:
         """The valid code that stands for any `code`, whatever a mutator made of it."""
         code = jax.tree.map(_clip, code, *region)
-        constraints = dict.fromkeys(c.constraint for c in self.charts if c.constraint)
-        if not constraints:
+        if not self.constraints:
             return code
-        codes, homes = self.layout.unpack(code), self.layout.unpack(region.home)
-        for constraint in constraints:
-            numbers = [n for n, chart in enumerate(self.charts) if chart.constraint is constraint]
-            groups: Any = ([items[n] for n in numbers] for items in (codes, homes, self.charts))
+        codes = self.layout.unpack(code)
+        regions = list(map(Region, *map(self.layout.unpack, region)))
+        for constraint, numbers in self.constraints.items():
+            groups: Any = ([items[n] for n in numbers] for items in (codes, regions, self.charts))
             for n, projected in zip(numbers, constraint.project(*groups)):
                 codes[n] = projected
         return self.layout.pack(codes)
+
+    def describe(self, code: Code) -> str:
+        """What `code` does to its seed, in words, if the domain has any for it."""
+        parts = zip(self.charts, self.layout.split(jax.tree.map(np.asarray, code)), self.leaves)
+        said = [(leaf.name, text) for chart, part, leaf in parts if (text := chart.describe(part))]
+        return "; ".join(text if name == "x" else f"{name}: {text}" for name, text in said)
 
 
 def _clip(code: Array, low: Array, high: Array, home: Array) -> Array:
@@ -142,6 +156,8 @@ def sample(domain: PyTree, like: PyTree, n: int, *, key: Any = 0) -> PyTree:
     def draw(number: Array) -> PyTree:
         stream = noise.fold(number)
         code = jax.tree.map(lambda *ends: draw_between(stream, *ends), region.low, region.high)
+        parts = zip(space.charts, space.layout.unpack(code))
+        code = space.layout.pack([chart.spread_evenly(part) for chart, part in parts])
         return space.decode(space.project(code, region), centre)
 
     return jax.jit(jax.vmap(draw))(jnp.arange(n))

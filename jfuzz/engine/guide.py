@@ -17,8 +17,10 @@ from jfuzz.tracing.ranges import Range, within_dtype
 from jfuzz.tracing.shadows import Dual, as_float, follow, unit_shadow
 from jfuzz.tracing.survey import Survey, Watch
 from jfuzz.tracing.taps import Tapper, as_table
-from jfuzz.types import Array, PyTree, is_bool, is_float, shapes_of
+from jfuzz.types import Array, PyTree, is_bool, is_float, is_integer, is_key, shapes_of
 from jfuzz.walkers import AIMS, Reading, Walker
+
+_FAVOUR = 3.0
 
 
 class Sensed(NamedTuple):
@@ -36,10 +38,13 @@ class Guide:
         inputs = [Range() for _ in self.program.inputs]
         for number, (chart, leaf) in enumerate(zip(space.charts, space.leaves)):
             inputs[len(arrays) + number] = within_dtype(Range(*chart.hull, chart.moves), leaf)
-        users = probe.full_program.keeping(
-            jax.tree.leaves((probe.output_values, probe.observed_values))
-        )
+        observed = [v for o, v in zip(probe.objectives, probe.observed_values) if not o.reruns]
+        users = probe.full_program.keeping(jax.tree.leaves((probe.output_values, observed)))
         self.survey = Survey(self.program, inputs, users.walk())
+        sloped = self.program.keeping([*users.outputs, *(value for _, value in own)])
+        for node in {*self.program.nodes} - {*sloped.nodes}:
+            if node.bodies:  # Only the verdict needs it, so it can run without margins.
+                self.survey.varying.discard(node)
         self.has_half = any(
             v.aval.dtype == np.float16 for n in users.walk() for v in n.outputs if is_float(v.aval)
         )
@@ -59,7 +64,11 @@ class Guide:
         self.watches: list[Watch | None] = [*self.survey.watches, *[None] * (len(own) + 1)]
         self.names = [f"{w.node.name} {w.hazard.event}" for w in self.survey.watches]
         self.names += [f"{objective.name} fails" for objective, _ in own] + [""]
-        weights = [w.hazard.weight for w in self.survey.watches]
+        favoured = {event for objective in probe.objectives for event in objective.favours}
+        weights = [
+            w.hazard.weight * (_FAVOUR if w.hazard.event in favoured else 1)
+            for w in self.survey.watches
+        ]
         weights += [objective.weight for objective, _ in own] + [1e-6]
         self.watches, self.names, weights = (
             [items[k] for k in self.keys] for items in (self.watches, self.names, weights)
@@ -102,7 +111,11 @@ class Guide:
             if push is not None and is_float(part):
                 part, push = follow(part, push.astype(part.dtype)), None
             value = chart.decode(part, home)
-            if push is None:
+            if is_float(part) and is_integer(value):
+                smooth = chart.unrounded(part, home).astype(jnp.float32)
+                inputs.append(Dual(value, follow(value.astype(jnp.float32), smooth)))
+                continue
+            if push is None or is_key(value):
                 inputs.append(Dual(value, unit_shadow(value) if chart.moves else None))
                 continue
             push = push * chart.slope(home)

@@ -176,7 +176,7 @@ class Engine:
 
         baselines, failed, left, coverage = self._in_batches(read_batch, seeds)
         usual = jnp.where(left > 0, fuel - left, 0).max()
-        return baselines, failed, jnp.clip(100 * usual, 10_000, MOST_ITERATIONS), coverage
+        return baselines, failed, jnp.clip(100 * usual, probe.least_fuel, MOST_ITERATIONS), coverage
 
     def _coverage(
         self, arrays: list[Any], x: PyTree, outcome: Outcome, margins: Any, fuel: Any

@@ -36,6 +36,10 @@ class Probe:
         self.target, self.objectives = target, objectives
         large = sum(math.prod(a.shape) for a in arrays if is_float(a)) > _LARGEST_PER_LANE
         self.screened = [large and objective.screen is not None for objective in objectives]
+        limits = [objective.iteration_limit for objective in objectives]
+        self.counts_loops = np.array([limit is not None for limit in limits])
+        # Enough for the function and for each objective that runs it again.
+        self.least_fuel = max(10_000, 5 * max(limit or 0 for limit in limits) + 5)
         try:
             self.baseline_program, self.baseline_shapes = trace(self._baselines, arrays, like)
             self.full_program, self.shapes = trace(
@@ -57,7 +61,7 @@ class Probe:
     def _examine(self, arrays: list[Any], x: PyTree, baselines: list[PyTree]) -> Any:
         y = self.target(arrays, x)
         observed = [
-            (o.lean if screened and o.lean else o.observe)(self.target, arrays, x)
+            (o.lean if screened and o.lean else o.sketch or o.observe)(self.target, arrays, x)
             for o, screened in zip(self.objectives, self.screened)
         ]
         trials = zip(self.objectives, observed, baselines)
@@ -96,7 +100,7 @@ class Probe:
     def outcome(self, values: Sequence[Any], fuel: Any) -> Outcome:
         """From the outputs of `program`."""
         output = jax.tree.unflatten(jax.tree.structure(self.shapes[0]), values[1:])
-        return Outcome(output, values[0] & (fuel > 0), jnp.asarray(fuel))
+        return Outcome(output, jnp.where(fuel > 0, values[0], self.counts_loops), jnp.asarray(fuel))
 
     def run(self, arrays: list[Any], x: PyTree, baselines: PyTree, fuel: Any) -> Outcome:
         return self.outcome(*evaluate(self.program, jax.tree.leaves((arrays, x, baselines)), fuel))

@@ -48,11 +48,11 @@ class Examiner:
         return self.confirmer.trial(suspect.objective, arrays, x, suspect.seed)
 
     def locate(self, arrays: list[Any], suspect: Suspect, trial: Trial) -> Site | None:
-        return self.locator.site(suspect.objective, arrays, trial.input, suspect.seed)
+        return self.locator.site(suspect.objective, arrays, trial, suspect.seed)
 
     def shrink(
         self, arrays: list[Any], suspect: Suspect, site: Site | None
-    ) -> tuple[Trial, Site | None] | None:
+    ) -> tuple[Code, Trial, Site | None] | None:
         """A smaller input with the same fault, if there is one."""
 
         def try_batch(codes: Code) -> tuple[Code, np.ndarray]:
@@ -61,10 +61,10 @@ class Examiner:
             )
             return valid, failed[:, suspect.objective]
 
-        def same_fault(code: Code) -> tuple[Trial, Site | None] | None:
+        def same_fault(code: Code) -> tuple[Code, Trial, Site | None] | None:
             trial = self.confirm(arrays, suspect._replace(code=code))
             new = trial and self.locate(arrays, suspect, trial)
-            return (trial, new) if trial and _identity(new) == _identity(site) else None
+            return (code, trial, new) if trial and _identity(new) == _identity(site) else None
 
         # Checking every step alone is slow, and seldom needed.
         for accepts in (lambda code: True, lambda code: bool(same_fault(code))):
@@ -89,7 +89,8 @@ class Casebook:
         """Whether the suspect fails alone. With `locate`, a new site makes it a finding."""
         trial = self.examiner.confirm(self.arrays, suspect)
         if trial is None:
-            self.unconfirmed += 1
+            # A sketch is meant to pass on more than will hold up.
+            self.unconfirmed += not self.examiner.engine.objectives[suspect.objective].sketch
             return False
         if is_failure:
             self.add_failure(suspect.seed_index, trial.input)
@@ -113,13 +114,13 @@ class Casebook:
         changed = _changed(trial.input, suspect.seed)
         recipe = Recipe.of(self.examiner.engine.target, objective)
 
-        def finding(trial: Trial, site: Site | None) -> Finding:
+        def finding(code: Code, trial: Trial, site: Site | None) -> Finding:
             x, seed = jax.tree.map(jnp.asarray, (trial.input, suspect.seed))
-            expected = trial.observed if objective.reference else trial.baseline
             where = suspect.seed_index, trial.output, objective.name, suspect.execution, site
-            return Finding(x, seed, *where, expected, changed, self.feature_names, recipe)
+            how = changed, self.feature_names, recipe, self.examiner.engine.space.describe(code)
+            return Finding(x, seed, *where, objective.expected(trial), *how)
 
-        self.findings.append(finding(trial, site))
+        self.findings.append(finding(suspect.code, trial, site))
         self.on_finding(self.findings[-1], False)
         if changed and (smaller := self.examiner.shrink(self.arrays, suspect, site)):
             self.findings[-1] = finding(*smaller)

@@ -14,8 +14,12 @@ import numpy as np
 
 from jfuzz import compiling
 from jfuzz.findings import remedies
-from jfuzz.objectives.base import Objective
+from jfuzz.findings.error_sites import ErrorSites, LoopSites
+from jfuzz.findings.gradient_sites import RuleSites, StallSites
+from jfuzz.findings.steps import brief, site_of
+from jfuzz.objectives.base import Objective, Trial
 from jfuzz.target import Target
+from jfuzz.tracing import wide
 from jfuzz.tracing.blame import Blame, Step, Trail
 from jfuzz.tracing.culprits import non_finite
 from jfuzz.tracing.evaluate import MOST_ITERATIONS
@@ -26,7 +30,14 @@ from jfuzz.tracing.shadows import Dual
 from jfuzz.tracing.survey import Survey
 from jfuzz.tracing.tape import Recorder, Tape
 from jfuzz.tracing.taps import Tapper
-from jfuzz.types import Operation, PyTree, Site, is_float, is_inexact, is_key
+from jfuzz.types import Operation, PyTree, Site, is_float, is_inexact
+
+_SPECIALISTS: dict[Any, Any] = {
+    "rule": RuleSites,
+    "stall": StallSites,
+    "error": ErrorSites,
+    "loop": LoopSites,
+}
 
 
 class Locator:
@@ -35,39 +46,44 @@ class Locator:
         self._separate, self._fused = Recorder(fused=False), Recorder(fused=True)
         self._programs: dict[int | None, Program] = {}
         self._silent: Any = None
+        self._specialists: dict[int, Any] = {}
 
-    def site(self, number: int, arrays: list[Any], x: PyTree, seed: PyTree) -> Site | None:
-        """The site at which `x` fails objective `number`; None if no operation is at fault."""
-        objective = self.objectives[number]
+    def site(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
+        """The site at which `trial` fails objective `number`; None if no operation is at fault."""
+        objective, x = self.objectives[number], trial.input
+        if objective.blame in _SPECIALISTS:
+            if number not in self._specialists:
+                make = _SPECIALISTS[objective.blame]
+                self._specialists[number] = make(self.target, objective, arrays, x)
+            return self._specialists[number](*_operands(arrays, x), trial.observed)
         if objective.blame == "output":
             return self._non_finite(None, arrays, x)
         if objective.blame == "observed":
             return self._non_finite(number, arrays, x)
         own = self._record(self._separate, None, arrays, x)
-        if objective.blame != "difference":
+        if objective.blame is None:
             return self._blamed(self._separate, own, [_nans(a) for a in own.outputs])
         other = self._record(self._separate, number, arrays, x)
         for tape, peer in ((own, other), (other, own)):
             masks = [non_finite(a) & ~non_finite(b) for a, b in zip(tape.outputs, peer.outputs)]
             if site := self._blamed(self._separate, tape, masks):
                 return site
-        return self._silent_error(arrays, x, seed) or _first_parting(
-            own, other, *objective.tolerance
-        )
+        site = self._silent_error(arrays, x, seed)
+        if site or objective.blame == "label":  # Any rounding can tip a close call.
+            return site
+        return _first_parting(own, other, *objective.tolerance)
 
     def _program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
         """Of the function, or of what objective `number` observes."""
         if number not in self._programs:
             observe = None if number is None else self.objectives[number].observe
             fn = functools.partial(observe, self.target) if observe else self.target
-            with module_scopes():
+            with module_scopes(), wide.opened():
                 self._programs[number], _ = trace(lambda *args: fn(*args), arrays, x, merge=False)
         return self._programs[number]
 
     def _record(self, recorder: Recorder, number: int | None, arrays: list[Any], x: PyTree) -> Tape:
-        leaves = jax.tree.leaves(x)
-        varies = [False] * len(arrays) + [True] * len(leaves)
-        return recorder.record(self._program(number, arrays, x), [*arrays, *leaves], varies)
+        return recorder.record(self._program(number, arrays, x), *_operands(arrays, x))
 
     def _non_finite(self, number: int | None, arrays: list[Any], x: PyTree) -> Site | None:
         for recorder in (self._separate, self._fused):
@@ -115,6 +131,12 @@ class Locator:
         return None
 
 
+def _operands(arrays: list[Any], x: PyTree) -> tuple[list[Any], list[bool]]:
+    """A program's inputs, and which of them vary."""
+    leaves = jax.tree.leaves(x)
+    return [*arrays, *leaves], [False] * len(arrays) + [True] * len(leaves)
+
+
 def _watch_silent_errors(program: Program, n_arrays: int) -> Any:
     inputs = [
         within_dtype(Range(varies=n >= n_arrays), v.aval) for n, v in enumerate(program.inputs)
@@ -153,10 +175,11 @@ def _first_parting(own: Tape, other: Tape, atol: float, rtol: float) -> Site | N
         apart = ~np.isclose(np.float64(a), np.float64(b), rtol, atol, equal_nan=True)
         if mixed and apart.any():
             at = tuple(np.argwhere(apart)[0])
-            result = f"{_brief(a[at])} in {a.dtype}, {_brief(b[at])} in {b.dtype}"
-            site = node.origin.site(node.name)
-            step = Operation(node.name, site.file, site.line, site.backward, (), result)
-            return dataclasses.replace(site, chain=(step,), remedy=remedies.PRECISION)
+            cause = f"{brief(a[at])} in {a.dtype}, but {brief(b[at])} in {b.dtype}"
+            half = min(a.dtype.itemsize, b.dtype.itemsize) < 4
+            verb = "the cast" if node.name == "convert_element_type" else node.name
+            remedy = remedies.PRECISION if half else remedies.CANCELLATION
+            return site_of(node, f"{verb} gives {cause}", remedy)
     return None
 
 
@@ -171,16 +194,7 @@ def _is_derivative(node: Node) -> bool:
 
 def _operation(step: Step) -> Operation:
     file, line = step.node.origin.location
-    operands = tuple(map(_brief, step.operands))
+    operands = tuple(map(brief, step.operands))
     return Operation(
-        step.node.name, file, line, _is_derivative(step.node), operands, _brief(step.result)
+        step.node.name, file, line, _is_derivative(step.node), operands, brief(step.result)
     )
-
-
-def _brief(a: Any) -> str:
-    if is_key(a) or not np.size(a):
-        return f"{a.dtype}{list(a.shape)}"
-    if np.size(a) > 1:
-        return f"[{_brief(np.min(a))} .. {_brief(np.max(a))}]"
-    value = np.asarray(a).item()
-    return f"{value:.6g}" if isinstance(value, float | complex) else str(value)

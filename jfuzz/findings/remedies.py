@@ -37,7 +37,31 @@ BY_EVENT = {
     "wraps around": "The integer overflows: convert to float or a wider integer first.",
     "wraps below zero": "The unsigned integer goes below 0: convert to a signed one first.",
 }
+BY_KIND = {
+    "index": _INDEX + ' If that is meant, say so with mode="clip", "fill" or "drop".',
+    "overflow": "Convert to float or a wider integer first, or clip before the cast.",
+    "division": "Keep the divisor d from 0, as with jnp.maximum(d, 1).",
+    "check": "",
+}
 PRECISION = "Do this step in float32, and cast afterwards."
+CANCELLATION = "Rounding adds up here: avoid a difference of large, nearly equal values."
+WRONG_RULE = "Correct the derivative rule of {} for these operands."
+STOPPED = "If that is meant, check the parts around it by themselves, or pick others with of=."
+TIE = "At the tie, JAX follows a branch that lacks the slope. Use one smooth formula, or a rule."
+SLOW_LOOP = "Check the stopping test and the start for this input, and give the loop a limit."
+
+_SATURATES = "It saturates: compute the loss from the logits, with log_sigmoid or log_softmax."
+_CLIPS = "Beyond a clip or a guard there is no slope: use a form that needs none."
+_STALL = {
+    **dict.fromkeys(["logistic", "tanh", "exp", "erf", "div"], _SATURATES),
+    **dict.fromkeys(["max", "min", "clamp", "select_n"], _CLIPS),
+    "relu": "Every unit is off: use leaky_relu or gelu.",
+    "convert_element_type": "The gradient underflows in half precision: scale the loss up.",
+}
+
+
+def stall(name: str) -> str:
+    return _STALL.get(name, "")
 
 
 def remedy(primitive: str, source: Step, is_derivative: bool, spoils_only_gradient: bool) -> str:

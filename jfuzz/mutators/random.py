@@ -9,6 +9,7 @@ from jax import lax
 from jfuzz.codes import shift
 from jfuzz.domains.space import draw_between
 from jfuzz.mutators.base import Block, Mutator, Vector
+from jfuzz.mutators.edits import with_text_edited
 from jfuzz.types import Array, InputError, is_float
 
 _SPECIAL = np.array([0, 0, 0, 0, 1, 1, -1, 2, 0.5], np.float32)
@@ -18,6 +19,7 @@ def gaussian(*, sigma: float = 0.1) -> Mutator:
     """Gaussian noise on every element; `sigma` is a share of the element's range.
 
     The default is TensorFuzz's 0.2 on [-1, 1]. Narrow integer ranges move now and then.
+    Tokens get one substitution, insertion or deletion.
     """
     if not 0 < sigma < np.inf:
         raise InputError(f"sigma must be positive, not {sigma!r}.")
@@ -25,7 +27,7 @@ def gaussian(*, sigma: float = 0.1) -> Mutator:
     def change(v: Vector) -> Array:
         return v.moved(sigma * v.noise.normal("normal", v.code.shape))
 
-    return lambda mutation: mutation.everywhere(change)
+    return lambda mutation: with_text_edited(mutation, mutation.everywhere(change))
 
 
 def uniform() -> Mutator:
@@ -97,7 +99,7 @@ def crossover() -> Mutator:
 
 
 def jitter() -> Mutator:
-    """A random block moves by a few last bits; integers, by one or two."""
+    """A random block moves by a few last bits; integers, by one or two; tokens, by an edit."""
 
     def change(v: Vector, block: Block) -> Array:
         spread = 2 * v.noise.uniform("nudge", v.code.shape) - 1
@@ -110,4 +112,4 @@ def jitter() -> Mutator:
         )
         return jnp.where(v.code == 0, v.code, moved)
 
-    return lambda mutation: mutation.in_block(change)
+    return lambda mutation: with_text_edited(mutation, mutation.in_block(change))

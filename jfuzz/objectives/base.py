@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
+import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -47,8 +49,13 @@ class Objective:
         blame: Which bad value to trace back to its line.
         lean: A stand-in for `observe` whose memory doesn't grow with the parameters.
         screen: For a batch of inputs, whether `observe` might fail one that `lean` passes.
+        sketch: A cheaper `observe` for the search, which may fail some inputs that pass.
+        reruns: Whether `observe` only runs the function again, and so has no hazards of its own.
+        favours: The events of the hazards that lead straight to this failure.
+        iteration_limit: If set, an execution that is cut off for its loops fails.
         reference: The function that the output is compared with.
         tolerance: The absolute and relative gap that the comparison allows.
+        shows_observed: Whether a finding keeps what was observed, though there is no reference.
         weight: The share of lanes that its own margin gets, where a hazard gets about 1.
         factory, options: The call that made it, for `jfuzz.replay` and `Finding.as_test`.
     """
@@ -57,14 +64,25 @@ class Objective:
     judge: Callable[[Trial], Verdict]
     observe: Measure = _nothing
     baseline: Measure = _nothing
-    blame: Literal["output", "observed", "difference", None] = None
+    blame: Literal[
+        "output", "observed", "difference", "label", "rule", "stall", "error", "loop", None
+    ] = None
     lean: Measure | None = None
     screen: Measure | None = None
+    sketch: Measure | None = None
+    reruns: bool = False
+    favours: tuple[str, ...] = ()
+    iteration_limit: int | None = None
     reference: Callable[..., Any] | None = None
     tolerance: tuple[float, float] = (0.0, 0.0)
+    shows_observed: bool = False
     weight: float = 6.0
     factory: str = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def expected(self, trial: Trial) -> PyTree:
+        """What a finding keeps to explain itself."""
+        return trial.observed if self.reference or self.shows_observed else trial.baseline
 
     def made_by(self, factory: str, **options: Any) -> Objective:
         return dataclasses.replace(self, factory=factory, options=options)
@@ -87,6 +105,14 @@ def as_objectives(objective: Any) -> tuple[Objective, ...]:
         suffix = f" #{seen[item.name]}" if seen[item.name] > 1 else ""
         named.append(dataclasses.replace(item, name=item.name + suffix))
     return tuple(named)
+
+
+def require_number(name: str, value: Any, least: float = 0.0) -> float:
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if not (is_number and math.isfinite(value) and value >= least):
+        bound = f" of at least {least:g}" * math.isfinite(least)
+        raise InputError(f"{name} must be a finite number{bound}, not {value!r}.")
+    return float(value)
 
 
 def any_of(flags: Iterable[Array]) -> Array:

@@ -23,8 +23,7 @@ def label_changes(*, scores: Callable[[PyTree], Array] | None = None) -> Objecti
     Args:
         scores: Picks the logits or probabilities from the output. By default they are the output.
     """
-    if scores is not None and not callable(scores):
-        raise InputError(f"scores must be a function of the output, not {scores!r}.")
+    require_picker(scores)
 
     def baseline(target: Target, arrays: list[Any], seed: PyTree) -> Array:
         return jnp.argmax(class_scores(target(arrays, seed), scores), -1)
@@ -49,6 +48,11 @@ def output_changes(*, atol: float = 1e-5, rtol: float = 1e-3) -> Objective:
 
     objective = Objective("output_changes", judge, baseline=baseline, tolerance=(atol, rtol))
     return objective.made_by("output_changes", atol=atol, rtol=rtol)
+
+
+def require_picker(picker: Any, name: str = "scores") -> None:
+    if picker is not None and not callable(picker):
+        raise InputError(f"{name} must be a function of the output, not {picker!r}.")
 
 
 def class_scores(output: PyTree, scores: Callable[[PyTree], Array] | None = None) -> Array:

@@ -46,6 +46,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "seed_index": finding.seed_index,
         "changed": values.count_changed(values.compare_with_seed(finding))[0],
         "feature_names": finding.feature_names,
+        "transforms": finding.transforms,
         **{name: _tree(getattr(finding, name)) for name in ("input", "seed", "output", "expected")},
     }
 

@@ -132,7 +132,7 @@ def _cell_name(file: str) -> str:
 def _cause(site: Site) -> list[str]:
     def in_words(step: Operation) -> str:
         call = f"{step.primitive}({', '.join(step.operands)}) = {step.result}"
-        call += " (backward)" * step.backward
+        call = call + " (backward)" * step.backward if step.operands else step.result
         if step.file != site.file:
             return f"{call} at {place(step.file, step.line)}"
         return call + f" on line {step.line}" * (step.line != site.line)
@@ -150,6 +150,11 @@ def _input(finding: Finding) -> list[str]:
     if not changed:
         shown = [values.summary(leaf.name, leaf.after, exactly=True) for leaf in leaves]
         return [f"seed {finding.seed_index}, as given", *_at_most(shown, "leaves")]
+    if finding.transforms:
+        others = [leaf for leaf in leaves if leaf.name != "x" and leaf.changed.any()]
+        others = [leaf for leaf in others if f"{leaf.name}: " not in finding.transforms]
+        shown = [values.summary(leaf.name, leaf.after, exactly=True) for leaf in others]
+        return [f"seed {finding.seed_index} with {finding.transforms}", *_at_most(shown, "leaves")]
     head = f"seed {finding.seed_index} with {changed:,} of {counted(size, 'element')} changed"
     if finding.changed_before_shrinking > changed:
         head += f" (shrunk from {finding.changed_before_shrinking:,})"
@@ -171,8 +176,8 @@ def _output(finding: Finding) -> list[str]:
     lines = _at_most([values.summary(*named) for named in outputs], "leaves")
     if finding.expected is None:
         return lines
-    if factory == "label_changes":
-        return _class_change(finding) + lines
+    if factory in _VERDICTS:
+        return _VERDICTS[factory](finding) + lines
     return _widest_gap(finding, "seed" if factory == "output_changes" else "reference") or lines
 
 
@@ -183,6 +188,41 @@ def _class_change(finding: Finding) -> list[str]:
     if finding.recipe and finding.recipe.functions:  # Only the user's `scores` knows the new class.
         return [f"no longer class {was}"]
     return [f"class {values.widen(scores).argmax()}, was {was}"]
+
+
+def _class_disagreement(finding: Finding) -> list[str]:
+    leaves = values.compare(finding.expected, finding.output, "y")
+    if len(leaves) != 1 or (finding.recipe and "scores" in finding.recipe.functions):
+        return ["the reference predicts another class"]
+    theirs, ours = (values.widen(a).argmax(-1) for a in (leaves[0].before, leaves[0].after))
+    at = int(np.argmax(np.ravel(ours != theirs)))
+    where = f" at {values.element_name('y', ours.shape, at)}" * bool(ours.ndim)
+    return [f"class {ours.flat[at]}{where}, the reference gives class {theirs.flat[at]}"]
+
+
+def _slopes(finding: Finding) -> list[str]:
+    claimed, measured = (float(finding.expected[name]) for name in ("gradient", "differences"))
+    return [f"along one direction, jax.grad gives {claimed:.4g}, finite differences {measured:.4g}"]
+
+
+def _stall(finding: Finding) -> list[str]:
+    loss, norm = (float(finding.expected[name]) for name in ("loss", "norm"))
+    return [f"the loss is {loss:.4g}, but the norm of its gradient is {norm:.3g}"]
+
+
+def _iterations(finding: Finding) -> list[str]:
+    total = f"{np.sum(finding.expected['iterations']):,.0f} iterations"
+    limit = f", and the limit is {finding.recipe.values['limit']:,}" if finding.recipe else ""
+    return [(f"after {total}" if finding.expected["ended"] else f"none after {total}") + limit]
+
+
+_VERDICTS = {
+    "label_changes": _class_change,
+    "label_differs_from": _class_disagreement,
+    "wrong_gradient": _slopes,
+    "vanishing_gradient": _stall,
+    "too_many_iterations": _iterations,
+}
 
 
 def _widest_gap(finding: Finding, other: str) -> list[str]:

@@ -21,6 +21,7 @@ leaves, structure = jax.tree.flatten(params)
 arrays = [a if isinstance(a, jax.Array | np.ndarray | np.generic) else None for a in leaves]
 """
 _JOIN_PARAMS = "structure.unflatten([leaf if a is None else a for a, leaf in zip(arrays, leaves)])"
+_NUMBERS = "atol", "rtol", "min_loss", "max_norm"
 _WITH_SEED = "y, expected = jax.jit({fn})({args}), jax.jit({fn})({seed_args})\n"
 _CLOSE = """\
 for pair in zip(jax.tree.leaves(y), jax.tree.leaves(expected), strict=True):
@@ -28,16 +29,32 @@ for pair in zip(jax.tree.leaves(y), jax.tree.leaves(expected), strict=True):
     np.testing.assert_allclose(*wide, rtol={rtol}, atol={atol})
 """
 
+_WITH_REFERENCE = "y, expected = jax.jit({fn})({args}), jax.jit({reference})({args})\n"
+_SAME_CLASS = """\
+(got,), (wanted,) = jax.tree.leaves({scores}), jax.tree.leaves({seed_scores})
+np.testing.assert_array_equal(got.argmax(-1), wanted.argmax(-1))
+"""
+_TOTAL = """\
+def total({args}):
+    terms = jax.tree.leaves({loss})
+    return sum(jnp.sum(a) for a in terms if jnp.issubdtype(a.dtype, jnp.floating))
+
+"""
+
 _CHECKS = {
     "non_finite": """\
 for leaf in jax.tree.leaves(jax.jit({fn})({args})):
     assert jnp.isfinite(leaf).all(), leaf
 """,
-    "non_finite_grad": """\
-def total({args}):
-    terms = jax.tree.leaves({loss})
-    return sum(jnp.sum(a) for a in terms if jnp.issubdtype(a.dtype, jnp.floating))
-
+    "vanishing_gradient": _TOTAL
+    + """\
+loss, gradient = jax.jit(jax.value_and_grad(total, argnums={argnums}, allow_int=True))({args})
+floats = [a for a in jax.tree.leaves(gradient) if a.dtype != jax.dtypes.float0]
+norm = np.sqrt(sum(np.sum(np.asarray(a, np.float64) ** 2) for a in floats))
+assert loss < {min_loss} or norm > {max_norm}, (loss, norm)
+""",
+    "non_finite_grad": _TOTAL
+    + """\
 gradient = jax.jit(jax.grad(total, argnums={argnums}, allow_int=True))({args})
 for leaf in jax.tree.leaves(gradient):
     assert leaf.dtype == jax.dtypes.float0 or jnp.isfinite(leaf).all(), leaf
@@ -47,13 +64,10 @@ y = jax.jit({fn})({args})
 for margin in jax.tree.leaves(jax.jit(prop)(x, y)):
     assert (margin > 0).all(), margin
 """,
-    "differs_from": "y, expected = jax.jit({fn})({args}), jax.jit({reference})({args})\n" + _CLOSE,
+    "differs_from": _WITH_REFERENCE + _CLOSE,
     "output_changes": _WITH_SEED + _CLOSE,
-    "label_changes": _WITH_SEED
-    + """\
-(got,), (wanted,) = jax.tree.leaves({scores}), jax.tree.leaves({seed_scores})
-np.testing.assert_array_equal(got.argmax(-1), wanted.argmax(-1))
-""",
+    "label_changes": _WITH_SEED + _SAME_CLASS,
+    "label_differs_from": _WITH_REFERENCE + _SAME_CLASS,
 }
 
 
@@ -126,7 +140,8 @@ def _check(recipe: Recipe) -> str:
         return f"{by}({output})" if by in recipe.functions else output
 
     x_at = int(recipe.takes_params)
-    argnums = {"input": x_at, "params": 0}.get(recipe.values.get("wrt", ""), (0, 1) if x_at else 0)
+    default = (0, 1) if x_at and recipe.factory == "non_finite_grad" else 0
+    argnums = {"input": x_at, "params": 0}.get(recipe.values.get("wrt", ""), default)
     check = _CHECKS[recipe.factory].format(
         args=args,
         seed_args=args.replace("x", "seed"),
@@ -135,7 +150,7 @@ def _check(recipe: Recipe) -> str:
         seed_scores=picked("scores", "expected"),
         argnums=argnums,
         **callers,
-        **{name: _number(recipe.values.get(name, 0)) for name in ("atol", "rtol")},
+        **{name: _number(recipe.values.get(name, 0)) for name in _NUMBERS},
     )
     return "\n" + "\n".join([*blocks, check])
 

@@ -81,10 +81,7 @@ class Blame:
         return before
 
     def _branch(self, tape: Tape, node: Node, after: list[Trail | None]) -> list[Trail | None]:
-        index, *args = (tape[value] for value in node.inputs)
-        varies = [value in tape.varying for value in node.inputs[1:]]
-        body = self.recorder.record(node.bodies[int(index)], args, varies, tape.iteration)
-        return [None, *self.follow(body, after)]
+        return [None, *self.follow(self.recorder.branch(tape, node), after)]
 
     def _loop(self, tape: Tape, node: Node, after: list[Trail | None]) -> list[Trail | None]:
         if node.params.get("length", 0) > MOST_RECORDED:

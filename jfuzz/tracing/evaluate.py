@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +12,19 @@ import numpy as np
 from jax import lax
 
 from jfuzz.tracing.program import Node, Program, interpret, trace
-from jfuzz.types import Array, PyTree
+from jfuzz.types import Array, PyTree, choose
 
 UNLIMITED = np.int32(2**31 - 1)
 MOST_ITERATIONS = 10_000_000  # An execution that needs more counts as endless.
 
 
 class Evaluator:
-    """Spends one unit of `fuel` on each `while` iteration. Loops stop when none is left."""
+    """Spends one unit of `fuel` on each `while` iteration. Loops stop when none is left.
+
+    A subclass may keep a pytree in `notes`, which is carried through loops and branches.
+    """
+
+    notes: PyTree = None
 
     def __init__(self, fuel: Any = UNLIMITED) -> None:
         self.fuel = fuel
@@ -33,39 +39,57 @@ class Evaluator:
             )
         return run_node(node, args)
 
+    def inside(self, body: Program, args: Sequence[Any], fuel: Any, notes: PyTree) -> Any:
+        """The outputs of a body, and the fuel and notes after it."""
+        inner = copy.copy(self)
+        inner.fuel, inner.notes = fuel, notes
+        return inner.run(body, args), inner.fuel, inner.notes
+
     def _scan(self, node: Node, args: list[Any]) -> list[Any]:
         constants, carry, scanned = node.scan_operands(args)
 
         def step(state: Any, row: list[Any]) -> Any:
-            out, fuel = evaluate(node.bodies[0], [*constants, *state[0], *row], state[1])
-            return (out[: len(carry)], fuel), out[len(carry) :]
+            out, *rest = self.inside(node.bodies[0], [*constants, *state[0], *row], *state[1:])
+            return (out[: len(carry)], *rest), out[len(carry) :]
 
-        (last, self.fuel), rows = scan_like(node, step, (carry, self.fuel), scanned)
+        start = carry, self.fuel, self.notes
+        (last, self.fuel, self.notes), rows = scan_like(node, step, start, scanned)
         return [*last, *rows]
 
     def _while(self, node: Node, args: list[Any]) -> list[Any]:
         test_constants, body_constants, carry = node.while_operands(args)
 
         def goes_on(state: Any) -> Array:
-            (wanted,), fuel = evaluate(node.bodies[0], [*test_constants, *state[0]], state[1])
-            return wanted & (fuel > 0)
+            (wanted,), fuel, _ = self.inside(
+                node.bodies[0], [*test_constants, *state[0]], *state[1:]
+            )
+            return jnp.any(wanted) & (fuel > 0)
 
         def step(state: Any) -> Any:
-            return evaluate(node.bodies[1], [*body_constants, *state[0]], state[1] - 1)
+            old, fuel, notes = state
+            new, *rest = self.inside(node.bodies[1], [*body_constants, *old], fuel - 1, notes)
+            if node.bodies[0].outputs[0].aval.ndim:  # Under vmap, rows that are done stand still.
+                (wanted,), *_ = self.inside(node.bodies[0], [*test_constants, *old], fuel, notes)
+                new = choose(wanted, new, old)
+            return new, *rest
 
-        last, self.fuel = lax.while_loop(goes_on, step, (carry, self.fuel))
+        last, self.fuel, self.notes = lax.while_loop(goes_on, step, (carry, self.fuel, self.notes))
         return last
 
     def _cond(self, node: Node, args: list[Any]) -> list[Any]:
         def branch(number: int) -> Callable[[], Any]:
             # Under vmap every lane runs every branch, but needn't run the loops of the others.
-            return lambda: evaluate(
-                node.bodies[number], args[1:], jnp.where(args[0] == number, self.fuel, 0)
+            return lambda: self.inside(
+                node.bodies[number],
+                args[1:],
+                jnp.where(args[0] == number, self.fuel, 0),
+                self.notes,
             )
 
         if "branches_platforms" in node.params and node.params["branches_platforms"]:
             return node.bind(*args)
-        out, self.fuel = lax.switch(args[0], [branch(n) for n in range(len(node.bodies))])
+        branches = [branch(n) for n in range(len(node.bodies))]
+        out, self.fuel, self.notes = lax.switch(args[0], branches)
         return out
 
 
@@ -80,6 +104,8 @@ def scan_like(node: Node, step: Callable[..., Any], carry: PyTree, scanned: PyTr
 
 
 def run_node(node: Node, args: Sequence[Any]) -> list[Any]:
+    if node.name == "check":
+        return []
     return _convolve(node, *args) if node.name == "conv_general_dilated" else node.bind(*args)
 
 

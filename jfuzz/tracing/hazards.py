@@ -159,7 +159,7 @@ def _top_k_gap(op: Op) -> Array | list[Array]:
     return _gap_after(jnp.moveaxis(op.x, op.node.params.get("axis", -1), -1), op.node.params["k"])
 
 
-def _index_room(op: Op) -> list[Array]:
+def index_room(op: Op) -> list[Array]:
     """For each indexed axis, the room below and above the index."""
     shape, params = op.x.shape, op.node.params
     if op.node.name == "gather":
@@ -241,7 +241,7 @@ HAZARDS = (
     Hazard(
         f"{_INDEXING} dynamic_slice dynamic_update_slice",
         "indexes out of bounds",
-        _index_room,
+        index_room,
         applies=_always,
     ),
     # Guards, ties and steps.

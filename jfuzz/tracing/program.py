@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+RULES = {"custom_jvp_call", "custom_vjp_call"}
 _PRINTS = {"debug_callback", "debug_print"}  # A million executions must not print a million lines.
 _LARGEST_COMPARED_CONSTANT = 1 << 18
 
@@ -58,6 +59,9 @@ class Node:
         with self.context.manager:
             out = self.primitive.bind(*args, **params)
         return list(out) if self.primitive.multiple_results else [out]
+
+    def with_params(self, params: dict[str, Any]) -> Node:
+        return dataclasses.replace(self, params=params)
 
     @property
     def n_carry(self) -> int:
@@ -100,6 +104,15 @@ class Program:
             values += [*node.inputs, *(v for body in node.bodies for v in body.outputs)]
         return (v.constant for v in dict.fromkeys(values) if v.constant is not None)
 
+    def without_tracers(self) -> tuple[Program, list[Any]]:
+        """The program with more inputs, for the traced arrays that it closed over; and those."""
+        read = dict.fromkeys([*(v for node in self.nodes for v in node.inputs), *self.outputs])
+        captured = [v for v in read if isinstance(v.constant, jax.core.Tracer)]
+        arrays = [value.constant for value in captured]
+        for value in captured:
+            value.constant = None
+        return Program([*self.inputs, *captured], self.nodes, self.outputs), arrays
+
     def keeping(self, outputs: Sequence[Value]) -> Program:
         """The part of the program that `outputs` need."""
         needed, nodes = set(outputs), []
@@ -129,18 +142,28 @@ def interpret(
     return [read(value) for value in program.outputs]
 
 
-def trace(fn: Callable[..., Any], *args: PyTree, merge: bool = True) -> tuple[Program, PyTree]:
-    """The program of `fn` over the leaves of `args`, and the shapes of its result.
+class _Options(NamedTuple):
+    merge: bool = True  # Equal operations on equal operands become one, under the first one's line.
+    rules: bool = False  # Calls with a custom derivative stay whole.
+    opens: bool = False  # Linear solves and choices by platform are inlined too.
+    checks: bool = False  # Each `checkify.check` stays, though it can't be run as it is.
 
-    With `merge`, equal operations on equal operands become one, under the first one's line.
-    """
+
+def trace(fn: Callable[..., Any], *args: PyTree, **options: bool) -> tuple[Program, PyTree]:
+    """The program of `fn` over the leaves of `args`, and the shapes of its result."""
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return _Flattener(merge, {}).program(closed, None), shapes
+    return _Flattener(_Options(**options), {}).program(closed, None), shapes
+
+
+def body_of(rule: Node) -> Program:
+    """What a call with a custom derivative computes."""
+    flattener = _Flattener(_Options(merge=False, opens=True), {})
+    return flattener.program(rule.params["call_jaxpr"], rule.origin)
 
 
 class _Flattener:
-    def __init__(self, merge: bool, primals: dict[int, str]) -> None:
-        self.merge, self.primals = merge, primals
+    def __init__(self, options: _Options, primals: dict[int, str]) -> None:
+        self.options, self.primals = options, primals
         self.nodes: list[Node] = []
         self.seen: dict[Any, Any] = {}
 
@@ -163,13 +186,27 @@ class _Flattener:
             # Derivatives inherit the traceback of the operation that they differentiate.
             primal = self.primals.setdefault(id(eqn.source_info.traceback), name)
             origin = Origin(eqn.source_info, parent, primal)
-            if _CALLS.get(name) in eqn.params:
-                values.update(
-                    zip(eqn.outvars, self.inline(eqn.params[_CALLS[name]], inputs, origin))
-                )
-            elif name not in _PRINTS:
+            if call := self.call(eqn, inputs):
+                values.update(zip(eqn.outvars, self.inline(*call, origin)))
+            elif name not in _PRINTS and (name != "check" or self.options.checks):
                 values.update(zip(eqn.outvars, self.node(eqn, inputs, origin).outputs))
         return [read(var) for var in jaxpr.outvars]
+
+    def call(self, eqn: Any, inputs: list[Value]) -> tuple[Any, list[Value]] | None:
+        """The jaxpr to put in the equation's place, and its operands."""
+        name, params = eqn.primitive.name, eqn.params
+        if _CALLS.get(name) in params and not (self.options.rules and name in RULES):
+            return params[_CALLS[name]], inputs
+        if self.options.opens and name == "custom_linear_solve":
+            lengths = params["const_lengths"]
+            start = lengths.matvec + lengths.vecmat
+            constants = inputs[start : start + lengths.solve]
+            return params["jaxprs"].solve, [*constants, *inputs[sum(lengths) :]]
+        if self.options.opens and params.get("branches_platforms"):
+            here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+            fits = [on is None or here in on for on in params["branches_platforms"]]
+            return params["branches"][int(np.argmax(fits))], inputs[1:]
+        return None
 
     def constant(self, aval: Any, constant: Any) -> Value:
         readable = not (isinstance(constant, jax.core.Tracer) or is_key(aval))
@@ -179,7 +216,7 @@ class _Flattener:
 
     def node(self, eqn: Any, inputs: list[Value], origin: Origin) -> Node:
         key = None
-        if self.merge and not eqn.effects:
+        if self.options.merge and not eqn.effects:
             try:
                 key = (eqn.primitive, *inputs, *sorted(eqn.params.items()))
                 if key in self.seen:
@@ -187,7 +224,7 @@ class _Flattener:
             except TypeError:  # A parameter that can't be hashed.
                 key = None
         bodies = tuple(
-            _Flattener(self.merge, self.primals).program(body, origin) for body in _bodies(eqn)
+            _Flattener(self.options, self.primals).program(body, origin) for body in _bodies(eqn)
         )
         outputs = [Value(var.aval) for var in eqn.outvars]
         inner_effects = any(node.has_effects for body in bodies for node in body.nodes)

@@ -77,10 +77,12 @@ def is_step(node: Node) -> bool:
 
 def _rearranged(node: Node, args: list[Dual]) -> list[Array]:
     data = len(args) if node.name in _ARRANGES else 1
-    return node.bind(*map(_narrow, args[:data]), *(a.value for a in args[data:]), **_plain(node))
+    return node.bind(
+        *map(_narrow, args[:data]), *(a.value for a in args[data:]), **untyped_params(node)
+    )
 
 
-def _plain(node: Node) -> dict[str, Any]:
+def untyped_params(node: Node) -> dict[str, Any]:
     """Parameters that name the integer dtype, reset for the float shadow."""
     typed = ("preferred_element_type", "out_dtype", "fill_value")
     return {name: None for name in typed if name in node.params}
@@ -149,7 +151,7 @@ def shadows_of(node: Node, args: list[Dual], results: list[Any]) -> list[Any]:
     if is_bool(out) and name in _LOGIC:
         return [_LOGIC[name](node, *map(_narrow, args))]
     if is_integer(out) and name in _ARITHMETIC:
-        return node.bind(*map(_narrow, args), **_plain(node))
+        return node.bind(*map(_narrow, args), **untyped_params(node))
     return [unit_shadow(result) for result in results]
 
 

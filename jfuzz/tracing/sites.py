@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import dis
 import functools
+import itertools
 import linecache
 import pathlib
 import re
@@ -11,11 +13,14 @@ import sysconfig
 from collections.abc import Iterator
 from typing import Any
 
+from jax.extend import source_info_util
+
 from jfuzz.types import Site
 
 _JFUZZ = str(pathlib.Path(__file__).parents[1] / "_")[:-1]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _FRAMEWORK = re.compile(r"-packages[/\\](jax|jaxlib|flax|optax|equinox|chex|haiku|jaxtyping)[/\\]")
+_JAX = re.compile(r"[/\\]jax[/\\]_src[/\\]|contextlib.py")
 _TRANSFORM = re.compile(r"(?:jvp|transpose|vmap|jit)\(|\)|\b(?:rematted_computation|checkpoint)\b")
 
 
@@ -52,6 +57,20 @@ class Origin:
             name = name if "traceback_util" in frame.file_name else frame.function_name
         return ""
 
+    @functools.cached_property
+    def library_calls(self) -> tuple[str, ...]:
+        """The names of the library functions between the operation and the user's line."""
+        inside = itertools.takewhile(lambda f: _is_framework(f.file_name), self._traceback())
+        return tuple(frame.function_name for frame in inside)
+
+    @property
+    def keywords(self) -> set[str]:
+        """The names of the keyword arguments in the innermost call from outside JAX."""
+        for code, offset in zip(*self.info.traceback.raw_frames()) if self.info.traceback else ():
+            if not _JAX.search(code.co_filename):
+                return _keywords_at(code, offset)
+        return self.parent.keywords if self.parent else set()
+
     def _traceback(self) -> Iterator[Any]:
         for frame in self.info.traceback.frames if self.info.traceback else ():
             if frame.file_name.startswith(_JFUZZ) and not frame.file_name.endswith("demo.py"):
@@ -59,6 +78,16 @@ class Origin:
             yield frame
         if self.parent:
             yield from self.parent._traceback()
+
+    def as_source(self) -> Any:
+        """A context in which new operations seem to come from this one's line and scope."""
+        origin = self
+        while origin.parent and origin.user_frames == origin.parent.user_frames:
+            origin = origin.parent
+        stack = source_info_util.current_name_stack()
+        for name in filter(None, self.scope.split("/")):
+            stack = stack.extend(name)
+        return source_info_util.user_context(origin.info.traceback, name_stack=stack)
 
     def _stacks(self) -> Iterator[str]:
         if self.parent:
@@ -83,6 +112,16 @@ class Origin:
         file, line = self.location
         source = linecache.getline(file, line).strip()
         return Site(primitive, file, line, self.scope, self.transposed, source)
+
+
+def _keywords_at(code: Any, offset: int) -> set[str]:
+    """From the bytecode, since a notebook or a REPL may have no source."""
+    before = [step for step in dis.get_instructions(code) if step.offset <= offset]
+    *_, names, call = [step for step in before if step.opname not in ("PRECALL", "EXTENDED_ARG")]
+    if call.opname == "KW_NAMES":  # Python 3.11 may already call at PRECALL.
+        names = call
+    has_names = names.opname == "KW_NAMES" or call.opname == "CALL_KW"
+    return set(code.co_consts[names.arg]) if has_names else set()
 
 
 def _is_framework(file: str) -> bool:

@@ -6,13 +6,15 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from jfuzz import compiling
 from jfuzz.tracing.evaluate import MOST_ITERATIONS, Evaluator
 from jfuzz.tracing.program import Node, Program, Value, interpret
-from jfuzz.types import is_key
+from jfuzz.trees import needs_x64
+from jfuzz.types import choose, is_key
 
 MOST_RECORDED = 20_000  # Of one loop. A longer one is blamed as a whole.
 
@@ -54,7 +56,9 @@ class Recorder:
             options = {} if self.fused else compiling.UNFUSED
             self._compiled[program] = compiling.jit(lambda a: self._all_values(program, a), options)
         made = [value for node in program.nodes for value in node.outputs]
-        values = zip([*program.inputs, *made], [*args, *self._compiled[program](list(args))])
+        wide = needs_x64([v.aval for v in (*program.inputs, *made)])  # As in a float64 reference.
+        with jax.enable_x64(wide or jax.enable_x64.value):
+            values = zip([*program.inputs, *made], [*args, *self._compiled[program](list(args))])
         varying = {value for value, moves in zip(program.inputs, varies) if moves}
         for node in program.nodes:
             if not varying.isdisjoint(node.inputs):
@@ -73,6 +77,12 @@ class Recorder:
         interpret(program, args, apply)
         return values
 
+    def branch(self, tape: Tape, node: Node) -> Tape:
+        """The branch of a `cond` that ran."""
+        index, *args = (tape[value] for value in node.inputs)
+        varies = [value in tape.varying for value in node.inputs[1:]]
+        return self.record(node.bodies[int(index)], args, varies, tape.iteration)
+
     def iterations(self, tape: Tape, node: Node) -> Iterator[Tape]:
         """The body of a loop, once for each iteration in the order they ran."""
         args, varies = [tape[v] for v in node.inputs], [v in tape.varying for v in node.inputs]
@@ -90,10 +100,11 @@ class Recorder:
         test_constants, constants, carry = node.while_operands(args)
         flags = [*node.while_operands(varies)[1], *[True] * len(carry)]
         for count in range(MOST_RECORDED + 1):
-            if not self.record(node.bodies[0], [*test_constants, *carry], ()).outputs[0]:
+            (wanted,) = self.record(node.bodies[0], [*test_constants, *carry], ()).outputs
+            if not wanted.any():
                 return
             body = self.record(
                 node.bodies[1], [*constants, *carry], flags, (*tape.iteration, count)
             )
-            carry = body.outputs
+            carry = choose(wanted, body.outputs, carry) if wanted.ndim else body.outputs
             yield body

@@ -17,7 +17,7 @@ from jfuzz.tracing.program import Node, Program, interpret
 from jfuzz.tracing.ranges import MOVES
 from jfuzz.tracing.shadows import Dual, as_float, follow, with_shadow
 from jfuzz.tracing.survey import Survey
-from jfuzz.types import Array, is_bool, is_float, is_integer
+from jfuzz.types import Array, choose, is_bool, is_float, is_integer
 
 WIDEST = 256  # Margins of one hazard; more are pooled by their minimum.
 FAR = np.float32(1e35)  # The greatest margin, which NaN gets too. Infinity marks padding.
@@ -149,12 +149,19 @@ class Tapper:
             return self._plain(node, args)  # A masked iteration would call out with stale values.
         first = DIFFERENTIATED_ITERATIONS
 
-        def goes_on(args: list[Dual], carry: list[Dual], fuel: Any) -> Array:
+        def wanted(args: list[Dual], carry: list[Dual], fuel: Any) -> Array:
             values = lax.stop_gradient([a.value for a in (*node.while_operands(args)[0], *carry)])
-            return Evaluator(fuel).run(node.bodies[0], values)[0] & (fuel > 0)
+            return Evaluator(fuel).run(node.bodies[0], values)[0]
+
+        def goes_on(args: list[Dual], carry: list[Dual], fuel: Any) -> Array:
+            return jnp.any(wanted(args, carry, fuel)) & (fuel > 0)
 
         def iterate(args: list[Dual], carry: list[Dual], fuel: Any) -> Any:
-            return self._body(node.bodies[1], [*node.while_operands(args)[1], *carry], fuel, first)
+            operands = [*node.while_operands(args)[1], *carry]
+            new, *rest = self._body(node.bodies[1], operands, fuel, first)
+            if node.bodies[0].outputs[0].aval.ndim:
+                new = choose(wanted(args, carry, fuel), new, carry)
+            return new, *rest
 
         def masked(state: Any, _: None) -> Any:
             active = goes_on(args, *state)
