@@ -104,7 +104,7 @@ class Derivatives:
         example, tangents, cotangents = probe
         point = rounding.nudged(example, rng) if rng.random() < 0.5 else example
         results = rounding.shaken(self._traced, [*point, *tangents, *cotangents], rng)
-        step = _STEP * rng.choice([-2, -1, 1, 2])
+        step = _STEP * rng.choice([-1, 1]) * 10 ** rng.uniform(-2, 0.3)
         slope = (self._height(probe, step, rng) - self._height(probe, 0, rng)) / step
         return np.asarray(_contract(probe, results)[0] - slope)
 
