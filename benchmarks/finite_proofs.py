@@ -6,8 +6,8 @@ python -m benchmarks.finite_proofs [--quick]
 import math
 import time
 
-import jfuzz
 from benchmarks import common, faults
+from benchmarks.faults import unseen
 from jfuzz import examples
 from jfuzz.domains.space import Space
 from jfuzz.proving.finiteness import Finiteness
@@ -19,19 +19,18 @@ from jfuzz.target import Target
 def doubt(case, fn):
     """What the intervals can't clear, or "". No fuzzer runs, so none can hide a false proof."""
     options = faults.options(case)
-    objective = options["objective"] if case.kind != "differs" else jfuzz.objectives.non_finite()
     seeds = examples.as_seeds(case.seeds)
     grid = Grid(Space(options["domain"], examples.one_example(seeds)), seeds)
-    subject = Subject(Target.of(fn, None, False), [], seeds, objective)
+    subject = Subject(Target.of(fn, None, False), [], seeds, options["objective"])
     return Finiteness(subject, grid, math.inf).one_seed(0)
 
 
 def main():
     args = common.parser(__doc__.splitlines()[0]).parse_args()
-    cases = [case for case in faults.CASES if case.kind != "differs"][:: 6 if args.quick else 1]
+    cases = [case for case in (*faults.CASES, *unseen.CASES) if case.kind != "differs"]
     common.print_machine()
     rows, started = [], time.process_time()
-    for case in cases:
+    for case in cases[:: 2 if args.quick else 1]:
         faulty, repaired = doubt(case, case.fn), doubt(case, case.fixed)
         rows.append((case.name, "not proved" if faulty else "PROVED", repaired or "proved"))
     common.print_table(("case", "faulty", "repaired"), rows)

@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
+from sklearn.datasets import load_digits
 
 import jfuzz
 from benchmarks import common, marabou, mnist
@@ -16,7 +17,7 @@ from benchmarks.acasxu import network
 from jfuzz import domains, objectives
 
 RADII = (0.01, 0.025, 0.05)  # Of pixels from 0 to 1.
-TRAINING_ROWS = 4500
+HELD_OUT = 500
 
 
 class Dense(nn.Module):
@@ -33,6 +34,16 @@ class Convolutional(nn.Module):
         x = nn.relu(nn.Conv(4, (4, 4), 2)(x.reshape(28, 28, 1)))
         x = nn.relu(nn.Conv(8, (4, 4), 2)(x))
         return nn.Dense(10)(nn.relu(nn.Dense(32)(x.ravel())))
+
+
+def digits(quick):
+    """With pixels from 0 to 1. The quick ones are scikit-learn's, enlarged to 28 by 28."""
+    if not quick:
+        images, labels = mnist.digits()
+        return (images + 1) / 2, labels
+    small = load_digits()
+    images = np.pad(np.kron(small.images / 16, np.ones((3, 3))), ((0, 0), (2, 2), (2, 2)))
+    return np.float32(images).reshape(len(images), -1), small.target
 
 
 def train(model, images, labels, steps):
@@ -79,12 +90,10 @@ def main():
     arguments.add_argument("--convolutional", action="store_true", help="jfuzz alone, on a CNN")
     arguments.add_argument("--seconds", type=float, default=5, help="per image and radius")
     args = arguments.parse_args()
-    images, labels = mnist.digits()
-    images, model = (images + 1) / 2, Convolutional() if args.convolutional else Dense()
-    params = train(
-        model, images[:TRAINING_ROWS], labels[:TRAINING_ROWS], 200 if args.quick else 1500
-    )
-    images, labels = images[TRAINING_ROWS:], labels[TRAINING_ROWS:]
+    images, labels = digits(args.quick)
+    model = Convolutional() if args.convolutional else Dense()
+    params = train(model, images[:-HELD_OUT], labels[:-HELD_OUT], 200 if args.quick else 1500)
+    images, labels = images[-HELD_OUT:], labels[-HELD_OUT:]
     correct = np.asarray(jax.vmap(model.apply, (None, 0))(params, images)).argmax(1) == labels
     images, labels = (a[correct][: 3 if args.quick else 20] for a in (images, labels))
     common.print_machine()

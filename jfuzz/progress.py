@@ -18,7 +18,8 @@ class Progress:
         if _is_watched() if wanted is None else wanted:
             with warnings.catch_warnings(action="ignore"):  # Without ipywidgets, text will do.
                 from tqdm.auto import tqdm
-            self.bar = tqdm(desc="jfuzz", total=total, unit=" inputs", unit_scale=True, leave=False)
+            many = total is None or total >= 1000
+            self.bar = tqdm(desc="jfuzz", total=total, unit=" inputs", unit_scale=many, leave=False)
 
     def doing(self, activity: str) -> None:
         if self.bar is not None:

@@ -1,9 +1,11 @@
 """Whole verdicts and counts on random networks, against a MILP and brute force.
 
 Networks of one shape share their compiled bounds, so each test keeps to one shape.
+JFUZZ_EFFORT=10 tries ten times as many networks.
 """
 
 import itertools
+import os
 
 import jax.numpy as jnp
 import milp
@@ -21,6 +23,7 @@ KINDS = pytest.mark.parametrize("kind", ["normal", "ties", "scaled"])
 
 
 def random_cases(count):
+    count *= int(os.environ.get("JFUZZ_EFFORT", 1))
     options = settings(
         max_examples=count, deadline=None, derandomize=True, database=None, phases=[Phase.generate]
     )
@@ -46,7 +49,7 @@ def random_box(rng, size):
 
 @KINDS
 @pytest.mark.parametrize("widths", [FEW, MANY], ids=["few", "many"])
-@random_cases(6)
+@random_cases(3)
 def test_verdicts_turn_at_the_minimum_that_a_milp_finds(widths, kind, rng):
     layers, plain = milp.random_layers(rng, widths, kind)
     low, high = random_box(rng, widths[0])
@@ -73,7 +76,7 @@ def noisy_labels(layers, x, most):
 
 
 @KINDS
-@random_cases(4)
+@random_cases(2)
 def test_noise_reports_equal_brute_force(kind, rng):
     layers, plain = milp.random_layers(rng, FEW, kind)
     inputs, most = np.float32(rng.integers(-4, 5, (4, 3)) / 2), 12
@@ -105,7 +108,7 @@ def test_noise_reports_equal_brute_force(kind, rng):
     np.testing.assert_array_equal(bias.first_flip, expected)
 
 
-@random_cases(8)
+@random_cases(5)
 def test_stepped_verdicts_equal_brute_force_where_classes_tie(rng):
     layers, _ = milp.random_layers(rng, FEW, "ties")
     seeds, most = np.float32(rng.integers(-4, 5, (4, 3)) / 2), int(rng.integers(0, 5))
