@@ -41,12 +41,12 @@ def attack(state, batch, steps):
 def main():
     quick = common.parser(__doc__).parse_args().quick
     common.print_machine()
-    keys, first_steps, more_steps, executions = (1, 200, 5, 2e3) if quick else (3, 1000, 400, 5e4)
+    keys, first_steps, more_steps, executions = (1, 200, 5, 2e3) if quick else (3, 1000, 200, 5e4)
     trainer, rng = trainers.linen_mlp(), np.random.default_rng(0)
     unseen = dict(zip(("image", "label"), (a[SEEN.stop :] for a in mnist.digits())))
     options = {"objective": objectives.violates(lead_of_label), "domain": DOMAIN}
     options |= {"strategy": strategies.seed_noise()} if quick else {}
-    monitor = training.Monitor(logits, batched=True, every=1, **options)
+    monitor = training.Monitor(logits, batched=True, every=1, per_seed=1, batch_size=64, **options)
 
     def found(state, batch):
         monitor(state, batch)
