@@ -1,4 +1,4 @@
-"""What a default `training.Monitor` adds to Linen and NNX training runs, and that it alters none."""
+"""What a default `training.Monitor` adds to Linen and NNX training, and that it alters nothing."""
 
 import itertools
 import time
