@@ -1,0 +1,1 @@
+"""Fuzzes the functions of JAX, Optax and Flax. See docs/library-faults.md."""
