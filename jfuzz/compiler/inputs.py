@@ -30,7 +30,8 @@ def values(case: Case, lane: int) -> dict[str, np.ndarray]:
     seen: dict[str, np.ndarray] = {}
 
     def watch(name: str, value: Any) -> Any:
-        seen[name] = np.asarray(value)
+        if not isinstance(value, jax.core.Tracer):
+            seen[name] = np.asarray(value)
         return value
 
     op_by_op(case.function(watch), case.example(lane))

@@ -1,0 +1,49 @@
+"""The sweep's exact values agree with SciPy, and its triage tells faults from the rest."""
+
+import numpy as np
+import pytest
+import scipy
+
+pytest.importorskip("mpmath")
+
+from benchmarks.sweep import exact, triage  # noqa: E402
+from benchmarks.sweep.catalogue import ENTRIES  # noqa: E402
+
+NAMED = {entry.name: entry for entry in ENTRIES}
+
+
+def test_every_function_has_an_exact_value_and_scipy_agrees():
+    assert len(NAMED) == len(ENTRIES) >= 150
+    compared = 0
+    for entry in ENTRIES:
+        rng = np.random.default_rng(0)
+        given = {name: span.draw(rng, 1)[0].tolist() for name, span in entry.ranges.items()}
+        value = exact.value(entry, exact.point(entry, given)).astype(float)
+        assert np.isfinite(value).all(), entry.name
+        names = {"jnp": np, "special": scipy.special, "stats": scipy.stats, "linalg": scipy.linalg}
+        try:
+            theirs = eval(entry.call, names | {name: np.array(x) for name, x in given.items()})
+        except (NameError, AttributeError):  # Only JAX has this function.
+            continue
+        np.testing.assert_allclose(value, np.ravel(theirs), rtol=1e-6, err_msg=entry.name)
+        compared += 1
+    assert compared > 90
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "objective", "value", "slopes", "label"),
+    [
+        ("jnp.sqrt", {"x": 0.0}, "non_finite_grad", 0, [np.inf], triage.SINGULAR),
+        ("jax.nn.relu", {"x": 0.0}, "non_finite_grad", 0, [np.nan], triage.SINGULAR),
+        ("jnp.sqrt", {"x": 4.0}, "non_finite_grad", 2, [np.nan], triage.FAULT),
+        ("jnp.sqrt", {"x": 4.0}, "wrong_gradient", 2, [0.3], triage.FAULT),
+        ("jnp.sqrt", {"x": 4.0}, "wrong_gradient", 2, [0.25], triage.FALSE_ALARM),
+        ("jnp.sqrt", {"x": 1e-40}, "non_finite_grad", 0, [np.inf], triage.SUBNORMAL),
+        ("jnp.sqrt", {"x": 4.0}, "differs_from", 2.1, [0.25], triage.FAULT),
+        ("jnp.sinh", {"x": 89.5}, "non_finite", np.inf, [np.inf], triage.SINGULAR),
+        ("jnp.sin", {"x": 1e7}, "differs_from", 0.1, [0], triage.ILL_CONDITIONED),
+    ],
+)
+def test_triage(name, given, objective, value, slopes, label):
+    observed = {"objective": objective, "input": given, "value": [value], "jacobian": [slopes]}
+    assert triage.judge(NAMED[name], observed).label == label
