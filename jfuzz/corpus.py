@@ -15,9 +15,10 @@ from jfuzz.coverage.base import Cells, Measured
 from jfuzz.types import Array, Pick, choose, take
 
 BLOCK = 1024  # Rows compared at a time, so that temporary memory doesn't grow with the corpus.
-NOVEL_SHARE = 1 / 100  # What a calibrated threshold is steered to.
 SHORTLIST = 4096  # A step admits 64 at most, so a larger batch needn't be compared whole.
 _LANDMARKS = 16
+_ADMITTED_SHARES = 1 / 100, 1 / 32  # What a calibrated threshold allows for long, and in a burst.
+_DRIFT = 1.005
 
 
 class Corpus(NamedTuple):
@@ -141,10 +142,14 @@ def _by_distance(
         coverage, usable = pick(coverage, listed), rough >= 0
     distance = jnp.where(usable, nearest_distance(corpus, coverage), -1)
     farthest, places = _ranked_leaders(distance, most_admitted(corpus.capacity))
-    threshold = _steered(corpus.threshold, farthest, len(distance)) if steer else corpus.threshold
+    threshold = corpus.threshold
+    if steer:
+        threshold = jnp.where(threshold > 0, threshold, _first_threshold(farthest))
     vectors = pick(coverage, places)
     near = jnp.sum((vectors[:, None] - vectors[None]) ** 2, -1) <= threshold**2
     chosen, novel = _greedy(farthest > threshold, near), jnp.sum(distance > threshold)
+    if steer:
+        threshold = _steered(threshold, farthest, chosen.sum(), len(distance))
     return corpus._replace(threshold=threshold), listed[places], chosen, novel.astype(jnp.int32)
 
 
@@ -233,8 +238,25 @@ def _appended(
     )
 
 
-def _steered(threshold: Array, farthest: Array, compared: int) -> Array:
-    """Moves toward the distance that `NOVEL_SHARE` of the batch exceeds."""
-    wanted = farthest[min(math.ceil(compared * NOVEL_SHARE), len(farthest) - 1)]
-    moved = jnp.where(threshold > 0, threshold**0.9 * wanted**0.1, wanted)
-    return jnp.where((wanted > 0) & (wanted < np.inf), moved, threshold)
+def _steered(threshold: Array, farthest: Array, admitted: Array, compared: int) -> Array:
+    """Drifts up while too many are admitted, and down while none is. It jumps only if far off.
+
+    A threshold that followed each batch would refill old ground, and so stall the frontier.
+    """
+    usual, burst = (min(math.ceil(compared * s), len(farthest) - 1) for s in _ADMITTED_SHARES)
+    moved = jnp.select(
+        [admitted > burst, admitted > usual, admitted == 0],
+        [
+            threshold**0.7 * farthest[burst] ** 0.3,
+            threshold * _DRIFT,
+            jnp.minimum(threshold / _DRIFT, jnp.sqrt(2 * threshold * farthest[0])),
+        ],
+        threshold,
+    )
+    return jnp.where((moved > 0) & (moved < np.inf), moved, threshold)
+
+
+def _first_threshold(farthest: Array) -> Array:
+    """A small part of the way that the boldest mutants went; 0 if none moved."""
+    least = jnp.where(farthest[:8] > 0, farthest[:8], np.inf).min()
+    return jnp.where(least < np.inf, least / 32, 0)

@@ -20,7 +20,7 @@ from jfuzz.tracing.evaluate import MOST_ITERATIONS, Evaluator, scan_like
 from jfuzz.tracing.nnx_scopes import module_scopes
 from jfuzz.tracing.program import Node, Program, interpret, trace
 from jfuzz.tracing.survey import unbatchable
-from jfuzz.types import Array, PyTree, is_float
+from jfuzz.types import Array, PyTree, choose, is_float
 
 _FIXED, _INPUT = -2, -1  # A value's source, unless it is the number of its latest layer.
 Sums = dict[int, tuple[Array, Array]]  # Per reader, the sum of its readings and their count.
@@ -164,15 +164,19 @@ class _Recorder(Evaluator):
     def _each_turn(self, node: Node, args: list[Any]) -> Any:
         test_constants, constants, carry = node.while_operands(args)
 
+        def wanted(state: Any) -> Array:
+            return Evaluator(state[1]).run(node.bodies[0], [*test_constants, *state[0]])[0]
+
         def goes_on(state: Any) -> Array:
-            (wanted,) = Evaluator(state[1]).run(node.bodies[0], [*test_constants, *state[0]])
-            return wanted & (state[1] > 0)
+            return jnp.any(wanted(state)) & (state[1] > 0)
 
         def turn(carry: Any, fuel: Any) -> Any:
             return _record(self.network, node.bodies[1], [*constants, *carry], fuel - 1)
 
         def step(state: Any) -> Any:
             out, fuel, sums = turn(*state[:2])
+            if node.bodies[0].outputs[0].aval.ndim:  # Under vmap, rows that are done stand still.
+                out = choose(wanted(state), out, state[0])
             return out, fuel, jax.tree.map(jnp.add, state[2], sums)
 
         nothing = _zeros(lambda: turn(carry, self.fuel)[2])
