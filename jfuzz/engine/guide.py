@@ -21,6 +21,7 @@ from jfuzz.types import Array, PyTree, is_bool, is_float, is_integer, is_key, sh
 from jfuzz.walkers import AIMS, Reading, Walker
 
 _FAVOUR = 3.0
+_CROWD = 16.0  # Beyond this weight of hazards, as in a deep model, an objective keeps its share.
 
 
 class Sensed(NamedTuple):
@@ -69,7 +70,8 @@ class Guide:
             w.hazard.weight * (_FAVOUR if w.hazard.event in favoured else 1)
             for w in self.survey.watches
         ]
-        weights += [objective.weight for objective, _ in own] + [1e-6]
+        crowding = max(sum(weights) / _CROWD, 1)
+        weights += [o.weight * (crowding if o.weight > 1 else 1) for o, _ in own] + [1e-6]
         self.watches, self.names, weights = (
             [items[k] for k in self.keys] for items in (self.watches, self.names, weights)
         )
