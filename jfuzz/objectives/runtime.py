@@ -51,8 +51,7 @@ def runtime_error(*, ignore: str | Iterable[str] = ()) -> Objective:
             checks.run(program, args)
         if not silent:
             return jnp.bool_(False), checks.notes
-        happened, matters = errors.watch(program, args, silent, jnp.ones(len(silent), bool))
-        return happened.any() & matters, checks.notes
+        return errors.watch(program, args, silent, jnp.ones(len(silent), bool))[1], checks.notes
 
     def judge(trial: Trial) -> Verdict:
         went_wrong, held = trial.observed

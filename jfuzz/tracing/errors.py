@@ -19,10 +19,11 @@ from jfuzz.tracing.hazards import Op, index_room
 from jfuzz.tracing.precision import draws_randomly
 from jfuzz.tracing.program import Node, Program
 from jfuzz.tracing.shadows import untyped_params
-from jfuzz.types import Array, is_bool, is_float, is_inexact, is_integer, is_key
+from jfuzz.types import Array, choose, is_bool, is_float, is_inexact, is_integer, is_key
 
 KINDS = ("index", "overflow", "division", "check")
 
+_PUSHES = np.int32([0, 1, -1])
 _MODES = lax.GatherScatterMode
 _ARITHMETIC = {
     *"add add_any sub mul neg abs square integer_pow reduce_sum reduce_prod".split(),
@@ -201,22 +202,38 @@ def watch(
 ) -> tuple[Array, Array]:
     """Which of `risks` happened, and whether the `chosen` ones change an output."""
 
-    def run(fuel: Array, push: Array) -> Any:
-        watcher = Watcher(risks, jnp.where(chosen, push, 0), fuel)
-        outputs = watcher.run(program, args)
-        # A spoiled value may keep a loop from ending.
-        fuel = jnp.where(push == 0, 2 * (fuel - watcher.fuel) + 100, fuel)
-        return fuel, (watcher.notes, outputs)
+    def goes_on(state: _Runs) -> Array:
+        in_doubt = (state.happened & chosen).any() & ~state.changed
+        return (state.count == 0) | (in_doubt & (state.count < len(_PUSHES)))
 
-    # One compiled body for all three runs, so that they round alike.
-    _, (happened, outputs) = lax.scan(run, np.int32(MOST_ITERATIONS), np.int32([0, 1, -1]))
-    changed = jnp.bool_(False)
-    for runs in outputs:
-        same = runs == runs[:1]
-        if is_inexact(runs):
-            same |= jnp.isnan(runs) & jnp.isnan(runs[:1])
-        changed |= ~same.all()
-    return happened[0], changed
+    def run(state: _Runs) -> _Runs:
+        watcher = Watcher(
+            risks, jnp.where(chosen, jnp.asarray(_PUSHES)[state.count], 0), state.fuel
+        )
+        outputs = [jax.random.key_data(a) if is_key(a) else a for a in watcher.run(program, args)]
+        same = [(a == b) | ((a != a) & (b != b)) for a, b in zip(outputs, state.outputs)]
+        changed = ~jnp.array([jnp.all(equal) for equal in same], bool).all()
+        # A spoiled value may keep a loop from ending.
+        fuel = 2 * (state.fuel - watcher.fuel) + 100
+        first = _Runs(state.count + 1, fuel, watcher.notes, outputs, jnp.bool_(False))
+        later = state._replace(count=first.count, changed=changed)
+        return choose(state.count == 0, first, later)
+
+    # One compiled body for all the runs, so that they round alike.
+    avals = [value.aval for value in program.outputs]
+    avals = [jax.eval_shape(jax.random.key_data, a) if is_key(a) else a for a in avals]
+    blank = [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+    start = np.int32(0), np.int32(MOST_ITERATIONS), np.zeros(len(risks), bool), blank, np.False_
+    last = lax.while_loop(goes_on, run, _Runs(*start))
+    return last.happened, last.changed
+
+
+class _Runs(NamedTuple):
+    count: Array
+    fuel: Array
+    happened: Array
+    outputs: list[Array]  # Of the first run.
+    changed: Array
 
 
 class CheckWatcher(Evaluator):
