@@ -53,6 +53,7 @@ RIGHT = {
         [[4000, 4000.001, 4000.002], [1e6, -1e6, 3]],
     ),
     "poles": (lambda x: (jnp.log(x), jnp.cbrt(x), 1 / x), [[1e-7, 1, 1], [1e-5, 0, 3], [3e-4] * 3]),
+    "nearer than a step": (lambda x: (jnp.log(x[0]), abs(x[1]) ** 0.3), [[1e-30, 1], [1, 3e-10]]),
     "bisection": (with_rule(bisect_root, lambda x: 0.5 / jnp.sqrt(x)), [0.3, 2.0, 9.0]),
     "callback": (with_rule(on_host, jnp.cos), [[0, 1, 1.5707964], [100, -3, 1e-9]]),
 }

@@ -133,10 +133,10 @@ class SlopeCheck:
 
             if not thorough:
                 only = along(self._direction(0, moving, np.float64))
-                return _verdict(*(a[None] for a in only))
+                return _verdict(atol, *(a[None] for a in only))
             # Each direction alone, and then their sum.
             ranges = np.array([*((n, n + 1) for n in range(_DIRECTIONS)), (0, _DIRECTIONS)])
-            return _verdict(*lax.map(lambda ends: along(self._blend(ends, moving)), ranges))
+            return _verdict(atol, *lax.map(lambda ends: along(self._blend(ends, moving)), ranges))
 
         found = wide.call_in_x64(in_float64, operands, None, f"{atol} {rtol}")
         return dict(zip(("gradient", "differences", "excess"), found))
@@ -150,7 +150,7 @@ class SlopeCheck:
 
 
 def _verdict(
-    claims: Array, secants: Array, bends: Array, allowed: Array, lengths: Array
+    atol: float, claims: Array, secants: Array, bends: Array, allowed: Array, lengths: Array
 ) -> list[Array]:
     """Every argument has a row for each direction. `secants` has a column for each step size."""
     slope = secants[:, 0]
@@ -162,7 +162,9 @@ def _verdict(
         doubt += 2 * jnp.abs(secants[:, 1] - slope).max()
     right_from_afar = (jnp.abs(secants - claims[:, 1:]) < gap[:, None] / 4).any(1)
     excess = gap / (allowed + 10 * doubt + 1e-300)
-    excess = jnp.where(jnp.isfinite(gap + excess) & ~right_from_afar, excess, 0)
+    # Within a step of a pole or a cusp, the true slope is far steeper than any secant.
+    resolved = bends.max() <= atol + jnp.abs(slope).max() / 2
+    excess = jnp.where(jnp.isfinite(gap + excess) & ~right_from_afar & resolved, excess, 0)
     worst = excess.argmax()
     found = claims[worst, 0] / lengths[worst], slope[worst] / lengths[worst], excess[worst]
     return [a.astype(jnp.float32) for a in found]
