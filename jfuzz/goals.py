@@ -33,7 +33,10 @@ class Aim(NamedTuple):
 class GoalTable:
     """The fixed layout of all margins in one vector. Goal `h` is hazard `h`'s "any"."""
 
-    def __init__(self, shapes: Sequence[tuple[int, ...]], weights: Sequence[float]) -> None:
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], weights: Sequence[float], own: Sequence[bool] = ()
+    ) -> None:
+        """`own` marks the margins of objectives, where the others are the function's hazards."""
         self.rows, self.columns = np.array(shapes, np.int32).T
         sizes = self.rows * self.columns
         self.widths = np.array([next(w for w in _WIDTHS if w >= size) for size in sizes], np.int32)
@@ -48,6 +51,7 @@ class GoalTable:
         self.size = len(self.hazard_of)
         share = np.where(np.arange(self.size) < self.hazards, 1, 0.4)
         self.weights = np.float32(np.asarray(weights)[self.hazard_of] * share)
+        self.own = np.isin(np.arange(self.size), np.flatnonzero(own))
 
     def pack(self, tables: Sequence[Array]) -> Array:
         parts = []

@@ -31,6 +31,7 @@ class Walker(NamedTuple):
     stalled: Array  # Steps since then.
     patience: Array  # The walk ends when `stalled` passes this.
     through: Array  # Whether its gradient looks through rounding.
+    charges: Array  # Whether it heads straight for a corner of the domain, as PGD does.
 
 
 class Reading(NamedTuple):
@@ -41,17 +42,27 @@ class Reading(NamedTuple):
     gradient: Code
 
 
-def begin(point: Points, aims: Aim, step_size: Any, patience: Any, through: Any) -> Walker:
+def begin(
+    point: Points, aims: Aim, step_size: Any, patience: Any, through: Any, charges: Any
+) -> Walker:
     still = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), point.code)
     far, unread = jnp.float32(np.inf), jnp.int32(-1)
     size, limit = jnp.float32(step_size), jnp.int32(patience)
-    return Walker(point, aims, unread, far, still, still, size, far, jnp.int32(0), limit, through)
+    habits = limit, through, charges
+    return Walker(point, aims, unread, far, still, still, size, far, jnp.int32(0), *habits)
 
 
 def idle(point: Points) -> Walker:
     """A walker that the schedule will restart."""
     none = jnp.full(AIMS, -1, jnp.int32)
-    return begin(point, Aim(none, none, none, jnp.zeros(AIMS, bool)), 0, -1, jnp.bool_(True))
+    return begin(
+        point,
+        Aim(none, none, none, jnp.zeros(AIMS, bool)),
+        0,
+        -1,
+        jnp.bool_(True),
+        jnp.bool_(False),
+    )
 
 
 def arrived(walker: Walker) -> Array:
@@ -78,7 +89,9 @@ def advance(
     length = jnp.maximum(largest(reading.gradient), 1e-30)
     learns = usable & (by_gradient | accepted)
     momentum = jax.tree.map(
-        lambda old, new: jnp.where(learns, _MOMENTUM * old + new / length, old),
+        lambda old, new: jnp.where(
+            learns, jnp.where(walker.charges, 0.3, _MOMENTUM) * old + new / length, old
+        ),
         walker.momentum,
         reading.gradient,
     )

@@ -72,10 +72,11 @@ class Guide:
         ]
         crowding = max(sum(weights) / _CROWD, 1)
         weights += [o.weight * (crowding if o.weight > 1 else 1) for o, _ in own] + [1e-6]
-        self.watches, self.names, weights = (
-            [items[k] for k in self.keys] for items in (self.watches, self.names, weights)
+        direct = [False] * len(self.survey.watches) + [o.weight > 1 for o, _ in own] + [False]
+        self.watches, self.names, weights, direct = (
+            [items[k] for k in self.keys] for items in (self.watches, self.names, weights, direct)
         )
-        self.table = GoalTable([tables[key].shape for key in self.keys], weights)
+        self.table = GoalTable([tables[key].shape for key in self.keys], weights, direct)
         self.harmful = np.array(
             [watch is not None and watch.hazard.harmful for watch in self.watches]
         )

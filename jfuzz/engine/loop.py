@@ -254,6 +254,7 @@ class Engine:
         )
         if self.guide:
             learnt: Any = {"goals": state.goals, "goal_table": self.guide.table}
+            learnt["per_seed"] = self.per_seed is not None
             flags = self.strategy.follows_gradient
             lane = dataclasses.replace(
                 lane, previous=own.point, walker=own, follows_gradient=flags, **learnt

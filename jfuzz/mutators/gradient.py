@@ -40,7 +40,10 @@ def descent() -> Mutator:
 
     def uphill(mutation: Mutation) -> Code:
         momentum = _unblocked(mutation, mutation.walker.momentum)
-        gain = mutation.noise.log_uniform("gain", 1.0, 10.0) / jnp.maximum(largest(momentum), 1e-30)
+        gain = jnp.where(
+            mutation.walker.charges, 300, mutation.noise.log_uniform("gain", 1.0, 10.0)
+        )
+        gain /= jnp.maximum(largest(momentum), 1e-30)
         return jax.tree.map(
             lambda m: mutation.walker.step_size * jnp.clip(gain * m, -1, 1), momentum
         )

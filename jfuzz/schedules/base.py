@@ -46,6 +46,7 @@ class Lane:
     goals: Any = None
     goal_table: Any = None
     follows_gradient: tuple[bool, ...] = ()
+    per_seed: bool = False
 
     @property
     def key(self) -> Array:
