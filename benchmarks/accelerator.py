@@ -8,7 +8,7 @@ from benchmarks.pretrained import resnet
 from jfuzz import domains, strategies
 
 
-def compare(title, fn, params, seeds, sizes, rounds, seconds, **options):
+def compare(title, fn, params, seeds, sizes, rounds, seconds, given=(), **options):
     def fuzzing(strategy, **more):
         return throughput.fuzzing(fn, params, seeds, strategy, **options, **more)
 
@@ -16,9 +16,8 @@ def compare(title, fn, params, seeds, sizes, rounds, seconds, **options):
         f"{make.__name__}()": fuzzing(make())
         for make in (strategies.seed_noise, strategies.tensorfuzz, strategies.guided)
     }
-    methods["tensorfuzz(), batch_size given"] = fuzzing(
-        strategies.tensorfuzz(), batch_size=sizes[0]
-    )
+    for size in given:
+        methods[f"tensorfuzz(), {size} lanes"] = fuzzing(strategies.tensorfuzz(), batch_size=size)
     bare = {f"bare, batch {n}": throughput.bare(fn, params, seeds, n) for n in sizes}
     throughput.compare(title, bare, methods, rounds, seconds)
 
@@ -35,7 +34,7 @@ def main():
     if "mlp" in options.parts:
         fn, params, seeds, never = throughput.tensorfuzz_model(options.quick)
         sizes = [256, 1024] if small else [4096, 16_384, 65_536, 262_144, 1_048_576]
-        compare("784-200-100-10", fn, params, seeds, sizes, *timing, objective=never)
+        compare("784-200-100-10", fn, params, seeds, sizes, *timing, sizes[:3:2], objective=never)
     if options.quick:
         return
     if "resnet" in options.parts:

@@ -87,7 +87,11 @@ def compare(title, bare_rates, methods, rounds, seconds):
             samples[name].append(rate(seconds))
     rates = {name: statistics.median(values) for name, values in samples.items()}
     best = max(rates[name] for name in bare_rates)
-    batches = {name: f", batch {m.batch_size}" for name, m in methods.items() if vars(m)}
+    batches = {
+        name: f", batch {m.batch_size}"
+        for name, m in methods.items()
+        if vars(m) and name.endswith(")")
+    }
     rows = [
         (name + batches.get(name, ""), f"{r:,.0f}", f"{r / best:.2f}", f"{1e6 / r:.3g}")
         for name, r in rates.items()

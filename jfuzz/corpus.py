@@ -84,23 +84,13 @@ def count_mutants(corpus: Corpus, ancestors: Array) -> Corpus:
 
 def nearest_distance(corpus: Corpus, queries: Array) -> Array:
     """Each query's distance to its nearest entry; infinite if there is none."""
-    block = min(BLOCK, corpus.capacity)
-    # Centred on a typical query: far from the origin, |a|² + |b|² - 2ab is all rounding.
-    sample = jnp.nan_to_num(queries[np.arange(3) * len(queries) // 3], posinf=0, neginf=0)
-    centre = jnp.clip(sample[0], sample[1:].min(0), sample[1:].max(0))[None]
-    centred = queries - centre
+    block, centre = min(BLOCK, corpus.capacity), _typical(queries)
 
     def search(number: Any, least: Array) -> Array:
         first = jnp.minimum(number * block, corpus.capacity - block)
-        rows = lax.dynamic_slice_in_dim(corpus.coverage, first, block) - centre
-        lengths = jnp.sum(rows**2, 1)
-        usable = (first + jnp.arange(block) < corpus.size) & (lengths < np.inf)
-        rows, lengths = jnp.where(usable[:, None], rows, 0), jnp.where(usable, lengths, np.inf)
-        if queries.shape[1] <= 2:
-            squares = jnp.where(usable[:, None], _squared_gaps(rows, centred), np.inf)
-            return jnp.minimum(least, squares.min(0))
-        cross = jnp.matmul(-2 * rows, centred.T, precision=lax.Precision.HIGHEST)
-        return jnp.minimum(least, (cross + lengths[:, None]).min(0) + jnp.sum(centred**2, 1))
+        rows = lax.dynamic_slice_in_dim(corpus.coverage, first, block)
+        filled = first + jnp.arange(block) < corpus.size
+        return jnp.minimum(least, _least_square(rows - centre, filled, queries - centre))
 
     least = jnp.full(len(queries), np.inf, jnp.float32)
     if corpus.capacity == block:  # A GPU waits for the host at each test of a loop.
@@ -108,6 +98,23 @@ def nearest_distance(corpus: Corpus, queries: Array) -> Array:
     else:
         least = lax.fori_loop(0, (corpus.size + block - 1) // block, search, least)
     return jnp.sqrt(jnp.maximum(least, 0))
+
+
+def _typical(vectors: Array) -> Array:
+    """A centre. Far from the origin, |a|² + |b|² - 2ab is all rounding."""
+    sample = jnp.nan_to_num(vectors[np.arange(3) * len(vectors) // 3], posinf=0, neginf=0)
+    return jnp.clip(sample[0], sample[1:].min(0), sample[1:].max(0))[None]
+
+
+def _least_square(rows: Array, filled: Any, queries: Array) -> Array:
+    """Each query's squared distance to the nearest row that is filled and finite."""
+    lengths = jnp.sum(rows**2, 1)
+    usable = filled & (lengths < np.inf)
+    rows, lengths = jnp.where(usable[:, None], rows, 0), jnp.where(usable, lengths, np.inf)
+    if queries.shape[1] <= 2:
+        return jnp.where(usable[:, None], _squared_gaps(rows, queries), np.inf).min(0)
+    cross = jnp.matmul(-2 * rows, queries.T, precision=lax.Precision.HIGHEST)
+    return (cross + lengths[:, None]).min(0) + jnp.sum(queries**2, 1)
 
 
 def _squared_gaps(a: Array, b: Array) -> Array:
@@ -157,8 +164,10 @@ def _rough_gap(corpus: Corpus, coverage: Array) -> Array:
     """The squared distance to a few entries: the newest, and some of every age."""
     size, half = jnp.maximum(corpus.size, 1), np.arange(_LANDMARKS // 2, dtype=np.int32)
     ages = jnp.concatenate([half % size, (half + 1) * (size - 1) // len(half)])
-    gaps = _squared_gaps(corpus.coverage[(corpus.head - 1 - ages) % corpus.capacity], coverage)
-    return jnp.where(gaps < np.inf, gaps, np.inf).min(0)
+    rows = corpus.coverage[(corpus.head - 1 - ages) % corpus.capacity]
+    # Without the barrier, a GPU works out the landmarks again for every lane.
+    rows, centre = lax.optimization_barrier((rows, _typical(rows)))
+    return jnp.maximum(_least_square(rows - centre, True, coverage - centre), 0)
 
 
 def _by_cells(corpus: Corpus, cells: Cells, pick: Pick) -> tuple[Corpus, Array, Array, Array]:
@@ -243,6 +252,7 @@ def _steered(threshold: Array, farthest: Array, admitted: Array, compared: int) 
 
     A threshold that followed each batch would refill old ground, and so stall the frontier.
     """
+    compared = min(compared, 1024)  # The archive couldn't keep up with a share of a GPU's batch.
     usual, burst = (min(math.ceil(compared * s), len(farthest) - 1) for s in _ADMITTED_SHARES)
     moved = jnp.select(
         [admitted > burst, admitted > usual, admitted == 0],

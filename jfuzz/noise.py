@@ -88,13 +88,13 @@ class Noise:
         return jnp.minimum(index, len(weights) - 1).astype(jnp.int32)
 
     def normal(self, name: str, shape: tuple[int, ...] = ()) -> Array:
-        """Standard normal, by a polynomial inverse CDF that is within 0.005 out to 5.4 sigma."""
+        """Standard normal, by a polynomial inverse CDF that is within 0.005 out to 5.2 sigma."""
         bits = self.bits(name, shape)
-        centred = (_as_float(bits >> _U(8)) - np.float32(2**23 - 0.5)) * np.float32(2.0**-23)
+        centred = (_one_point(bits >> _U(9)) - np.float32(1.5)) * 2 + np.float32(2.0**-23)
         # -log2(1 - u^2), from the float's own exponent and a parabola through its mantissa.
-        raw = lax.bitcast_convert_type((1 - centred) * (1 + centred), jnp.int32)
-        mantissa = (raw & 0x7FFFFF).astype(jnp.float32) * np.float32(2.0**-23)
-        depth = 127 - raw.astype(jnp.float32) * np.float32(2.0**-23)
+        raw = lax.bitcast_convert_type((1 - centred) * (1 + centred), _U)
+        mantissa = _one_point(raw & _U(0x7FFFFF)) - 1
+        depth = 383 - 256 * _one_point(raw >> _U(8))
         depth -= np.float32(0.3466) * mantissa * (1 - mantissa)
         factor: Any = np.float32(_QUANTILE[0])
         for coefficient in _QUANTILE[1:]:
@@ -103,6 +103,11 @@ class Noise:
 
 
 _QUANTILE = (-5.865127e-07, 3.776931e-05, -0.0008204699, 0.003484131, 0.2397331, 1.246213)
+
+
+def _one_point(fraction: Array) -> Array:
+    """The float in [1, 2) with these 23 bits. On a GPU, a conversion costs four times as much."""
+    return lax.bitcast_convert_type(fraction | _U(0x3F800000), jnp.float32)
 
 
 def _as_float(bits: Array) -> Array:

@@ -81,7 +81,8 @@ def test_samples_fill_the_box_and_stay_inside(low, width, dtype):
 
 def test_a_stepped_box_has_exactly_its_grid():
     drawn = domains.sample(domains.box(0, 0.29, step=0.01), np.zeros(8), 300)
-    np.testing.assert_array_equal(np.unique(drawn), np.float32(np.arange(30) / 100))
+    last_bits = 0 if jax.default_backend() == "cpu" else 2  # A GPU's division is less exact.
+    np.testing.assert_array_max_ulp(np.unique(drawn), np.float32(np.arange(30) / 100), last_bits)
 
 
 def test_steps_around_a_seed():

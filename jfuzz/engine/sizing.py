@@ -94,7 +94,7 @@ def _usual_batch(lane_bytes: int, guided: bool) -> int:
     lane_bytes *= 3 if guided else 1
     if jax.default_backend() == "cpu":
         return _power_of_two_below((128 << 20) / lane_bytes, 8, 64 if guided else 1024)
-    return _power_of_two_below(device_memory() / 2 / lane_bytes, 8, 1024 if guided else 1 << 18)
+    return _power_of_two_below(device_memory() / 2 / lane_bytes, 8, 1024 if guided else 1 << 20)
 
 
 def _require_memory(needs: dict[str, float]) -> None:
