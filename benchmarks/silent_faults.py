@@ -1,5 +1,7 @@
 """Index, overflow and gradient faults of the suite with no reference, and slow solvers."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,8 +24,9 @@ def suite_row(name, strategies, keys, executions):
         fn, fixed, objective = case.primal, case.fixed.__wrapped__, objectives.wrong_gradient()
     options = dict(objective=objective, domain=domains.box(case.low, case.high))
     fails = lambda x: shallow.fails(case, x)  # By the reference, which the search never sees.
+    control = min(executions, 16_000)
     found = rivals.cells(strategies, fn, case.seeds, fails, keys, executions, **options)
-    return [name, *found, rivals.false_alarms(fixed, case.seeds, executions, **options)]
+    return [name, *found, rivals.false_alarms(fixed, case.seeds, control, **options)]
 
 
 def kepler():
@@ -78,7 +81,7 @@ def main():
     solvers = {make.__name__: make for make in (kepler, power_iteration)}
     names = [*RUNTIME, *GRADIENT, *solvers]
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
-    parser.add_argument("--executions", type=int, default=100_000)
+    parser.add_argument("--executions", type=int, default=50_000)
     parser.add_argument("--keys", type=int, default=3)
     options = rivals.parser_options(parser)
     if options.quick:
@@ -90,7 +93,7 @@ def main():
         rows.append(
             solver_row(solvers[name], *budget) if name in solvers else suite_row(name, *budget)
         )
-        print(*rows[-1], flush=True)
+        print(*rows[-1], file=sys.stderr)
         jax.clear_caches()
     common.print_table(["case", *options.strategies, "findings when repaired"], rows)
 

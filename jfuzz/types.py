@@ -20,7 +20,7 @@ class InputError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """One step on the way from a fault to the failure."""
+    """One step on the way from a fault to the failure. With no operands, `result` tells it all."""
 
     primitive: str
     file: str

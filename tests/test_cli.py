@@ -80,6 +80,8 @@ def test_run_show_and_replay(shell):
         ("--ball 0", "ball(0)"),
         ("--relative 0.2 --step 0.01", "relative(0.2, step=0.01)"),
         ("--domain shell_model:DOMAIN", "ball(3)"),
+        ("--domain simplex", "simplex()"),
+        ("--tokens 99 --keep 0 2 --max-changes 3", "tokens(99, keep=(0, 2), max_changes=3)"),
     ],
 )
 def test_flags_make_the_domain(shell, calls, flags, domain):
@@ -113,6 +115,8 @@ def test_flags_make_the_objectives_params_and_budget(shell, calls):
         (f"{RUN} --objective nan", "--objective takes"),
         (f"{RUN} --atol 1", "--differs-from"),
         (f"{RUN} --step 1", "--step needs"),
+        (f"{RUN} --keep 0", "go with --tokens"),
+        (f"{RUN} --max-iterations 5", "has no while_loop"),
         (f"{RUN} --box 0 1 --per-element", "Choose one"),
         (f"{RUN} --box 0 1", "outside the domain"),
         (f"{RUN} --params shell_model:weights", "weights()"),
@@ -125,6 +129,12 @@ def test_a_mistake_exits_with_2_and_says_what_it_was(shell, line, message):
     code, out, err = shell(line)
     assert (code, out) == (2, "")
     assert message in err
+
+
+def test_a_dtype_names_a_copy_of_the_function(shell, calls):
+    shell(f"{RUN} --differs-from float16 --label-differs-from float64")
+    half, double = (objective.reference for objective in calls[0]["objective"])
+    assert half(jnp.array([0, 1e5])) == jnp.inf and double(jnp.array([0, 4.0])) == 2
 
 
 def test_neither_a_crash_nor_an_interruption_looks_like_a_verdict(shell, monkeypatch):

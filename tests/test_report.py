@@ -112,7 +112,7 @@ def test_a_long_chain_keeps_its_ends_and_marks_the_backward_pass():
     site = Site("sqrt", "model.py", 5, backward=True, chain=(first,) * 6 + (last,))
     lines = [line.strip() for line in str(handmade.finding(site=site)).splitlines()]
     assert lines[0] == "non_finite: sqrt at model.py:5, backward pass"
-    assert lines[1].endswith("div(0.5, 0) = inf (backward)")
+    assert lines[1].endswith("differentiating sqrt computes div(0.5, 0) = inf")
     assert lines[3:5] == [
         "then 4 more operations",
         "then mul(0, inf) = nan (backward) at other.py:9",
@@ -196,7 +196,7 @@ def test_a_vector_is_drawn_as_bars_and_a_table_by_name():
 
 def test_the_corpus_keeps_its_distances_and_margins_their_values():
     result = handmade.full_result()
-    corpus, margins = result.plot().axes[:2]
+    corpus, margins = (panel.axes[0] for panel in result.plot().subfigs)
     points = np.concatenate([corpus.collections[i].get_offsets() for i in (2, 1)])
 
     def distances(rows):

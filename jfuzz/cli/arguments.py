@@ -6,7 +6,7 @@ import argparse
 import re
 from collections.abc import Sequence
 
-STRATEGIES = ("guided", "tensorfuzz", "uniform", "seed_noise", "random_walk")
+STRATEGIES = ("guided", "tensorfuzz", "deephunter", "uniform", "seed_noise", "random_walk")
 NAME = "MODULE:NAME"
 _EXIT_CODES = (
     "Exit codes: 0 no finding, 1 findings, 2 bad usage or input, 3 an unexpected error, "
@@ -79,11 +79,19 @@ def _objectives(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("what counts as a failure (each is repeatable)").add_argument
     flag(
         "--objective", action="append", default=[], metavar="NAME",
-        help=f"non_finite (the default), non_finite_grad, label_changes, output_changes, or "
-        f"{NAME} of your own",
+        help="non_finite (the default), non_finite_grad, wrong_gradient, vanishing_gradient, "
+        f"runtime_error, label_changes, output_changes, or {NAME} of your own",
     )  # fmt: skip
     flag("--violates", action="append", default=[], metavar=NAME, help="a property prop(x, y)")
-    flag("--differs-from", action="append", default=[], metavar=NAME, help="a reference function")
+    for name, what in (("--differs-from", "outputs"), ("--label-differs-from", "class")):
+        flag(
+            name, action="append", default=[], metavar="REFERENCE",
+            help=f"compare the {what} with {NAME}, or with a copy in float16, bfloat16 or float64",
+        )  # fmt: skip
+    flag(
+        "--max-iterations", action="append", default=[], type=count, metavar="N",
+        help="the most while_loop iterations that one input may take",
+    )  # fmt: skip
     flag("--atol", type=float, help="absolute tolerance of --differs-from")
     flag("--rtol", type=float, help="relative tolerance of --differs-from")
 
@@ -97,7 +105,10 @@ def _domain(parser: argparse.ArgumentParser) -> None:
     one_of("--relative", type=float, metavar="FRACTION", help="seed * (1 + n), |n| <= FRACTION")
     flag("--norm", choices=("inf", "2"), help="of --ball (default: inf)")
     flag("--step", type=float, help="only whole steps")
-    flag("--domain", metavar=NAME, help="a domain made in Python")
+    flag("--tokens", type=count, metavar="VOCAB_SIZE", help="the seeds are token ids")
+    flag("--keep", nargs="+", type=int, metavar="ID", help="special tokens, which stay in place")
+    flag("--max-changes", type=count, metavar="N", help="the most tokens that may differ")
+    flag("--domain", metavar="NAME", help=f"simplex, image_transforms, keys, or {NAME} of your own")
 
 
 def _search(parser: argparse.ArgumentParser) -> None:

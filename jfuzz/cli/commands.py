@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jfuzz
-from jfuzz import domains, objectives
+from jfuzz import domains, objectives, references
 from jfuzz.cli import arguments
 from jfuzz.cli.imports import resolve
 from jfuzz.cli.seeds import read_seeds
@@ -112,8 +112,16 @@ def _objectives(args: argparse.Namespace) -> list[Any] | None:
         named = resolve(name) if ":" in name else _built_in_objective(name.replace("-", "_"))
         chosen += named if isinstance(named, list | tuple) else [named]
     chosen += [objectives.violates(resolve(name)) for name in args.violates]
-    chosen += [objectives.differs_from(resolve(name), **tolerances) for name in args.differs_from]
+    for name in args.differs_from:
+        chosen.append(objectives.differs_from(_reference(name, args), **tolerances))
+    chosen += [objectives.label_differs_from(_reference(n, args)) for n in args.label_differs_from]
+    chosen += [objectives.too_many_iterations(limit) for limit in args.max_iterations]
     return chosen or None
+
+
+def _reference(name: str, args: argparse.Namespace) -> Any:
+    is_dtype = name in references.DTYPES
+    return references.in_dtype(resolve(args.function), name) if is_dtype else resolve(name)
 
 
 def _built_in_objective(name: str) -> Any:
@@ -124,16 +132,19 @@ def _built_in_objective(name: str) -> Any:
     if name not in known:
         raise InputError(
             f"--objective takes {', '.join(known)}, or module:name of one made in Python, not "
-            f"{name!r}. See also --violates and --differs-from."
+            f"{name!r}. See also --violates, --differs-from and --max-iterations."
         )
     return getattr(objectives, name)()
 
 
 def _domain(args: argparse.Namespace) -> Any:
-    flags = ("domain", "box", "per_element", "ball", "relative", "norm", "step")
+    text = {"tokens", "keep", "max_changes"}
+    flags = ("domain", "box", "per_element", "ball", "relative", "norm", "step", *text)
     given = {flag for flag in flags if all(getattr(args, flag) is not no for no in (None, False))}
     if "domain" in given and len(given) > 1:
         raise InputError("--domain says it all. Leave out the other flags for the domain.")
+    if given & text and ("tokens" not in given or given - text):
+        raise InputError("--keep and --max-changes go with --tokens, and no other domain does.")
     if {"box", "per_element"} <= given:
         raise InputError("--box and --per-element both set the bounds. Choose one.")
     if "norm" in given and "ball" not in given:
@@ -142,7 +153,11 @@ def _domain(args: argparse.Namespace) -> Any:
         raise InputError("--step needs --box, --ball or --relative.")
 
     if "domain" in given:
-        return resolve(args.domain)
+        name = args.domain.replace("-", "_")
+        is_built_in = name in ("simplex", "image_transforms", "keys")
+        return getattr(domains, name)() if is_built_in else resolve(args.domain)
+    if "tokens" in given:
+        return domains.tokens(args.tokens, keep=args.keep or (), max_changes=args.max_changes)
     bounds = domains.from_seeds(per_element=True) if args.per_element else None
     bounds = domains.box(*args.box) if args.box else bounds
     if "ball" in given:

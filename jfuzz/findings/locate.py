@@ -195,6 +195,5 @@ def _is_derivative(node: Node) -> bool:
 def _operation(step: Step) -> Operation:
     file, line = step.node.origin.location
     operands = tuple(map(brief, step.operands))
-    return Operation(
-        step.node.name, file, line, _is_derivative(step.node), operands, brief(step.result)
-    )
+    result = brief(step.result) if operands else f"{step.node.name} gives {brief(step.result)}"
+    return Operation(step.node.name, file, line, _is_derivative(step.node), operands, result)

@@ -57,6 +57,7 @@ class Objective:
         tolerance: The absolute and relative gap that the comparison allows.
         shows_observed: Whether a finding keeps what was observed, though there is no reference.
         weight: The share of lanes that its own margin gets, where a hazard gets about 1.
+            Above 1, the margin leads straight to the failure, and `per_seed` relies on it.
         factory, options: The call that made it, for `jfuzz.replay` and `Finding.as_test`.
     """
 

@@ -130,14 +130,19 @@ def _cell_name(file: str) -> str:
 
 
 def _cause(site: Site) -> list[str]:
-    def in_words(step: Operation) -> str:
+    def in_words(step: Operation, is_first: bool) -> str:
         call = f"{step.primitive}({', '.join(step.operands)}) = {step.result}"
-        call = call + " (backward)" * step.backward if step.operands else step.result
+        if not step.operands:
+            call = step.result
+        elif step.backward and is_first:
+            call = f"differentiating {site.primitive} computes {call}"
+        elif step.backward:
+            call += " (backward)"
         if step.file != site.file:
             return f"{call} at {place(step.file, step.line)}"
         return call + f" on line {step.line}" * (step.line != site.line)
 
-    steps = [in_words(step) for step in site.chain]
+    steps = [in_words(step, n == 0) for n, step in enumerate(site.chain)]
     if len(steps) > _MOST_LINES:
         steps[_MOST_LINES - 2 : -1] = [f"{len(steps) - _MOST_LINES + 1} more operations"]
     lines = steps[:1] + [f"then {step}" for step in steps[1:]]
