@@ -80,7 +80,8 @@ class Engine:
         like, self.n_seeds = examples.one_example(seeds), examples.count(seeds)
         self.probe = Probe(target, objectives, arrays, like)
         needs = self.probe.lane_bytes, space.layout.nbytes, self.n_seeds, placement.shares
-        self.sizes = sizing.sizes(wishes, strategy, *needs)
+        param_bytes = sum(a.size * a.dtype.itemsize for a in arrays)
+        self.sizes = sizing.sizes(wishes, strategy, *needs, param_bytes)
         self.batch_size, self.capacity = self.sizes.batch, self.sizes.corpus
         self._network: Network | None = None
         self.guide = None

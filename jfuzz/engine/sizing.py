@@ -60,6 +60,7 @@ def sizes(
     code_bytes: int,
     seeds: int,
     shares: int,
+    param_bytes: int = 0,
 ) -> Sizes:
     """`lane_bytes` is a lane's largest array and the sum of all. The batch has equal `shares`."""
     if (wishes.batch_size or shares) % shares or wishes.most_lanes < shares:
@@ -68,7 +69,7 @@ def sizes(
             f"of {shares}, and max_executions at least {shares}."
         )
     largest, total = lane_bytes
-    usual = _usual_batch(total + 8 * code_bytes, strategy.is_guided)
+    usual = _usual_batch(total + 8 * code_bytes, param_bytes, strategy.is_guided)
     wanted = wishes.batch_size or usual * shares
     share = int(min(wanted, wishes.most_lanes)) // shares
     share = share if wishes.batch_size else max(share >> wishes.halvings, 1)
@@ -89,11 +90,12 @@ def sizes(
     return Sizes(share * shares, corpus, can_shrink)
 
 
-def _usual_batch(lane_bytes: int, guided: bool) -> int:
+def _usual_batch(lane_bytes: int, param_bytes: int, guided: bool) -> int:
     """For one device. Guided search wants many steps of few lanes; the others, the best rate."""
     lane_bytes *= 3 if guided else 1
     if jax.default_backend() == "cpu":
-        return _power_of_two_below((128 << 20) / lane_bytes, 8, 64 if guided else 1024)
+        room = max(128 << 20, 2 * param_bytes)  # Each step reads all the parameters once.
+        return _power_of_two_below(room / lane_bytes, 8, 64 if guided else 1024)
     return _power_of_two_below(device_memory() / 2 / lane_bytes, 8, 1024 if guided else 1 << 20)
 
 
