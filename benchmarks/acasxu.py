@@ -10,6 +10,7 @@ import collections
 import functools
 import json
 import pathlib
+import re
 import time
 
 import jax
@@ -121,11 +122,15 @@ def main():
     arguments.add_argument("--data", help="the folder that holds acasxu/")
     arguments.add_argument("--marabou", type=float, metavar="SECONDS", help="of CPU per instance")
     arguments.add_argument("--only-marabou", action="store_true")
+    arguments.add_argument("--match", default="", help="a pattern, such as '3_3 property 2'")
     arguments.add_argument("--verbose", action="store_true", help="a line for each instance")
     args = arguments.parse_args()
     if not (args.quick or args.data):
         arguments.error("give --data, or --quick for a made-up network")
-    chosen = list(made_up_instances() if args.quick else instances(args.data))
+    every = made_up_instances() if args.quick else instances(args.data)
+    chosen = [instance for instance in every if re.search(args.match, instance[0])]
+    if not chosen:
+        arguments.error(f"no instance has a name like {args.match!r}")
     tools = {} if args.only_marabou else {"jfuzz": with_jfuzz}
     if args.marabou:
         tools[f"Marabou, {args.marabou:g} s each"] = functools.partial(with_marabou, args.marabou)

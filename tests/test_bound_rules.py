@@ -47,6 +47,8 @@ GROUPS = {
         jnp.tile(jnp.pad(x, 1, constant_values=2.0), 2),
         jnp.concatenate([*jnp.split(x, 2), jnp.stack(jnp.unstack(x))]),
         x[ORDER],
+        lax.pad(WEIGHTS[0], x[0], [(1, -1, 1)]),
+        lax.broadcast_in_dim(x.reshape(2, 2), (2, 3, 2), (2, 0)),
         x.at[ORDER].add(x),
         x.at[1].set(x[3]),
         lax.dynamic_update_slice(x, lax.dynamic_slice(x, [jnp.int32(1)], [2]), [jnp.int32(2)]),

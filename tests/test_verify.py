@@ -1,6 +1,5 @@
 """`jfuzz.verify` as users call it."""
 
-import dataclasses
 import re
 
 import flax.linen as nn
@@ -13,6 +12,7 @@ from flax import nnx
 
 import jfuzz
 from jfuzz import domains, objectives
+from jfuzz.bounds import crown, graph
 from jfuzz.domains import intervals
 from jfuzz.proving import finiteness, verification
 
@@ -167,6 +167,13 @@ def test_the_edge_of_a_domain_is_covered(seed, domain, floor, status, no_fuzzer)
     assert proof.status == status
 
 
+def test_a_search_that_is_cut_short_proves_nothing(no_fuzzer, monkeypatch):
+    monkeypatch.setattr(crown, "check_time", lambda deadline: graph.check_time(-1))
+    options = {"objective": POSITIVE, "domain": domains.relative(0.1)}
+    proof = jfuzz.verify(lambda x: x - 8.99, np.float32([10]), **options)
+    assert (proof.status, proof.reasons) == ("unknown", ["the time ran out"])
+
+
 def test_a_property_that_ignores_the_input(no_fuzzer):
     proof = jfuzz.verify(lambda x: jnp.ones(2), SEEDS, objective=POSITIVE, domain=domains.ball(1))
     assert proof.status == "proved"
@@ -189,8 +196,9 @@ UNKNOWN = {
         fn=lambda x: 1 + jax.lax.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x)
     ),
     "not made of boxes": dict(domain=domains.ball(0.5, norm=2)),
+    "the domain is not": dict(domain=domains.custom(jnp.abs, within=domains.box(0, 3))),
     "proofs take box": dict(domain=domains.masked(Unheard(), True)),
-    "can be refuted, but not proved": dict(objective=dataclasses.replace(POSITIVE, factory="new")),
+    "can be refuted, but not proved": dict(objective=objectives.runtime_error()),
     "the time ran out": dict(max_seconds=1e-9),
 }
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from jfuzz.bounds import attack, leaves, splitting, tuning
 from jfuzz.bounds.crown import Relaxation
+from jfuzz.bounds.graph import OutOfTime
 from jfuzz.bounds.problem import Boxes, Problem, repeated, rows_of, stacked, wide
 from jfuzz.bounds.tuning import Bounds, Effort
 
@@ -47,7 +48,6 @@ class Search:
         self.stuck: collections.Counter[int] = collections.Counter()
         self.undefined: set[int] = set()
         self.closest: dict[int, tuple[float, np.ndarray]] = {}
-        self.boxes_bounded: collections.Counter[int] = collections.Counter()
         self.steps = 0
         self._stacks: dict[int, list[Boxes]] = {int(seed): [] for seed in seeds}
         self._unstarted = set(self._stacks)
@@ -76,12 +76,21 @@ class Search:
                 points[first], goal[first] = starts[seed[first]], -1
             self._try(seed, *problem.descend(seed, points, box, _ATTACK_STEPS, goal, stride))
 
-    def run(self, deadline: float, most_steps: float = np.inf) -> None:
+    def drop(self, seeds: Iterable[int]) -> None:
+        """Leaves them unproved."""
+        for seed in seeds:
+            self._stacks.pop(seed, None)
+
+    def run(self, deadline: float, most_steps: float = np.inf, pause_at: float = np.inf) -> None:
+        """It can go on after `most_steps` or `pause_at`, but not after the deadline."""
         last = self.steps + most_steps
-        while self._stacks and self.steps < last and time.monotonic() < deadline:
+        while self._stacks and self.steps < last and time.monotonic() < min(deadline, pause_at):
             boxes, roots = self._next_boxes()
-            with np.errstate(all="ignore"):
-                self._step(boxes, roots, deadline)
+            try:
+                with np.errstate(all="ignore"):
+                    self._step(boxes, roots, deadline)
+            except OutOfTime:
+                return self.drop(boxes.seed.tolist())
             self._settle(np.unique(boxes.seed))
             self.steps += 1
             if self.steps % max(32, len(self._stacks)) == 0:
@@ -113,7 +122,6 @@ class Search:
 
     def _step(self, boxes: Boxes, roots: np.ndarray, deadline: float) -> None:
         problem, count = self.problem, len(roots)
-        self.boxes_bounded.update(boxes.seed.tolist())
         with wide():
             relaxed = Relaxation(problem, boxes, deadline)
             defined, holds, _ = relaxed.atoms()

@@ -6,7 +6,6 @@ A box that fails whole counts by its volume, and a small one is run point by poi
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from jfuzz.bounds import splitting
 from jfuzz.bounds.crown import Relaxation
+from jfuzz.bounds.graph import OutOfTime
 from jfuzz.bounds.problem import Boxes, Problem, rows_of, stacked, wide
 
 SMALL_BOX = 1024
@@ -58,8 +58,6 @@ def count(
     """
     tally, stack, batch = Tally.empty(len(problem.whole)), [root], problem.plan.batch
     while stack:
-        if time.monotonic() > deadline:
-            return tally, False
         boxes = stack.pop()
         while len(boxes.seed) < batch and stack:
             boxes = stacked([stack.pop(), boxes])
@@ -67,7 +65,10 @@ def count(
             stack.append(rows_of(boxes, slice(-batch)))
             boxes = rows_of(boxes, slice(-batch, None))
         with wide():
-            boxes, scores = _sift(problem, boxes, tally, deadline)
+            try:
+                boxes, scores = _sift(problem, boxes, tally, deadline)
+            except OutOfTime:
+                return tally, False
             boxes = _halved(boxes, scores, problem.whole)
             small = np.prod(boxes.high - boxes.low + 1, 1) <= SMALL_BOX
         if small.any():

@@ -7,12 +7,11 @@ cost a backward pass. Those of all boxes are packed together.
 from __future__ import annotations
 
 import math
-import time
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jfuzz.bounds.graph import LARGEST, OWN_ROUNDING, Span
+from jfuzz.bounds.graph import LARGEST, OWN_ROUNDING, Span, check_time
 from jfuzz.bounds.problem import Boxes, Problem, rows_of
 
 
@@ -30,6 +29,8 @@ class Plane(NamedTuple):
 class Relaxation:
     """The spans and lines of a graph over at most `plan.batch` boxes. Use it under `wide()`.
 
+    After the deadline it raises `OutOfTime`, at the next stage, since each may have to compile.
+
     Attributes:
         boxes: The boxes, with copies after the first `count` to fill the batch.
         unit_low, unit_high: [boxes, units]; NaN where a unit may be undefined.
@@ -41,7 +42,7 @@ class Relaxation:
         self.problem, self.plan, self.count = problem, problem.plan, len(boxes.seed)
         if self.count < self.plan.batch:
             boxes = rows_of(boxes, np.arange(self.plan.batch) % self.count)
-        self.boxes, self._deadline = boxes, deadline
+        self.boxes, self.deadline = boxes, deadline
         own = rows_of(problem.knowns.per_seed, boxes.seed)
         self.known = [(s.inward(problem.shared), s.inward(own)) for s in self.plan.stages]
         self.unit_low, self.unit_high = boxes.unit_low.copy(), boxes.unit_high.copy()
@@ -52,14 +53,11 @@ class Relaxation:
         self.sides: list[Any] = []
         self._narrow(0)
         for stage, known in zip(self.plan.stages, self.known):
+            check_time(deadline)
             spans, sides = stage.passes.forward(*known, stage.inward(self.spans, stage.imports))
             self.spans |= stage.outward(spans)
             self.sides.append(sides)
             self._narrow(stage.end)
-
-    @property
-    def out_of_time(self) -> bool:
-        return time.monotonic() > self._deadline
 
     def flat(self, position: int) -> Span:
         """On the host, as [boxes, elements]."""
@@ -74,8 +72,7 @@ class Relaxation:
         low[:] = np.where(low > span.low, low, span.low)
         high[:] = np.where(high < span.high, high, span.high)
         box, unit = self._loosest(position, low[: self.count], high[: self.count])
-        planes = self.planes(position, box, unit, self._deadline)
-        box, unit = box[: len(planes.offset)], unit[: len(planes.offset)]
+        planes = self.planes(position, box, unit)
         ends = self.boxes.low[box, None], self.boxes.high[box, None]
         least = planes.least(*ends)
         low[box, unit] = np.fmax(low[box, unit], least[:, 0])
@@ -97,13 +94,8 @@ class Relaxation:
             loose &= np.argsort(np.argsort(np.where(loose, -looseness, 0), 1), 1) < allowance
         return np.nonzero(loose)
 
-    def planes(
-        self, position: int, box: np.ndarray, element: np.ndarray, deadline: float = np.inf
-    ) -> Plane:
-        """[pairs, 2]: planes below each element of a value and below its negative.
-
-        `box` is sorted. After the deadline, only the first pairs are returned.
-        """
+    def planes(self, position: int, box: np.ndarray, element: np.ndarray) -> Plane:
+        """[pairs, 2]: planes below each element of a value and its negative. `box` is sorted."""
         tile, tiles, shape = self.plan.tile, self.plan.tiles, self.plan.graph.ops[position].shape
         counts = np.bincount(box, minlength=1)
         needed = -(-counts // tile)
@@ -115,8 +107,6 @@ class Relaxation:
         parts = [Plane(np.zeros((0, 2, self.plan.graph.dimensions)), np.zeros((0, 2)))]
         launched = []
         for first in range(0, len(owners), tiles):
-            if time.monotonic() > deadline:
-                break
             here = slice(*np.searchsorted(slot, [first * tile, (first + tiles) * tile]))
             rows, local = np.zeros((tiles * tile, 2, math.prod(shape))), slot[here] - first * tile
             rows[local, :, element[here]] = 1, -1
@@ -127,7 +117,7 @@ class Relaxation:
             if len(launched) > 1:  # One pass runs while the one before it is read.
                 parts.append(_pairs(*launched.pop(0)))
         slopes, offset = map(np.concatenate, zip(*parts, *(_pairs(*last) for last in launched)))
-        return Plane(slopes, offset + self.floors(position)[:, box, element].T[: len(offset)])
+        return Plane(slopes, offset + self.floors(position)[:, box, element].T)
 
     def floors(self, position: int) -> np.ndarray:
         """[2, boxes, elements]: the least that a value and its negative add to a linear part."""
@@ -139,6 +129,7 @@ class Relaxation:
         weights, offset = {position: rows}, np.zeros(rows.shape[:2])
         for stage, known, sides in reversed(list(zip(self.plan.stages, self.known, self.sides))):
             if any(stage.outer[n] in weights for n in stage.passes.exports):
+                check_time(self.deadline)
                 inner = stage.take(weights)
                 inner, offset = stage.passes.backward(*known, sides, owners, inner, offset)
                 weights |= stage.outward(inner)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,15 @@ INFINITY = 1e120  # Stands for a known infinity. It may be moved and compared, n
 
 class Unsupported(Exception):
     """There is no bound rule for something. The message is the reason for "unknown"."""
+
+
+class OutOfTime(Exception):
+    pass
+
+
+def check_time(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise OutOfTime
 
 
 class Span(NamedTuple):

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jfuzz import compiling
-from jfuzz.bounds import nonlinear
+from jfuzz.bounds import linear, nonlinear
 from jfuzz.bounds.graph import OWN_ROUNDING, Graph, Input, Known, Line, Nonlinear, Op, Span
 from jfuzz.types import Array
 
@@ -140,14 +140,17 @@ class Passes:
         return (weights, offset), met
 
     def _transpose(self, op: Op, known: Arrays, weight: Array) -> list[tuple[int, Array]]:
-        varying = list(dict.fromkeys(filter(self.graph.varies, op.inputs)))
+        free = [n for n, position in enumerate(op.inputs) if self.graph.varies(position)]
+        if type(op) is linear.Move:  # JAX can't transpose `pad` in its fill value alone.
+            free = [n for n in range(len(op.inputs)) if n not in op.steering]
+        positions = [op.inputs[n] for n in free]
 
         def value(*args: Array) -> Array:
-            given = known | dict(zip(varying, args))
-            return op.value(*(given[position] for position in op.inputs))
+            given = dict(zip(free, args))
+            return op.value(*(given.get(n, known.get(at)) for n, at in enumerate(op.inputs)))  # type: ignore[arg-type]
 
-        _, transpose = jax.vjp(value, *(jnp.zeros(self.graph.ops[n].shape) for n in varying))
-        return list(zip(varying, transpose(weight)))
+        _, transpose = jax.vjp(value, *(jnp.zeros(self.graph.ops[n].shape) for n in positions))
+        return list(zip(positions, transpose(weight)))
 
     def _follow(
         self, shared: Arrays, own: Arrays, sides: dict[int, Sides], met: Any, imports: Arrays

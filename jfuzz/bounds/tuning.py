@@ -14,6 +14,7 @@ import numpy as np
 
 from jfuzz.bounds import nonlinear
 from jfuzz.bounds.crown import Plane, Relaxation
+from jfuzz.bounds.graph import check_time
 from jfuzz.bounds.problem import Dials
 from jfuzz.bounds.segments import Tuned
 
@@ -35,7 +36,7 @@ class Effort(NamedTuple):
 
 
 def bound(relaxed: Relaxation, effort: Effort, wanted: np.ndarray) -> Bounds:
-    """It stops early once the `wanted` slots are all above 0, or the time is up."""
+    """It stops early once the `wanted` slots are all above 0."""
     ascent, boxes = _Ascent(relaxed), relaxed.boxes
     untuned, dials = (relaxed.unit_high > -relaxed.unit_low)[:, None], boxes.dials
     dials = dials._replace(slopes=np.where(dials.slopes < 0, untuned, dials.slopes))
@@ -47,7 +48,7 @@ def bound(relaxed: Relaxation, effort: Effort, wanted: np.ndarray) -> Bounds:
         best = found if best is None else _better(found, best)
         gradient, costs = ascent.follow(planes, met)
         closed = np.asarray(best[0])[: relaxed.count] > 0
-        if step == effort.steps or (closed | ~wanted).all() or relaxed.out_of_time:
+        if step == effort.steps or (closed | ~wanted).all():
             break
         decay = 0.25 ** (step / effort.steps) / (1 - 0.5 ** (step + 1))
         rates = Dials(*(decay * rate for rate in effort[1:]))
@@ -102,6 +103,7 @@ class _Ascent:
         weights, met = {self.result: blend}, []
         slopes, pull = jax.device_put((dials.slopes, pull))
         for stage, known, sides, starts in reversed(self.stages):
+            check_time(self.relaxed.deadline)
             tuned = Tuned(slopes, None if stage.end == self.result else pull)
             row = stage.take(weights), offset
             (inner, offset), lines = stage.passes.tuned_backward(*known, sides, row, tuned, starts)
@@ -134,6 +136,7 @@ class _Ascent:
         slopes: dict[int, Any] = {}
         costs: dict[int, Any] = {}
         for (stage, known, sides, _), lines in zip(self.stages, met):
+            check_time(self.relaxed.deadline)
             imports = stage.inward(values, stage.imports)
             reached, *sums = stage.passes.follow(*known, sides, lines, imports)
             values |= stage.outward(reached)

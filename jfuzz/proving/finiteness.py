@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from jfuzz.bounds.floats import ranges
-from jfuzz.bounds.floats.analysis import Analysis, OutOfTime
+from jfuzz.bounds.floats.analysis import Analysis
 from jfuzz.bounds.floats.ranges import Range
+from jfuzz.bounds.graph import OutOfTime
 from jfuzz.bounds.plan import FEW_DIMENSIONS
 from jfuzz.proving.grid import Grid
 from jfuzz.proving.subject import Subject

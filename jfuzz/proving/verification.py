@@ -30,6 +30,7 @@ from jfuzz.target import Target, arrays_of
 from jfuzz.types import InputError, PyTree, is_float, take
 
 _FUZZ_EXECUTIONS, _FUZZ_SECONDS = 100_000, 10.0
+_FUZZ_ROOM = 40.0  # With less time left, compiling the fuzzer would starve a proof.
 _ALWAYS_LOCATED = 3  # The findings that a report shows.
 
 
@@ -83,8 +84,8 @@ def verify(
     doubts: list[list[str]] = [[] for _ in range(examples.count(seeds))]
     for left, subject in zip(range(len(subjects), 0, -1), subjects):
         share = time.monotonic() + (deadline - time.monotonic()) / left
-        attempt = _Attempt(subject, findings, share)
-        attempt.decide(space, fuzz)
+        attempt = _Attempt(subject, findings, share, fuzz)
+        attempt.decide(space)
         for seed, reason in attempt.reasons.items():
             doubts[seed].append(f"{subject.objective.name}: " * (len(subjects) > 1) + reason)
     return Proof(
@@ -110,8 +111,15 @@ def _arithmetic(subjects: list[Subject]) -> str:
 class _Attempt:
     """One objective on all seeds. A seed keeps its entry in `reasons` until it is proved."""
 
-    def __init__(self, subject: Subject, findings: dict[int, Finding], deadline: float) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        findings: dict[int, Finding],
+        deadline: float,
+        fuzz: Callable[..., Any],
+    ) -> None:
         self.subject, self.findings, self.deadline = subject, findings, deadline
+        self.fuzz, self.may_fuzz = fuzz, True
         self.reasons = dict.fromkeys(range(examples.count(subject.seeds)), "the time ran out")
         self.twins = {seed: [seed] for seed in self.reasons}
         self.locator = Locator(subject.target, [subject.objective])
@@ -120,27 +128,29 @@ class _Attempt:
     def open_seeds(self) -> list[int]:
         return [seed for seed in self.twins if seed in self.reasons and seed not in self.findings]
 
-    def decide(self, space: Space, fuzz: Callable[..., Any]) -> None:
-        subject, can_fuzz = self.subject, True
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def decide(self, space: Space) -> None:
+        subject = self.subject
         if not self.open_seeds:
             return
         try:
             if not subject.is_provable:
                 raise Unsupported(f"{subject.objective.name} can be refuted, but not proved")
             grid = Grid(space, subject.seeds)
-            self.twins, can_fuzz = grid.twins(subject.baselines), grid.has_room
-            if can_fuzz and subject.objective.reference:
+            self.twins, self.may_fuzz = grid.twins(subject.baselines), grid.has_room
+            if subject.objective.reference:
                 # Two functions often differ by rounding alone, which the reals don't show.
-                self._fuzz(fuzz, (self.deadline - time.monotonic()) / 3)
-                can_fuzz = False
+                self._fuzz(self.seconds_left / 3)
             if self.open_seeds:
                 (self._in_floats if subject.in_floats else self._over_reals)(grid)
         except Unsupported as error:
             self.reasons = dict.fromkeys(self.reasons, str(error))
         for seed in self.open_seeds:
             self._refute(seed, take(subject.seeds, seed), 0)
-        if self.open_seeds and can_fuzz:
-            self._fuzz(fuzz, self.deadline - time.monotonic())
+        self._fuzz(self.seconds_left)
 
     def _record(self, seed: int, reason: str) -> None:
         for twin in self.twins[seed]:
@@ -155,12 +165,12 @@ class _Attempt:
             return False
         objective = subject.objective
         recipe = Recipe.of(subject.target, objective)
-        expected = trial.observed if objective.reference else trial.baseline
+        expected = objective.expected(trial)
         site = None
-        if subject.in_floats and (
-            len(self.findings) < _ALWAYS_LOCATED or time.monotonic() < self.deadline
+        if subject.objective.blame and (
+            len(self.findings) < _ALWAYS_LOCATED or self.seconds_left > 0
         ):
-            site = self.locator.site(0, subject.arrays, x, take(subject.seeds, seed))
+            site = self.locator.site(0, subject.arrays, trial, take(subject.seeds, seed))
         for twin in self.twins[seed]:
             given, own = jax.tree.map(jnp.asarray, (x, take(subject.seeds, twin)))
             facts = given, own, twin, trial.output, objective.name, execution, site
@@ -180,6 +190,10 @@ class _Attempt:
 
         search = Search(problem, np.array(self.open_seeds, int), (grid.low, grid.high), fails)
         search.attack(self.deadline, starts=grid.home)
+        search.run(self.deadline, pause_at=time.monotonic() + min(self.seconds_left / 4, 30))
+        if search.open_seeds and self.seconds_left > _FUZZ_ROOM:
+            self._fuzz(self.seconds_left)
+            search.drop(self.findings)
         search.run(self.deadline)
         for seed in self.open_seeds:
             if seed in on_edge:
@@ -198,11 +212,13 @@ class _Attempt:
         for seed in self.open_seeds:
             self._record(seed, "" if together else prover.one_seed(seed))
 
-    def _fuzz(self, fuzz: Callable[..., Any], seconds: float) -> None:
-        if seconds <= 0:
+    def _fuzz(self, seconds: float) -> None:
+        """Once only: a second run would repeat the first."""
+        if not (self.may_fuzz and self.open_seeds and seconds > 0):
             return
+        self.may_fuzz = False
         budget = {"max_executions": _FUZZ_EXECUTIONS, "max_seconds": min(seconds, _FUZZ_SECONDS)}
-        result = fuzz(self.subject.objective, **budget)
+        result = self.fuzz(self.subject.objective, **budget)
         first = {twin: seed for seed, twins in self.twins.items() for twin in twins}
         for found in result.findings:
             for twin in self.twins[first[found.seed_index]]:
@@ -224,4 +240,4 @@ def _why_open(search: Search, seed: int) -> str:
         return "bounds can't show that every value is defined and finite, yet none failed"
     if search.stuck[seed]:
         return "the margin comes within rounding error of 0, yet no input failed"
-    return f"the time ran out after bounding {search.boxes_bounded[seed]:,} of its parts"
+    return "the time ran out"

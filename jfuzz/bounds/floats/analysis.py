@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,15 +12,12 @@ from jfuzz.bounds.floats import ranges, relations, rewrites
 from jfuzz.bounds.floats.arithmetic import ELEMENTWISE
 from jfuzz.bounds.floats.arrays import ARRAYS
 from jfuzz.bounds.floats.ranges import Range
+from jfuzz.bounds.graph import check_time
 from jfuzz.bounds.moves import UNCHANGED
 from jfuzz.tracing.program import Node, Program, interpret
 from jfuzz.types import is_float
 
 _MOST_UNROLLED = 300
-
-
-class OutOfTime(Exception):
-    pass
 
 
 class Analysis:
@@ -40,8 +36,7 @@ class Analysis:
             return interpret(program, [*args, *known], self._apply)
 
     def _apply(self, node: Node, args: list[Range]) -> list[Range]:
-        if time.monotonic() > self.deadline:
-            raise OutOfTime
+        check_time(self.deadline)
         if node.bodies:
             return {"scan": self._scan, "while": self._while, "cond": self._cond}[node.name](
                 node, args
