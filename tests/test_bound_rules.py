@@ -10,8 +10,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jfuzz import domains, examples, objectives
-from jfuzz.bounds import lowering
+from jfuzz import compiling, domains, examples, objectives
+from jfuzz.bounds import lowering, segments
 from jfuzz.bounds.crown import Relaxation
 from jfuzz.bounds.problem import wide
 from jfuzz.domains.space import Space
@@ -22,6 +22,11 @@ from jfuzz.target import Target
 WEIGHTS = np.float32(np.random.default_rng(0).standard_normal((4, 4)))
 KERNEL = np.float32(np.random.default_rng(1).standard_normal((4, 1, 2, 2)))
 MASK, ORDER = np.array([True, False, False, True]), np.array([3, 0, 0, 2])
+
+
+@pytest.fixture(autouse=True)
+def quick_compiler(monkeypatch):
+    monkeypatch.setattr(segments, "_jit", lambda fn: compiling.jit(fn, compiling.HASTY))
 
 
 def pooled(x, start, fn):
@@ -48,7 +53,10 @@ GROUPS = {
         jnp.concatenate([*jnp.split(x, 2), jnp.stack(jnp.unstack(x))]),
         x[ORDER],
         lax.pad(WEIGHTS[0], x[0], [(1, -1, 1)]),
-        lax.broadcast_in_dim(x.reshape(2, 2), (2, 3, 2), (2, 0)),
+        x[ORDER + 2],
+        x.at[ORDER + 2].add(x, mode="promise_in_bounds"),
+        x.at[np.array([5, 0])].set(-x[:2], mode="clip"),
+        jnp.take(x, ORDER + 2, fill_value=7),
         x.at[ORDER].add(x),
         x.at[1].set(x[3]),
         lax.dynamic_update_slice(x, lax.dynamic_slice(x, [jnp.int32(1)], [2]), [jnp.int32(2)]),

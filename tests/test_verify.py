@@ -192,6 +192,9 @@ class Unheard(domains.base.Domain):
 UNKNOWN = {
     "no bound rule for sort, at .*test_verify.py": dict(fn=lambda x: jnp.sort(x) + 1),
     "no bound rule for .* of complex64": dict(fn=lambda x: jnp.abs(x + 1j)),
+    "that also transposes": dict(
+        fn=lambda x: jax.lax.broadcast_in_dim(jnp.stack([x, x]) + 1, (3, 2), (1, 0))
+    ),
     "no bound rule for while": dict(
         fn=lambda x: 1 + jax.lax.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x)
     ),

@@ -145,6 +145,14 @@ def _require(condition: Any, what: str) -> None:
         raise _NoRule(what)
 
 
+def _unpromised(node: Node) -> dict[str, Any]:
+    """The parameters, with what XLA does out of bounds spelled out for the transpose to match."""
+    modes = lax.GatherScatterMode
+    if node.params.get("mode") != modes.PROMISE_IN_BOUNDS:
+        return node.params
+    return node.params | {"mode": modes.CLIP if node.name == "gather" else modes.FILL_OR_DROP}
+
+
 @rule(*UNCHANGED, "optimization_barrier")
 def _unchanged(b: Builder, node: Node, *args: Operand) -> list[Operand]:
     return list(args)
@@ -154,12 +162,13 @@ def _unchanged(b: Builder, node: Node, *args: Operand) -> list[Operand]:
 def _as_it_is(b: Builder, node: Node, *args: Operand) -> list[Operand]:
     steering = tuple(range(len(args))[len(args[_DATA_OPERANDS[node.name]]) :])
     _require(all(isinstance(args[n], Fixed) for n in steering), "with an index that varies")
-    same_shape = node.inputs[0].aval.shape == _shape(node)
-    if same_shape and node.name in ("slice", "broadcast_in_dim") and keeps_order(node):
+    # Planes pass back through JAX's transposes, which are wrong for such a broadcast.
+    _require(node.name != "broadcast_in_dim" or keeps_order(node), "that also transposes")
+    if node.inputs[0].aval.shape == _shape(node) and node.name in ("slice", "broadcast_in_dim"):
         return [args[0]]
     options = {
         "primitive": node.primitive,
-        "params": tuple(sorted(node.params.items())),
+        "params": tuple(sorted(_unpromised(node).items())),
         "casts": tuple(v.aval.dtype if n in steering else None for n, v in enumerate(node.inputs)),
     }
     adds = node.name in ("reduce_sum", "cumsum")
@@ -173,7 +182,8 @@ def _as_it_is(b: Builder, node: Node, *args: Operand) -> list[Operand]:
 @rule("scatter", "scatter-add")
 def _scatter(b: Builder, node: Node, *args: Operand) -> Operand:
     _require(isinstance(args[1], Fixed), "with an index that varies")
-    options = {name: node.params[name] for name in ("dimension_numbers", "mode", "unique_indices")}
+    params = _unpromised(node)
+    options = {name: params[name] for name in ("dimension_numbers", "mode", "unique_indices")}
     fn = call(kernels.scatter, add=node.name == "scatter-add", **options)
     if node.name == "scatter-add":
         return b.add(linear.Sum, args, _shape(node), fn, (1,), _precision(node))

@@ -24,7 +24,7 @@ def ends(chart: Chart, seeds: np.ndarray, rounded: bool = False) -> np.ndarray:
     elif isinstance(chart, intervals.Stepped):
         found = ends(chart.interval, seeds, rounded)
     elif isinstance(chart, intervals.Around):
-        reach = np.float64(chart.reach)
+        reach = chart.reach.astype(np.float64)
         if rounded and not chart.relative:
             reach = np.maximum(reach, np.float64(nearest(chart.reach, seeds.dtype)))
         reach = reach * (np.abs(wide) if chart.relative else 1)
