@@ -1,4 +1,4 @@
-"""The fault suite: every strategy, guided search less each part, and Hypothesis as a peer.
+"""The fault suite: every strategy, and Hypothesis as a peer.
 
 Each method compiles once per case, so only the first key pays for all compilation, and the times
 are that key's. Rows go to --log as they finish, and are not run again.
@@ -17,26 +17,11 @@ import numpy as np
 
 from benchmarks import common, faults
 from benchmarks.faults import shallow, unseen
-from jfuzz import mutators, strategies
-from jfuzz.schedules.guided import Guided
-
-
-def _without(*positions):
-    parts = strategies.guided().mutators
-    return strategies.guided(mutators=[m for n, m in enumerate(parts) if n not in positions])
-
+from jfuzz import strategies
 
 SUITES = {"faults": faults.CASES, "unseen": unseen.CASES}
 METHODS = {
     "guided": strategies.guided,
-    "no gradients": lambda: _without(0, 1),
-    "no structured mutations": lambda: strategies.guided(
-        mutators=[mutators.descent(), mutators.newton(), mutators.block_noise()]
-    ),
-    "no adaptive schedule": lambda: strategies.guided(schedule=Guided(adapts=False)),
-    "no holding": lambda: strategies.guided(schedule=Guided(holds=False)),
-    "no followers": lambda: strategies.guided(schedule=Guided(follows=False)),
-    "no corpus": lambda: strategies.guided(coverage=None),
     "tensorfuzz": strategies.tensorfuzz,
     "deephunter": strategies.deephunter,
     "uniform": strategies.uniform,

@@ -11,6 +11,7 @@ start as chargers: walkers that take the seeds in turn, and descend the objectiv
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,11 +33,12 @@ _CHARGE = 100.0  # Executions per open seed, over which the share of chargers fa
 
 @dataclasses.dataclass(frozen=True)
 class Guided:
-    """The switches exist to measure what each part contributes."""
+    """The switches, which may be traced, exist to measure what each part contributes."""
 
-    adapts: bool = True
-    holds: bool = True
-    follows: bool = True
+    adapts: Any = True
+    holds: Any = True
+    follows: Any = True
+    mutators: Any = True  # One for all, or one each.
 
     def __call__(self, lane: Lane) -> Plan:
         noise, goals, old = lane.noise, lane.goals, lane.walker
@@ -92,16 +94,15 @@ class Guided:
 
     def _goal_weights(self, lane: Lane) -> Array:
         weights, goals = jnp.asarray(lane.goal_table.weights), lane.goals
-        if not self.adapts:
-            return weights
-        return weights * jnp.where(goals.hits > 0, 0.3, 1.0) / (1 + goals.idle / _IDLE_SCALE)
+        adapted = weights * jnp.where(goals.hits > 0, 0.3, 1.0) / (1 + goals.idle / _IDLE_SCALE)
+        return jnp.where(self.adapts, adapted, weights)
 
     def _mutator(self, lane: Lane, walker: walkers.Walker, goes_on: Array) -> Array:
         by_gradient = np.array(lane.follows_gradient)
         hope = np.where(by_gradient, 3.0, 0.1).astype(np.float32)
         goal = walker.aims.goal[-1]
         rates = (lane.goals.reward[goal] + hope) / (lane.goals.tries[goal] + 5) + hope / 30
-        rates = jnp.where(goes_on & self.adapts, rates, hope)
+        rates = jnp.where(goes_on & self.adapts, rates, hope) * self.mutators
         rates = jnp.where(walker.charges & by_gradient & (walker.stalled == 0), 30 * rates, rates)
         sloped = walkers.largest(walker.gradient) > 0
         return lane.noise.weighted("mutator", jnp.where(by_gradient & ~sloped, 0, rates))
