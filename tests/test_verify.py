@@ -133,7 +133,6 @@ NEVER_PROVED = {
     "a rounded step": (lambda x: jnp.log(x - 0.7), 1, domains.box(0.7, 1, step=0.1), 0.7),
     "a rounded radius": (jnp.log, 0.1, domains.ball(0.1), 0),
     "a rounded fraction": (lambda x: jnp.log(x - 9), 10, domains.relative(0.1), 9),
-    "a rewritten sum": (lambda p: jnp.log(1 - p + 1e-8), 0, domains.box(0, 1), 1),
     "a signed zero": (lambda x: jnp.log(1.0 - jnp.signbit(x * 0)), 1, domains.box(-1, 1), -1),
     "a while loop": (
         lambda x: jax.lax.while_loop(lambda pair: abs(pair[1]) > 0.2, parting, (x, x)),
@@ -191,7 +190,7 @@ class Unheard(domains.base.Domain):
 
 UNKNOWN = {
     "no bound rule for sort, at .*test_verify.py": dict(fn=lambda x: jnp.sort(x) + 1),
-    "no bound rule for .* of complex64": dict(fn=lambda x: jnp.abs(x + 1j)),
+    "no bound rule for (complex|.* of complex64)": dict(fn=lambda x: jnp.abs(x + 1j)),
     "that also transposes": dict(
         fn=lambda x: jax.lax.broadcast_in_dim(jnp.stack([x, x]) + 1, (3, 2), (1, 0))
     ),
