@@ -70,10 +70,10 @@ def main():
     search = dict(
         params=critic,
         objective=objectives.vanishing_gradient(min_loss=MIN_LOSS, max_norm=MAX_NORM),
-        domain=domains.ball(0.4, within=domains.box(-1, 1)),
+        domain=domains.box(-1, 1),
     )
     found = rivals.cells(options.strategies, guarded_loss, seeds, fails, keys, executions, **search)
-    alarms = "–" if options.quick else rivals.false_alarms(stable_loss, seeds, executions, **search)
+    alarms = "–" if options.quick else rivals.false_alarms(stable_loss, seeds, 4000, **search)
     common.print_machine()
     print(f"Median executions (keys that found it within {executions:,})\n")
     common.print_table([*options.strategies, "findings when repaired"], [[*found, alarms]])

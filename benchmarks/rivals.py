@@ -1,5 +1,7 @@
 """Runs one problem under each strategy, on equal budgets, and checks every finding again."""
 
+import sys
+
 from benchmarks import common
 from jfuzz import strategies
 
@@ -23,7 +25,9 @@ def first_finding(runner, key, executions, fails):
     result = runner.run(key, executions=executions, findings=1)
     assert not result.failed_at_start.any(), "a seed fails as given"
     assert all(fails(finding.input) for finding in result.findings), "the judge disagrees"
-    return result.findings[0].execution if result.findings else None
+    found = result.findings[0].execution if result.findings else None
+    print(f"{result.function}, {result.strategy}, key {key}: {found}", file=sys.stderr)
+    return found
 
 
 def summary(found):

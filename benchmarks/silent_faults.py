@@ -1,7 +1,5 @@
 """Index, overflow and gradient faults of the suite with no reference, and slow solvers."""
 
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,7 +91,7 @@ def main():
         rows.append(
             solver_row(solvers[name], *budget) if name in solvers else suite_row(name, *budget)
         )
-        print(*rows[-1], file=sys.stderr)
+        print(*rows[-1], flush=True)
         jax.clear_caches()
     common.print_table(["case", *options.strategies, "findings when repaired"], rows)
 
