@@ -12,6 +12,14 @@ SINGULAR = "singularity"  # The exact answer doesn't exist, or float32 can't hol
 ILL_CONDITIONED = "ill-conditioned"  # The input's last bits move the exact answer as much.
 SUBNORMAL = "subnormal"  # JAX documents that it flushes such inputs to zero.
 FALSE_ALARM = "false alarm"  # JAX's answer is right.
+DOCUMENTED = "documented"
+
+# Symptoms that a function's own docstring warns of. Model-labelled.
+_FAST_VARIANCE = ("jax.nn.standardize", "nn.LayerNorm", "nn.GroupNorm", "nn.BatchNorm")
+_WARNED_OF = {
+    ("linalg.expm", "non-finite value"),  # `max_squarings`
+    *((name, symptom) for name in _FAST_VARIANCE for symptom in ("wrong value", "wrong gradient")),
+}
 
 _FLOAT32 = np.finfo(np.float32)
 _GROSS = 0.5  # Of the search's tolerance, because shrinking ends at that tolerance.
@@ -74,4 +82,7 @@ def _compare(entry, observed, what):
     else:
         label = FAULT if excess[worst] > 1 else ILL_CONDITIONED
     name, index = places[worst[1]] if what == "gradient" else ("", ())
-    return Verdict(label, what, given, got[worst], want[worst], f"{name}{[*index] or ''}")
+    verdict = Verdict(label, what, given, got[worst], want[worst], f"{name}{[*index] or ''}")
+    if label == FAULT and (entry.name, verdict.symptom) in _WARNED_OF:
+        return dataclasses.replace(verdict, label=DOCUMENTED)
+    return verdict
