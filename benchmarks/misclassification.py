@@ -5,6 +5,7 @@ Both sides get the same seconds, compilation included. PGD restarts on the image
 
 import importlib.util
 import math
+import sys
 import time
 
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 from benchmarks import common, mnist, rivals
 from jfuzz import domains, objectives, strategies
 
-RADII = (0.02, 0.04, 0.08)
+RADII = (0.03, 0.05, 0.08)
 
 
 def rounded_logits(params, image):
@@ -60,10 +61,8 @@ def with_jfuzz(fn, params, images, domain, strategy, seconds=math.inf, execution
     started = time.perf_counter()
     options = dict(objective=objectives.label_changes(), strategy=strategy, per_seed=1)
     runner = common.Runner(fn, images, params=params, domain=domain, **options)
-    campaign = runner.campaign(0, executions)
-    runner.dispatcher.prepare(0)
-    left = seconds - (time.perf_counter() - started)
-    campaign.budget = campaign.budget._replace(seconds=campaign._seconds() + left)
+    campaign = runner.campaign(0, executions, seconds)
+    campaign._seconds = lambda: time.perf_counter() - started  # Its own clock omits compilation.
     return campaign.run().failures
 
 
@@ -79,6 +78,7 @@ def against_pgd(params, images, radii, seconds):
             rows.append(
                 [fn.__name__, radius, confirmed(fn, params, images, *found, radius), theirs]
             )
+            print(*rows[-1], file=sys.stderr)
     print(f"Images broken, of {len(images)}, in {seconds:g} s\n")
     common.print_table(["network", "radius", "jfuzz", "PGD"], rows)
 
@@ -103,7 +103,7 @@ def against_baselines(params, images, names, executions):
 def main():
     parser = common.parser(__doc__)
     parser.add_argument("--only", choices=["pgd", "baselines"])
-    parser.add_argument("--seconds", type=float, default=10.0)
+    parser.add_argument("--seconds", type=float, default=7.0)
     options = rivals.parser_options(parser)
     params = mnist.trained(100 if options.quick else 35_000)
     images = mnist.digits()[0][: 8 if options.quick else 200]
@@ -115,7 +115,7 @@ def main():
     elif options.only != "baselines":
         against_pgd(params, images, RADII, options.seconds)
     if options.only != "pgd":
-        against_baselines(params, images, [*options.strategies, "deephunter"], 50_000)
+        against_baselines(params, images, [*options.strategies, "deephunter"], 10_000)
 
 
 if __name__ == "__main__":

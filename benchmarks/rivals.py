@@ -21,9 +21,8 @@ def runner(name, fn, seeds, **options):
 
 
 def first_finding(runner, key, executions, fails):
-    """The executions to the first finding, or None. `fails(x)` is the independent judge."""
+    """The executions to the first finding (0 for a seed), or None. `fails(x)` judges it again."""
     result = runner.run(key, executions=executions, findings=1)
-    assert not result.failed_at_start.any(), "a seed fails as given"
     assert all(fails(finding.input) for finding in result.findings), "the judge disagrees"
     found = result.findings[0].execution if result.findings else None
     print(f"{result.function}, {result.strategy}, key {key}: {found}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """TensorFuzz's text experiment: steer a character RNN, by its prompt, into words it must not say.
 
-The forbidden words are drawn at random from the six-letter words that occur 10 times or more.
+The forbidden words are the ten commonest of six letters. With --rare, they are drawn at random
+from those that occur 10 times or more.
 """
 
 import collections
@@ -14,7 +15,7 @@ import numpy as np
 from benchmarks import char_rnn, common, rivals
 from jfuzz import domains, objectives
 
-PROMPT, SAMPLE, STARTS = 16, 20, 4
+PROMPT, SAMPLE, STARTS = 16, 20, 6
 
 
 def sample(params, prompt):
@@ -67,14 +68,16 @@ def search(name, model, prompts, phrases, executions):
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--executions", type=int, default=100_000, help="for each phrase")
+    parser.add_argument("--executions", type=int, default=8000, help="for each phrase")
+    parser.add_argument("--rare", action="store_true")
     options = rivals.parser_options(parser)
     text, rng = char_rnn.text(), np.random.default_rng(0)
-    model = char_rnn.trained(20 if options.quick else 2500)
+    model = char_rnn.trained(20 if options.quick else 1500)
     counts = collections.Counter(re.findall(r"\b[a-z]{6}\b", text))
     words = rng.choice(sorted(word for word, n in counts.items() if n >= 10), 10, False).tolist()
+    words = words if options.rare else [word for word, _ in counts.most_common(10)]
     prompts = np.stack([char_rnn.encode(text[n : n + PROMPT]) for n in rng.integers(0, 10**5, 16)])
-    groups = [words[:1]] if options.quick else [words, [" the the the"]]
+    groups = [words[:1]] if options.quick else [words, ["the the "]]
     executions = 1024 if options.quick else options.executions
     common.print_machine()
     rows = []
