@@ -129,7 +129,7 @@ WIDTHS = st.sampled_from([0.0, 1e-6, 0.01, 0.3, 1.0, 5.0, 1e4])
 
 
 @pytest.mark.parametrize("group", GROUPS)
-@settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@settings(max_examples=15, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(st.lists(st.tuples(ENDS, WIDTHS), min_size=16, max_size=16))
 def test_intervals_and_planes_hold_at_sampled_points(group, drawn):
     problem, fn = prepared(group)

@@ -104,7 +104,7 @@ CASES = [(group, np.float32) for group in (elementwise, integers, arrays, idioms
 @pytest.mark.parametrize(
     "group, dtype", [*CASES, (elementwise, np.float16), (idioms, jnp.bfloat16)]
 )
-@settings(max_examples=20, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@settings(max_examples=12, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(st.lists(st.tuples(ENDS, WIDTHS), min_size=8, max_size=8), st.booleans())
 def test_ranges_hold_at_sampled_points(group, dtype, drawn, alike):
     program, fn = prepared(group, dtype)

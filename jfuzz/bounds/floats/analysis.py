@@ -150,6 +150,8 @@ class Analysis:
             carry = after
         else:
             exits.append(self._invariant(step, carry, 5, widen=True))
+            for a in exits[-1]:
+                a.causes = a.causes or frozenset([node] * (not a.is_finite))
         return [ranges.union(*parts) for parts in zip(*exits)]
 
     def _invariant(
