@@ -1,6 +1,7 @@
 """Fine-tunes a classifier on the failures found in its batches, and attacks it on unseen digits."""
 
 import itertools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +42,7 @@ def attack(state, batch, steps):
 def main():
     quick = common.parser(__doc__).parse_args().quick
     common.print_machine()
-    keys, first_steps, more_steps, executions = (1, 200, 5, 2e3) if quick else (3, 1000, 200, 5e4)
+    keys, first_steps, more_steps, executions = (1, 200, 5, 2e3) if quick else (3, 1000, 150, 3e4)
     trainer, rng = trainers.linen_mlp(), np.random.default_rng(0)
     unseen = dict(zip(("image", "label"), (a[SEEN.stop :] for a in mnist.digits())))
     options = {"objective": objectives.violates(lead_of_label), "domain": DOMAIN}
@@ -85,6 +86,7 @@ def main():
         batches = list(itertools.islice(data, more_steps))
         for name, change in tunings.items():
             measured[name].append(rates(train(start, batches, change) if change else start, key))
+            print(f"key {key}, {name}: {np.round(measured[name][-1], 3)}", file=sys.stderr)
 
     cell = lambda shares: f"{shares.mean():.1%} ({shares.min():.1%} to {shares.max():.1%})"
     rows = [(name, *map(cell, np.transpose(shares))) for name, shares in measured.items()]
