@@ -42,7 +42,7 @@ def attack(state, batch, steps):
 def main():
     quick = common.parser(__doc__).parse_args().quick
     common.print_machine()
-    keys, first_steps, more_steps, executions = (1, 200, 5, 2e3) if quick else (3, 1000, 150, 3e4)
+    keys, first_steps, more_steps, executions = (1, 200, 5, 2e3) if quick else (2, 1000, 150, 3e4)
     trainer, rng = trainers.linen_mlp(), np.random.default_rng(0)
     unseen = dict(zip(("image", "label"), (a[SEEN.stop :] for a in mnist.digits())))
     options = {"objective": objectives.violates(lead_of_label), "domain": DOMAIN}
