@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
@@ -106,6 +106,7 @@ CASES = [(group, np.float32) for group in (elementwise, integers, arrays, idioms
 )
 @settings(max_examples=12, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(st.lists(st.tuples(ENDS, WIDTHS), min_size=8, max_size=8), st.booleans())
+@example(drawn=[(1e-38, 0.0), (-1e-38, 1e-6)] * 4, alike=False)
 def test_ranges_hold_at_sampled_points(group, dtype, drawn, alike):
     program, fn = prepared(group, dtype)
     low, width = np.reshape(np.transpose(drawn[:2] * 4 if alike else drawn), (2, 4, 2)).transpose(

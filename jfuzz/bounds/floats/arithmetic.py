@@ -189,6 +189,11 @@ def _monotonic(node: Node, a: Range) -> Range:
     low, high = _extremes([fn(inside.low), fn(inside.high)])
     if node.name == "rsqrt":
         low = np.where(a.holds_zero, -_INF, low)
+    if node.name == "cbrt":  # Of a subnormal, the CPU's is tiny but may have either sign.
+        tiny = float(np.finfo(np.float64 if a.dtype == np.float64 else np.float32).tiny)
+        near, size = (a.low < tiny) & (a.high > -tiny) & (a.magnitude > 0), 2 * np.cbrt(tiny)
+        low = np.where(near, np.minimum(low, -size), low)
+        high = np.where(near, np.maximum(high, size), high)
     if node.name == "logistic":  # As 1 / (1 + exp(-x)), it is 0 once the exp overflows.
         low = np.where(low < 4 / float(jnp.finfo(a.dtype).max), 0, low)
     out = _approximated(low, high, a.nan | invalid, a.dtype)
