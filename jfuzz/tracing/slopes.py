@@ -162,8 +162,8 @@ def _verdict(
         doubt += 2 * jnp.abs(secants[:, 1] - slope).max()
     right_from_afar = (jnp.abs(secants - claims[:, 1:]) < gap[:, None] / 4).any(1)
     excess = gap / (allowed + 10 * doubt + 1e-300)
-    # Within a step of a pole or a cusp, the true slope is far steeper than any secant.
-    resolved = bends.max() <= atol + jnp.abs(slope).max() / 2
+    # Where a pole, a cusp or a whole wave fits in a step, the slope is steeper than any secant.
+    resolved = doubt <= atol + jnp.abs(slope).max() / 2
     excess = jnp.where(jnp.isfinite(gap + excess) & ~right_from_afar & resolved, excess, 0)
     worst = excess.argmax()
     found = claims[worst, 0] / lengths[worst], slope[worst] / lengths[worst], excess[worst]
