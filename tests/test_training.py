@@ -115,7 +115,7 @@ def test_a_monitor_compiles_once_and_leaves_the_training_as_it_was(framework):
         return as_bytes(state), logged
 
     alone, _ = train(lambda model, batch: {})
-    strategy = strategies.guided() if framework is linen else strategies.tensorfuzz()
+    strategy = strategies.seed_noise()  # Guided rounds compile slowly; the doctest runs one.
     watched, logged = train(Monitor(loss, domain=MINIBATCH, strategy=strategy, every=3, steps=4))
     assert watched == alone
     assert list(logged) == [0, 3, 7, 9]

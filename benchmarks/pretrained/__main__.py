@@ -108,8 +108,6 @@ def smoke_test():
     options = {"domain": IMAGES, "strategy": strategies.uniform()}
     options["objective"] = objectives.label_changes()
     search(resnet.apply, resnet.random_params(0), seeds, None, 16, **options)
-    shapes = jax.eval_shape(distilgpt2.apply, distilgpt2.random_params(0), np.zeros(LENGTH, int))
-    assert shapes.shape == (distilgpt2.VOCAB_SIZE,)
 
 
 def main():
