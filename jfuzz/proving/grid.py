@@ -126,10 +126,10 @@ class Grid:
             if isinstance(chart := _unmasked(self.space.charts[n]), intervals.Stepped):
                 value = edges.in_steps(chart, jax.tree.leaves(self.seeds)[n][seed], value)
             leaves[n] = np.asarray(np.clip(value, *rounded[:, seed]), own.dtype)
-            value, changed = np.float64(leaves[n]), leaves[n] != own
+            value, changed = leaves[n].astype(np.float64), leaves[n] != own
             differs |= changed.any()
             valid &= not np.any(changed & ((value < exact[0, seed]) | (value > exact[1, seed])))
-        return [(decoded, True), (structure.unflatten(leaves), valid)][: 1 + differs]
+        return [(decoded, True), (jax.tree.unflatten(structure, leaves), valid)][: 1 + differs]
 
     def twins(self, baselines: PyTree) -> dict[int, list[int]]:
         """The first seed of each set of inputs, and all that have the same set and baseline."""
