@@ -27,7 +27,9 @@ class Round(Examiner):
     def __init__(self, engine: Engine, seeds: PyTree, arrays: list[Any]) -> None:
         super().__init__(engine)
         self._known: set[Any] = set()
-        lowered = jax.jit(self._from_scratch).lower(np.uint32([0, 0]), seeds, arrays, np.int32(0))
+        lowered = jax.jit(self._from_scratch).lower(
+            np.zeros(2, np.uint32), seeds, arrays, np.int32(0)
+        )
         self._search = lowered.compile()
 
     @classmethod
