@@ -47,7 +47,8 @@ def in_dtype(fn: Callable[..., Any], dtype: Any) -> Callable[..., Any]:
 
         def original(*arrays: Any) -> Any:
             given = dict(zip(places, arrays))
-            args, kwargs = structure.unflatten([given.get(n, a) for n, a in enumerate(leaves)])
+            filled = [given.get(n, a) for n, a in enumerate(leaves)]
+            args, kwargs = jax.tree.unflatten(structure, filled)
             return fn(*args, **kwargs)
 
         return _run_in(dtype, original, [jnp.asarray(leaves[n]) for n in places])

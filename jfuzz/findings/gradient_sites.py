@@ -116,7 +116,8 @@ class StallSites:
 
     def _norms_and_values(self, args: list[Any]) -> tuple[list[Array], list[Array]]:
         def loss(nudges: list[Array]) -> tuple[Array, list[Array]]:
-            pending, seen = dict(zip(self.values, nudges)), {}
+            pending = dict(zip(self.values, nudges))
+            seen: dict[Value, Array] = {}
 
             def nudged(values: Sequence[Value], arrays: Sequence[Any]) -> list[Any]:
                 seen.update((v, a + pending[v]) for v, a in zip(values, arrays) if v in pending)

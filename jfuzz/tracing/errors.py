@@ -23,7 +23,7 @@ from jfuzz.types import Array, choose, is_bool, is_float, is_inexact, is_integer
 
 KINDS = ("index", "overflow", "division", "check")
 
-_PUSHES = np.int32([0, 1, -1])
+_PUSHES = np.array([0, 1, -1], np.int32)
 _MODES = lax.GatherScatterMode
 _ARITHMETIC = {
     *"add add_any sub mul neg abs square integer_pow reduce_sum reduce_prod".split(),
