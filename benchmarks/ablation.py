@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import common, faults
-from benchmarks.faults import shallow, unseen
+from benchmarks.faults import shallow
 from jfuzz import strategies
 from jfuzz.schedules.guided import Guided
 
+LONG = "kepler_newton_wanders spline_tail_discriminant zero_tau_among_decoys expert_buffer_overflow"
 SCHEDULE = ["adaptive schedule", "holding margins", "followers", "corpus"]
 MUTATORS = "descent newton block_noise bounds special_values copies crossover jitter".split()
 VARIANTS = {
@@ -56,11 +57,13 @@ def measure(case, variants, keys, executions):
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--executions", type=int, default=8192)
+    parser.add_argument("--long", action="store_true", help="the cases that take over 20,000")
     parser.add_argument("--keys", type=int, default=5)
     options = parser.parse_args()
-    cases, variants = [*faults.CASES, *unseen.CASES], list(VARIANTS)
+    options.executions = 131_072 if options.long else 8192
+    cases = [case for case in faults.CASES if (case.name in LONG.split()) == options.long]
     cases = [case for case in cases if case.name != "gumbel_zero_draw"]  # It needs millions.
+    variants = ["nothing", *SCHEDULE, "block_noise", "crossover"] if options.long else [*VARIANTS]
     if options.quick:
         cases, variants = cases[:1], variants[:2]
     common.print_machine()

@@ -92,9 +92,8 @@ def main():
     for case in faults.CASES[: 1 if quick else None]:
         jax.clear_caches()
         started = time.perf_counter()
-        budget = 10_000_000 if case.name == "gumbel_zero_draw" else 1_000_000
         result = jfuzz.run(
-            case.fn, case.seeds, max_findings=1, max_executions=budget, **faults.options(case)
+            case.fn, case.seeds, max_findings=1, max_executions=200_000, **faults.options(case)
         )
         if case in faults.shallow.CASES:
             walls.append(time.perf_counter() - started)
