@@ -226,7 +226,8 @@ def _appended(
         offset = (first + order - corpus.head) % corpus.capacity
         lane = jnp.argmax(chosen[None] & (later[None] == offset[:, None]), 1)
         point, fuzzed = take(points, lane), jax.tree.map(lambda a: 0 * a[:most], corpus.fuzzed)
-        numbered = point._replace(ancestor=corpus.admitted + offset)
+        # Never the parent's number. Reading that first saves the compiler a copy of the column.
+        numbered = point._replace(ancestor=jnp.maximum(corpus.admitted + offset, point.ancestor))
         new = numbered, coverage[lane], point.ancestor, jnp.full(most, step + 1), fuzzed
         old = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, most), rows)
         return jax.tree.map(
