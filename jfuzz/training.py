@@ -58,6 +58,7 @@ class Monitor:
         sightings: Each distinct fault so far, with the step at which it first showed.
         result: The `Result` of the latest round, which holds for that round's parameters.
 
+    >>> import jax.numpy as jnp
     >>> from jfuzz import domains
     >>> monitor = Monitor(lambda w, x: jnp.log(w - x).mean(), domain=domains.box(0, 1), every=2)
     >>> for w in jnp.array([2.0, 1.5, 0.9]):
@@ -261,6 +262,7 @@ def with_failures(batch: PyTree, failures: Failures) -> PyTree:
 
     The shapes stay, so the training step doesn't compile again.
 
+    >>> import jax.numpy as jnp
     >>> with_failures(jnp.zeros(3), Failures(jnp.array([7.0]), np.array([1])))
     Array([0., 7., 0.], dtype=float32)
     """

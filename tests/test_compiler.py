@@ -68,6 +68,7 @@ def test_a_worker_that_aborts_is_a_finding(tmp_path, capsys):
     assert alone.returncode not in (0, 1)
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_is_a_finding(tmp_path):
     summary, report = campaign("cbrt", tmp_path, "--programs", "2", "--timeout", "3")
     assert (report["kind"], report["check"]) == ("hang", "op_by_op")

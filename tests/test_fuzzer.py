@@ -87,6 +87,7 @@ def test_double_precision_is_kept():
         assert 1e-10 <= found["x"][0] - 1 <= 2e-10
 
 
+@pytest.mark.slow
 def test_a_fuzzer_in_a_jitted_training_step_changes_nothing_and_resumes_from_orbax(tmp_path):
     checkpoints = pytest.importorskip("orbax.checkpoint")
     domain = {"x": domains.ball(0.5), "key": domains.fixed()}

@@ -59,6 +59,7 @@ def has_a_loopback_name():
 
 
 @pytest.mark.skipif(not has_a_loopback_name(), reason="Gloo listens on the host name's address")
+@pytest.mark.slow
 def test_two_processes_agree_and_their_campaign_outlives_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

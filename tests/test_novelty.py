@@ -72,6 +72,7 @@ def test_the_archive_remembers_what_the_device_forgot():
     assert 100 < kept(None) < 300 < kept(False)  # About 230 such points fit in the square.
 
 
+@pytest.mark.slow
 def test_the_index_agrees_with_exact_search(monkeypatch):
     monkeypatch.setattr(neighbours, "SEGMENT", 2048)
     said = []
