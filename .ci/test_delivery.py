@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.__main__ import summaries
 
+pytestmark = pytest.mark.slow
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
