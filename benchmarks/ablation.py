@@ -63,7 +63,8 @@ def main():
     options.executions = 131_072 if options.long else 8192
     cases = [case for case in faults.CASES if (case.name in LONG.split()) == options.long]
     cases = [case for case in cases if case.name != "gumbel_zero_draw"]  # It needs millions.
-    variants = ["nothing", *SCHEDULE, "block_noise", "crossover"] if options.long else [*VARIANTS]
+    doubtful = ["nothing", *SCHEDULE, "block_noise", "copies", "crossover"]  # On the short cases.
+    variants = doubtful if options.long else [*VARIANTS]
     if options.quick:
         cases, variants = cases[:1], variants[:2]
     common.print_machine()

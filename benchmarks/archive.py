@@ -24,22 +24,14 @@ def campaign(**options):
     return common.Runner(network, SEEDS, domain=domains.box(-1, 1), strategy=strategy).campaign(0)
 
 
-def extend(campaign, executions):
-    """Runs until `executions` in all. Returns the seconds that took and the vectors kept."""
-    campaign.budget = campaign.budget._replace(executions=executions)
-    before = campaign.result("").seconds
-    result = campaign.run()
-    return result.seconds - before, result.corpus_size
-
-
 def main():
     quick = common.parser(__doc__).parse_args().quick
     goal, tenth = (2_000, 2**15) if quick else (200_000, 2**21 + 2**18)
     common.print_machine()
     archived, rows, seconds = campaign(), [], 0.0
     for part in range(1, 11):
-        spent, kept = extend(archived, part * tenth)
-        seconds += spent
+        seconds += common.extend(archived, tenth)[1]
+        kept = archived.result("").corpus_size
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         rows.append((f"{part * tenth:,}", f"{kept:,}", f"{seconds:.1f}", f"{peak:,.0f}"))
     common.print_table(["executions", "kept", "seconds, warm", "peak MB"], rows)
@@ -62,10 +54,10 @@ def main():
         threshold=np.array(archived.state.corpus.threshold),
     )
     exact.state = exact.state._replace(corpus=full)
-    extend(exact, 1024)
+    common.extend(exact, 1024)
     rates = {
         "archive": 10 * tenth / seconds,
-        "exact, on the device": 16_384 / extend(exact, 17_408)[0],
+        "exact, on the device": np.divide(*common.extend(exact, 16_384)),
     }
     common.print_table(["novelty", "inputs/s"], [(n, f"{r:,.0f}") for n, r in rates.items()])
 

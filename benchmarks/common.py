@@ -44,6 +44,14 @@ def count(value):
     return "–" if value is None else f"{value:,.0f}"
 
 
+def extend(campaign, executions=math.inf, seconds=math.inf):
+    """Runs a campaign for that much longer. Returns the executions and seconds that it added."""
+    before = campaign.result("")
+    campaign.budget = Budget(before.executions + executions, before.seconds + seconds, math.inf)
+    after = campaign.run()
+    return after.executions - before.executions, after.seconds - before.seconds
+
+
 class Runner:
     """`jfuzz.run` for several keys on one compilation."""
 

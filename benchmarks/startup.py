@@ -1,5 +1,6 @@
 """What a user waits for: the import, the demo, and a transformer's first step."""
 
+import compileall
 import subprocess
 import sys
 import time
@@ -29,6 +30,7 @@ class Transformer(nn.Module):
 def main():
     quick = common.parser(__doc__).parse_args().quick
     common.print_machine()
+    compileall.compile_dir(jfuzz.__path__[0], quiet=1)  # As pip does when it installs.
     imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(3)]
     rows = [("import jfuzz, after jax", f"{np.median(imports):.2f}")]
     if not quick:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import common, mnist
-from jfuzz import coverage, domains, objectives, strategies
+from jfuzz import coverage, dispatch, domains, objectives, strategies
 
 
 class ConvNet(nn.Module):
@@ -40,15 +40,20 @@ def bare(fn, params, images, size):
 
 
 def fuzzing(fn, params, seeds, strategy, objective=None, **options):
+    """One campaign, which goes on through all rounds."""
     options = {"domain": domains.box(-1, 1), "strategy": strategy, "objective": objective} | options
     runner = common.Runner(fn, seeds, params=params, **options)
 
+    campaign, batch_size = runner.campaign(0), runner.dispatcher.engine.batch_size
+    if runner.dispatcher.starts_hasty:
+        common.extend(campaign, executions=(dispatch.HASTY_STEPS + 1) * batch_size)
+
     def rate(seconds):
-        result = runner.run(0, seconds=seconds)
-        return result.executions / result.seconds
+        executions, spent = common.extend(campaign, seconds=seconds)
+        return executions / spent
 
     rate(0.5)
-    rate.batch_size = runner.dispatcher.engine.batch_size
+    rate.batch_size = batch_size
     return rate
 
 
