@@ -3,7 +3,7 @@
     python -m benchmarks.acasxu --data DIR [--marabou SECONDS]
 
 DIR/acasxu holds the 45 `.nnet` files of Reluplex (Katz et al., CAV 2017) and `instances.json`,
-whose format docs/figures-proofs.md gives.
+whose format docs/figures.md gives.
 """
 
 import collections

@@ -2,7 +2,7 @@
 
     python -m benchmarks.fannet --data DIR [--part weights|pipeline] [--keys N]
 
-docs/figures-proofs.md lists the files of DIR/fannet and their sources.
+docs/figures.md lists the files of DIR/fannet and their sources.
 """
 
 import csv
