@@ -19,7 +19,7 @@ from benchmarks import common, faults
 from benchmarks.faults import shallow, unseen
 from jfuzz import strategies
 
-SUITES = {"faults": faults.CASES, "unseen": unseen.CASES}
+SUITES = {"faults": faults.CASES, "shallow": shallow.CASES, "unseen": unseen.CASES}
 METHODS = {
     "guided": strategies.guided,
     "tensorfuzz": strategies.tensorfuzz,
