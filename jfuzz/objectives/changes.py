@@ -74,10 +74,10 @@ def class_scores(output: PyTree, scores: Callable[[PyTree], Array] | None = None
 
 
 def against_label(scores: Array, label: Array) -> Verdict:
-    """The margin is the lead of the label's score over the best other one."""
+    """The margins are the label's lead over each other class: the runner-up may be a dead end."""
     is_label = jnp.expand_dims(label, -1) == jax.lax.broadcasted_iota(
         label.dtype, scores.shape, scores.ndim - 1
     )
     wide = scores if is_float(scores) and scores.dtype.itemsize > 2 else scores.astype(jnp.float32)
-    lead = jnp.where(is_label, wide, 0).sum(-1) - jnp.where(is_label, -jnp.inf, wide).max(-1)
+    lead = jnp.where(is_label, jnp.inf, jnp.where(is_label, wide, 0).sum(-1, keepdims=True) - wide)
     return Verdict(jnp.any(jnp.argmax(scores, -1) != label), (lead,))

@@ -63,9 +63,7 @@ class Lane:
 
     def anywhere(self) -> Points:
         """A uniform draw from the domain of a random seed."""
-        seed, noise = self.seed(), self.noise.within("anywhere")
-        low, high, _ = region_of(self.regions, seed.seed_index)
-        return seed._replace(code=jax.tree.map(lambda *ends: draw_between(noise, *ends), low, high))
+        return scattered(self, self.seed())
 
     def entry(self, age: Array) -> Points:
         """The corpus entry with `age` newer ones after it; a random seed if there is none."""
@@ -87,6 +85,11 @@ class Plan(NamedTuple):
 
 
 Schedule = Callable[[Lane], Points | Plan]
+
+
+def scattered(lane: Lane, seed: Points) -> Points:
+    noise, (low, high, _) = lane.noise.within("anywhere"), region_of(lane.regions, seed.seed_index)
+    return seed._replace(code=jax.tree.map(lambda *ends: draw_between(noise, *ends), low, high))
 
 
 def any_age(lane: Lane) -> Array:

@@ -20,7 +20,7 @@ import numpy as np
 from jfuzz import walkers
 from jfuzz.codes import Points
 from jfuzz.goals import Aim
-from jfuzz.schedules.base import Lane, Plan
+from jfuzz.schedules.base import Lane, Plan, scattered
 from jfuzz.types import Array, choose, take
 
 _FOLLOWERS = 0.25
@@ -54,7 +54,7 @@ class Guided:
         goal = noise.weighted("goal", self._goal_weights(lane))
         if lane.per_seed:
             own = noise.weighted("own goal", self._goal_weights(lane) * lane.goal_table.own)
-            goal = jnp.where(charger, own, goal)
+            goal = jnp.where(charger, jnp.asarray(lane.goal_table.hazard_of)[own], goal)
         rarity = jnp.where(goals.hits > 0, lane.goal_table.weights / jnp.sqrt(goals.hits + 10), 0)
         crossed = noise.weighted("crossed", rarity)
         source = jnp.where(charger, 0.5, noise.uniform("source"))
@@ -65,8 +65,9 @@ class Guided:
         samples = explorer & (source < 0.2 + 0.6 * lateness)
         explored = choose(samples, lane.anywhere(), explored)
         start = lane.or_seed(choose(from_crossed | from_champion, champion, explored))
+        aim = _aim(lane, goal)
         if lane.per_seed:
-            start = choose(charger, _next_seed(lane), start)
+            start, aim = choose(charger, _charge(lane, aim), (start, aim))
 
         alive = walks & (old.patience >= 0) & lane.seeds.is_open[old.point.seed_index]
         chains = alive & walkers.arrived(old) & noise.chance("chain", 0.8 * self.holds)
@@ -74,7 +75,7 @@ class Guided:
         nothing = walkers.idle(start).aims
         held = nothing._replace(goal=nothing.goal.at[-1].set(jnp.where(from_crossed, crossed, -1)))
         held = choose(chains, old.aims._replace(edge=nothing.edge), held)
-        aims = jax.tree.map(lambda a, new: jnp.append(a[1:], new), held, _aim(lane, goal))
+        aims = jax.tree.map(lambda a, new: jnp.append(a[1:], new), held, aim)
         patience = noise.log_uniform("patience", 8.0, 16 + 4 * jnp.sqrt(lane.step))
         new = walkers.begin(
             choose(chains, old.point, start),
@@ -111,8 +112,23 @@ class Guided:
 def _chargers(lane: Lane) -> Array:
     if not (lane.per_seed and lane.goal_table.own.any() and any(lane.follows_gradient)):
         return jnp.float32(0)
+    return _CHARGERS + (_LATE_CHARGERS - _CHARGERS) * _experience(lane)
+
+
+def _experience(lane: Lane) -> Array:
+    """Grows from 0 to 1 with the executions that each seed has had."""
     spent = jnp.float32(lane.step) * lane.batch_size / len(lane.seeds.order)
-    return _LATE_CHARGERS + (_CHARGERS - _LATE_CHARGERS) / (1 + spent / _CHARGE)
+    return spent / (spent + _CHARGE)
+
+
+def _charge(lane: Lane, aim: Aim) -> tuple[Points, Aim]:
+    """At first from the seed to the nearest failure. Hard seeds get other starts and aims."""
+    seed, experience = _next_seed(lane), _experience(lane)
+    nearest = aim._replace(row=jnp.int32(-1), column=jnp.int32(-1))
+    return (
+        choose(lane.noise.chance("afresh", 0.8 * experience), scattered(lane, seed), seed),
+        choose(lane.noise.chance("narrow", experience), aim, nearest),
+    )
 
 
 def _next_seed(lane: Lane) -> Points:
