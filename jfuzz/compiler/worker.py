@@ -23,8 +23,8 @@ from jfuzz.types import InputError
 
 OP_BY_OP = ("op_by_op", "cpu")  # The stage before the checks, in which inputs are found.
 _SECONDS_TO_START = 300
-# Compiled kernels stay mapped, and a process may have only so many mappings.
-_REQUESTS_PER_PROCESS = 400
+# Compiled kernels stay in memory, about 12 MB for each program.
+_REQUESTS_PER_PROCESS = 150
 
 
 @dataclasses.dataclass(frozen=True)
