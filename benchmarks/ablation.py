@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import common, faults
-from benchmarks.faults import shallow
+from benchmarks.faults import shallow, unseen
 from jfuzz import strategies
 from jfuzz.schedules.guided import Guided
 
@@ -22,6 +22,7 @@ VARIANTS = {
     "nothing": [],
     "gradients": MUTATORS[:2],
     "structured mutations": MUTATORS[3:],
+    "the whole schedule": SCHEDULE,
     **{part: [part] for part in SCHEDULE + MUTATORS},
 }
 
@@ -58,11 +59,13 @@ def measure(case, variants, keys, executions):
 def main():
     parser = common.parser(__doc__)
     parser.add_argument("--long", action="store_true", help="the cases that take over 20,000")
+    parser.add_argument("--unseen", action="store_true", help="the cases written after the search")
     parser.add_argument("--keys", type=int, default=5)
     options = parser.parse_args()
     options.executions = 131_072 if options.long else 8192
     cases = [case for case in faults.CASES if (case.name in LONG.split()) == options.long]
     cases = [case for case in cases if case.name != "gumbel_zero_draw"]  # It needs millions.
+    cases = unseen.CASES if options.unseen else cases
     doubtful = ["nothing", *SCHEDULE, "block_noise", "copies", "crossover"]  # On the short cases.
     variants = doubtful if options.long else [*VARIANTS]
     if options.quick:
