@@ -26,6 +26,7 @@ from jfuzz.engine.loop import State, visit_interval
 from jfuzz.findings.casebook import Casebook
 from jfuzz.processes import Processes
 from jfuzz.progress import Progress
+from jfuzz.report.outline import title_of
 from jfuzz.result import Finding, Result
 from jfuzz.schedules.base import Seeds
 from jfuzz.sharding import host_copy
@@ -201,9 +202,7 @@ class Campaign:
     def _on_finding(self, finding: Finding, is_shrunk: bool) -> None:
         self._save()
         if not is_shrunk:
-            self.progress.say(
-                f"found {finding.objective}{f': {finding.site}' if finding.site else ''}"
-            )
+            self.progress.say(f"found {title_of(finding)}")
         self.progress.doing("" if is_shrunk else "shrinking")
 
     def _save(self, reason: str = "interrupted", state: State | None = None) -> None:
