@@ -22,6 +22,8 @@ def suite_row(name, strategies, keys, executions):
         fn, fixed, objective = case.primal, case.fixed.__wrapped__, objectives.wrong_gradient()
     options = dict(objective=objective, domain=domains.box(case.low, case.high))
     fails = lambda x: shallow.fails(case, x)  # By the reference, which the search never sees.
+    if name == "int32_mcc_overflow":  # The subtraction can undo a wrap, and the reference miss it.
+        fails = lambda x: max(int(x[0]) * int(x[1]), int(x[2]) * int(x[3])) >= 2**31
     control = min(executions, 16_000)
     found = rivals.cells(strategies, fn, case.seeds, fails, keys, executions, **options)
     return [name, *found, rivals.false_alarms(fixed, case.seeds, control, **options)]

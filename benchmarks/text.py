@@ -1,7 +1,8 @@
 """TensorFuzz's text experiment: steer a character RNN, by its prompt, into words it must not say.
 
 The forbidden words are the ten commonest of six letters. With --rare, they are drawn at random
-from those that occur 10 times or more.
+from those that occur 10 times or more. The words to repeat are "the" and the three commonest of
+two letters.
 """
 
 import collections
@@ -77,7 +78,9 @@ def main():
     words = rng.choice(sorted(word for word, n in counts.items() if n >= 10), 10, False).tolist()
     words = words if options.rare else [word for word, _ in counts.most_common(10)]
     prompts = np.stack([char_rnn.encode(text[n : n + PROMPT]) for n in rng.integers(0, 10**5, 16)])
-    groups = [words[:1]] if options.quick else [words, ["the the "]]
+    short = collections.Counter(re.findall(r"\b[a-z]{2}\b", text)).most_common(3)
+    repeats = [[f" {word} {word} " for word, _ in short], ["the the "]]
+    groups = [words[:1]] if options.quick else [words, *repeats]
     executions = 1024 if options.quick else options.executions
     common.print_machine()
     rows = []
