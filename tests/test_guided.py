@@ -136,3 +136,14 @@ def test_a_property_guides_through_steps_and_every_seed_gets_its_share():
     steps = (result.failures.inputs - seeds[result.failures.seed_index]) / 0.05
     assert np.abs(steps - np.rint(steps)).max() < 1e-4 and np.abs(steps).max() < 11.001
     assert (result.failures.inputs.sum(1) >= 21.4 - 1e-5).all()
+
+
+def test_a_seed_is_broken_toward_a_class_that_is_not_the_runner_up():
+    def scores(x):
+        # The runner-up draws near as x falls and never wins. The last class wins in one corner.
+        return jnp.stack([0.0, -0.4 - 0.1 * x.mean(), 10 * x.mean() - 9.5])
+
+    options = dict(objective=objectives.label_changes(), domain=domains.ball(1.0), per_seed=1)
+    seeds = np.zeros((2, 200), np.float32)
+    result = jfuzz.run(scores, seeds, max_executions=10_000, **options)
+    assert result.failed_seeds.all() and (result.failures.inputs.mean(1) >= 0.95).all()
