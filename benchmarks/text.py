@@ -69,7 +69,7 @@ def search(name, model, prompts, phrases, executions):
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--executions", type=int, default=8000, help="for each phrase")
+    parser.add_argument("--executions", type=int, default=100_000, help="for each phrase")
     parser.add_argument("--rare", action="store_true")
     options = rivals.parser_options(parser)
     text, rng = char_rnn.text(), np.random.default_rng(0)
