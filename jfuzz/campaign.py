@@ -26,7 +26,6 @@ from jfuzz.engine.loop import State, visit_interval
 from jfuzz.findings.casebook import Casebook
 from jfuzz.processes import Processes
 from jfuzz.progress import Progress
-from jfuzz.report.outline import title_of
 from jfuzz.result import Finding, Result
 from jfuzz.schedules.base import Seeds
 from jfuzz.sharding import host_copy
@@ -200,6 +199,8 @@ class Campaign:
         )
 
     def _on_finding(self, finding: Finding, is_shrunk: bool) -> None:
+        from jfuzz.report.outline import title_of  # Not needed at `import jfuzz`.
+
         self._save()
         if not is_shrunk:
             self.progress.say(f"found {title_of(finding)}")

@@ -38,11 +38,12 @@ def test_mutants_of_one_batch_are_each_others_neighbours():
 def test_a_write_wraps_around_the_ring_and_a_huge_batch_is_shortlisted():
     kept = corpus.start(points(3), Measured(jnp.zeros((3, 1)), None), True, 16, 1.0)
     admit, lanes = jax.jit(corpus.admit, static_argnums=5), [5, 3000, 7000, 9999]
+    mutants = points(10_000)._replace(ancestor=jnp.arange(10_000) % 3)  # Parents that exist.
     for step in range(4):
         vectors = np.zeros((10_000, 1), np.float32)
         vectors[lanes, 0] = 100 * step + np.array([10, 20, 30, 40])
         measured = Measured(vectors, None)
-        kept, novel = admit(kept, points(10_000), measured, np.ones(10_000, bool), step, False)
+        kept, novel = admit(kept, mutants, measured, np.ones(10_000, bool), step, False)
         assert novel == 4
     oldest_first = np.roll(np.arange(16), -int(kept.head))
     expected = [100 * step + n for step in range(4) for n in (10, 20, 30, 40)]
