@@ -71,7 +71,12 @@ class Locator:
         site = self._silent_error(arrays, x, seed)
         if site or objective.blame == "label":  # Any rounding can tip a close call.
             return site
-        return _first_parting(own, other, *objective.tolerance)
+        if site := _first_parting(own, other, *objective.tolerance):
+            return site
+        # A shrunk input only just fails under `jit`, which rounds otherwise than op by op.
+        fused = [self._record(self._fused, n, arrays, x) for n in (None, number)]
+        atol, rtol = objective.tolerance
+        return _first_parting(*fused, atol, rtol) or _first_parting(own, other, atol / 8, rtol / 8)
 
     def _program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
         """Of the function, or of what objective `number` observes."""
