@@ -13,6 +13,7 @@ from jfuzz import domains, neighbours, schedules, strategies
 rng = np.random.default_rng(0)
 LAYERS = [np.float32(rng.standard_normal(s) / s[0] ** 0.5) for s in ((16, 64), (64, 32))]
 SEEDS = np.float32(rng.uniform(-1, 1, (16, 16)))
+THRESHOLD = 1.0
 
 
 def network(x):
@@ -24,22 +25,32 @@ def campaign(**options):
     return common.Runner(network, SEEDS, domain=domains.box(-1, 1), strategy=strategy).campaign(0)
 
 
-def main():
-    quick = common.parser(__doc__).parse_args().quick
-    goal, tenth = (2_000, 2**15) if quick else (200_000, 2**21 + 2**18)
-    common.print_machine()
-    archived, rows, seconds = campaign(), [], 0.0
+def grown(tenth, **options):
+    """A campaign of ten tenths, and its seconds."""
+    archived, rows, seconds = campaign(**options), [], 0.0
     for part in range(1, 11):
         seconds += common.extend(archived, tenth)[1]
         kept = archived.result("").corpus_size
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         rows.append((f"{part * tenth:,}", f"{kept:,}", f"{seconds:.1f}", f"{peak:,.0f}"))
     common.print_table(["executions", "kept", "seconds, warm", "peak MB"], rows)
+    return archived, seconds
+
+
+def main():
+    quick = common.parser(__doc__).parse_args().quick
+    common.print_machine()
+    if not quick:
+        print("With the default, calibrated threshold\n")
+        grown(2**21 + 2**18)
+    print(f"With a threshold of {THRESHOLD}, which keeps far more\n")
+    tenth = 2**13 if quick else 2**19 + 2**17
+    archived, seconds = grown(tenth, threshold=THRESHOLD)
     store = archived.archive.neighbours
-    print(f"Warming up took {store.warm_up_seconds:.0f} s. The goal was {goal:,} kept.\n")
+    print(f"Warming up took {store.warm_up_seconds:.0f} s.\n")
 
     # Exact search gets the same entries, since growing them itself would take hours.
-    exact = campaign(archive=False, corpus_size=len(store.rows))
+    exact = campaign(threshold=THRESHOLD, archive=False, corpus_size=len(store.rows))
     full = exact.state.corpus._replace(
         points=exact.state.corpus.points._replace(
             code=exact.state.corpus.points.code._replace(

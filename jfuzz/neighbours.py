@@ -68,7 +68,7 @@ class Neighbours:
         self.rows = np.zeros((0, dimensions), np.float32)
         self.first_index, self.announce = first_index, announce
         self.indexes: list[_Index] = []
-        self.warm_up_seconds = 0.0
+        self.warm_up_seconds, self._largest = 0.0, 0
 
     def add(self, rows: np.ndarray) -> None:
         self.rows = np.concatenate([self.rows, np.float32(rows[np.isfinite(rows).all(1)])])
@@ -82,14 +82,15 @@ class Neighbours:
                 self.indexes[number:] = [self._build(self.rows[start : start + count])]
 
     def _build(self, rows: np.ndarray) -> _Index:
-        if self.warm_up_seconds:
+        if len(rows) <= self._largest:  # pynndescent compiles other code for larger data.
             return _Index(rows)
         self.announce("warming up the archive")
         started = time.perf_counter()
-        _Index(rows[: 2 * _FEWEST_INDEXED]).distance(rows[:2])
-        self.warm_up_seconds = time.perf_counter() - started
+        index, self._largest = _Index(rows), len(rows)
+        index.distance(rows[:2])
+        self.warm_up_seconds += time.perf_counter() - started
         self.announce("")
-        return _Index(rows)
+        return index
 
     def distance(self, queries: np.ndarray) -> np.ndarray:
         """To the nearest row: infinite if there is none, and NaN for a non-finite query."""
