@@ -103,7 +103,7 @@ def against_baselines(params, images, names, executions):
 def main():
     parser = common.parser(__doc__)
     parser.add_argument("--only", choices=["pgd", "baselines"])
-    parser.add_argument("--seconds", type=float, default=7.0)
+    parser.add_argument("--seconds", type=float, default=30.0)
     options = rivals.parser_options(parser)
     params = mnist.trained(100 if options.quick else 35_000)
     images = mnist.digits()[0][: 8 if options.quick else 200]
