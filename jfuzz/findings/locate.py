@@ -74,9 +74,10 @@ class Locator:
         if site := _first_parting(own, other, *objective.tolerance):
             return site
         # A shrunk input only just fails under `jit`, which rounds otherwise than op by op.
-        fused = [self._record(self._fused, n, arrays, x) for n in (None, number)]
+        fused = tuple(self._record(self._fused, n, arrays, x) for n in (None, number))
         atol, rtol = objective.tolerance
-        return _first_parting(*fused, atol, rtol) or _first_parting(own, other, atol / 8, rtol / 8)
+        site = _first_parting(fused[0], fused[1], atol, rtol)
+        return site or _first_parting(own, other, atol / 8, rtol / 8)
 
     def _program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
         """Of the function, or of what objective `number` observes."""
