@@ -63,4 +63,4 @@ def test_the_demo_runs_once_installed(source, tmp_path):
     python("-m", "pip", "install", "--no-deps", "--target", target, package, cwd=tmp_path)
     assert (target / "jfuzz" / "py.typed").exists()
     printed = python(target / "bin" / "jfuzz", "demo", cwd=tmp_path, PYTHONPATH=str(target))
-    assert "a non-finite loss after" in printed and "installed/jfuzz/demo.py" in printed
+    assert "a non-finite loss after" in printed and "installed/jfuzz/_cli/demo.py" in printed

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import common, faults
 from benchmarks.faults import shallow, unseen
 from jfuzz import strategies
-from jfuzz.schedules.guided import Guided
+from jfuzz.schedules._guided import Guided
 
 LONG = "kepler_newton_wanders spline_tail_discriminant zero_tau_among_decoys expert_buffer_overflow"
 SCHEDULE = ["adaptive schedule", "holding margins", "followers", "corpus"]

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import common
-from jfuzz import domains, neighbours, schedules, strategies
+from jfuzz import domains, schedules, strategies
+from jfuzz._campaign import neighbours
 
 rng = np.random.default_rng(0)
 LAYERS = [np.float32(rng.standard_normal(s) / s[0] ** 0.5) for s in ((16, 64), (64, 32))]

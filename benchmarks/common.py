@@ -8,13 +8,13 @@ import statistics
 
 import jax
 
-from jfuzz import examples
-from jfuzz.campaign import Budget, Campaign
-from jfuzz.dispatch import Dispatcher
-from jfuzz.fuzzer import Search
-from jfuzz.noise import key_words
-from jfuzz.progress import Progress
-from jfuzz.target import arrays_of
+from jfuzz._campaign.campaign import Budget, Campaign
+from jfuzz._campaign.dispatch import Dispatcher
+from jfuzz._campaign.fuzzer import Search
+from jfuzz._campaign.progress import Progress
+from jfuzz._core import examples
+from jfuzz._core.noise import key_words
+from jfuzz._frontends.target import arrays_of
 
 
 def parser(description):

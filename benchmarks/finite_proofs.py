@@ -8,12 +8,12 @@ import time
 
 from benchmarks import common, faults
 from benchmarks.faults import unseen
-from jfuzz import examples
-from jfuzz.domains.space import Space
-from jfuzz.proving.finiteness import Finiteness
-from jfuzz.proving.grid import Grid
-from jfuzz.proving.subject import Subject
-from jfuzz.target import Target
+from jfuzz._core import examples
+from jfuzz._frontends.target import Target
+from jfuzz._verify.finiteness import Finiteness
+from jfuzz._verify.grid import Grid
+from jfuzz._verify.subject import Subject
+from jfuzz.domains._space import Space
 
 
 def doubt(case, fn):

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import common, mnist
-from jfuzz import coverage, dispatch, domains, objectives, strategies
+from jfuzz import coverage, domains, objectives, strategies
+from jfuzz._campaign import dispatch
 
 
 class ConvNet(nn.Module):

@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks import common, trainers
 from jfuzz import strategies
+from jfuzz._core.types import is_key
 from jfuzz.training import Monitor
-from jfuzz.types import is_key
 
 BLOCK = 50  # The two runs take turns of this many steps, so that drift hits both alike.
 

@@ -14,19 +14,19 @@ from jfuzz import (
     testing,
     training,
 )
-from jfuzz.fuzzer import Fuzzer
-from jfuzz.health import HealthWarning
-from jfuzz.replaying import replay
-from jfuzz.result import Finding, Result
-from jfuzz.running import run
-from jfuzz.storage import load
-from jfuzz.types import InputError
+from jfuzz._campaign.fuzzer import Fuzzer
+from jfuzz._campaign.health import HealthWarning
+from jfuzz._campaign.running import run
+from jfuzz._core.types import InputError
+from jfuzz._findings.replaying import replay
+from jfuzz._results.result import Finding, Result
+from jfuzz._results.storage import load
 
 if TYPE_CHECKING:
-    from jfuzz.proving.noise_analysis import analyze_noise
-    from jfuzz.proving.noise_report import NoiseReport
-    from jfuzz.proving.proof import Proof
-    from jfuzz.proving.verification import verify
+    from jfuzz._verify.noise.analysis import analyze_noise
+    from jfuzz._verify.noise.report import NoiseReport
+    from jfuzz._verify.proof import Proof
+    from jfuzz._verify.verification import verify
 
 __all__ = [
     "Finding",
@@ -54,9 +54,9 @@ __all__ = [
 
 # Imported on first use, to keep `import jfuzz` quick.
 _PROVING = {
-    "NoiseReport": "noise_report",
+    "NoiseReport": "noise.report",
     "Proof": "proof",
-    "analyze_noise": "noise_analysis",
+    "analyze_noise": "noise.analysis",
     "verify": "verification",
 }
 
@@ -64,7 +64,7 @@ _PROVING = {
 def __getattr__(name: str) -> Any:
     if name not in _PROVING:
         raise AttributeError(f"module 'jfuzz' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jfuzz.proving.{_PROVING[name]}"), name)
+    return getattr(importlib.import_module(f"jfuzz._verify.{_PROVING[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,6 @@
 import sys
 
-from jfuzz.cli import main
+from jfuzz._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

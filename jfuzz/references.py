@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz.tracing import wide
-from jfuzz.tracing.evaluate import evaluate
-from jfuzz.tracing.precision import Retyper, cast
-from jfuzz.tracing.program import trace
-from jfuzz.types import InputError
+from jfuzz._core.types import InputError
+from jfuzz._jaxpr import wide
+from jfuzz._jaxpr.evaluate import evaluate
+from jfuzz._jaxpr.precision import Retyper, cast
+from jfuzz._jaxpr.program import trace
 
 __all__ = ["in_dtype"]
 

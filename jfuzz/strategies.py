@@ -19,12 +19,12 @@ from collections.abc import Sequence
 from typing import TypedDict, Unpack
 
 from jfuzz import coverage, mutators, schedules
-from jfuzz.coverage.base import Coverage
-from jfuzz.mutators.base import Mutator
-from jfuzz.mutators.gradient import GradientMutator
-from jfuzz.schedules.base import Schedule, SeldomFuzzed
-from jfuzz.schedules.guided import Guided
-from jfuzz.types import InputError, require_count
+from jfuzz._core.types import InputError, require_count
+from jfuzz.coverage._base import Coverage
+from jfuzz.mutators._base import Mutator
+from jfuzz.mutators._gradient import GradientMutator
+from jfuzz.schedules._base import Schedule, SeldomFuzzed
+from jfuzz.schedules._guided import Guided
 
 __all__ = ["deephunter", "guided", "random_walk", "seed_noise", "tensorfuzz", "uniform"]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jfuzz.result import Result
-from jfuzz.running import run
-from jfuzz.types import PyTree
+from jfuzz._campaign.running import run
+from jfuzz._core.types import PyTree
+from jfuzz._results.result import Result
 
 __all__ = ["assert_no_findings"]
 

@@ -12,17 +12,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jfuzz import examples, objectives, resuming, strategies
-from jfuzz.domains.space import require_room
-from jfuzz.engine.loop import Engine
-from jfuzz.fuzzer import Search
-from jfuzz.noise import key_words
-from jfuzz.processes import Processes
-from jfuzz.result import Failures, Finding, Result
-from jfuzz.rounds import Round, fault_of
-from jfuzz.sharding import Placement, host_view
-from jfuzz.target import arrays_of, signature_of
-from jfuzz.types import Array, InputError, PyTree, is_traced, require_count
+from jfuzz import objectives, strategies
+from jfuzz._campaign import resuming
+from jfuzz._campaign.fuzzer import Search
+from jfuzz._campaign.processes import Processes
+from jfuzz._campaign.rounds import Round, fault_of
+from jfuzz._core import examples
+from jfuzz._core.noise import key_words
+from jfuzz._core.sharding import Placement, host_view
+from jfuzz._core.types import Array, InputError, PyTree, is_traced, require_count
+from jfuzz._engine.loop import Engine
+from jfuzz._frontends.target import arrays_of, signature_of
+from jfuzz._results.result import Failures, Finding, Result
+from jfuzz.domains._space import require_room
 
 __all__ = ["Monitor", "Sighting", "with_failures"]
 

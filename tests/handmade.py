@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz.recipe import Recipe
-from jfuzz.result import Approach, Failures, Finding, Lineage, Result
-from jfuzz.target import Target
-from jfuzz.types import Operation, Site
+from jfuzz._core.types import Operation, Site
+from jfuzz._frontends.target import Target
+from jfuzz._results.recipe import Recipe
+from jfuzz._results.result import Approach, Failures, Finding, Lineage, Result
 
 SITE = Site(
     "exp",

@@ -14,9 +14,9 @@ from jax.sharding import PartitionSpec as P
 
 import jfuzz
 from jfuzz import domains, strategies
-from jfuzz.dispatch import Dispatcher
-from jfuzz.fuzzer import Search
-from jfuzz.sharding import Placement
+from jfuzz._campaign.dispatch import Dispatcher
+from jfuzz._campaign.fuzzer import Search
+from jfuzz._core.sharding import Placement
 
 WEIGHTS = np.float32(np.random.default_rng(0).normal(size=(12, 4)))
 SEEDS, BOX = np.zeros((3, 12), np.float32), domains.box(-1, 1)

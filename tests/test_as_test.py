@@ -15,7 +15,7 @@ import pytest
 
 import jfuzz
 from jfuzz import objectives
-from jfuzz.types import Site
+from jfuzz._core.types import Site
 
 MODEL = """
 import collections, dataclasses

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import jfuzz
-from jfuzz import domains, examples, mutators, objectives, strategies
+from jfuzz import domains, mutators, objectives, strategies
+from jfuzz._core import examples
 
 SEEDS = np.float32([[1, 2, 3], [2, 3, 4]])
 PAIR = {"a": SEEDS, "b": SEEDS}

@@ -10,14 +10,15 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jfuzz import compiling, domains, examples, objectives
-from jfuzz.bounds import lowering, segments
-from jfuzz.bounds.crown import Relaxation
-from jfuzz.bounds.problem import wide
-from jfuzz.domains.space import Space
-from jfuzz.proving.grid import Grid
-from jfuzz.proving.subject import Subject
-from jfuzz.target import Target
+from jfuzz import domains, objectives
+from jfuzz._core import compiling, examples
+from jfuzz._frontends.target import Target
+from jfuzz._verify.grid import Grid
+from jfuzz._verify.reals import lowering, segments
+from jfuzz._verify.reals.crown import Relaxation
+from jfuzz._verify.reals.problem import wide
+from jfuzz._verify.subject import Subject
+from jfuzz.domains._space import Space
 
 WEIGHTS = np.float32(np.random.default_rng(0).standard_normal((4, 4)))
 KERNEL = np.float32(np.random.default_rng(1).standard_normal((4, 1, 2, 2)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jfuzz
-from jfuzz.cli import main
+from jfuzz._cli import main
 
 VERSION_1 = pathlib.Path(__file__).parent / "data" / "campaign_v1"
 MODEL = """

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from jfuzz.cli import main
-from jfuzz.compiler.generate import generate, vocabulary
+from jfuzz._cli import main
+from jfuzz._jaxtest.generate import generate, vocabulary
 
 PLANTED = str(pathlib.Path(__file__).with_name("planted_compiler_faults.py"))
 HARMLESS = ["subtract", "negative", "tanh"]

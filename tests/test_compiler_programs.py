@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jfuzz.compiler import inputs, scripts
-from jfuzz.compiler.generate import generate, typed
-from jfuzz.compiler.operations import ANY, OPERATIONS
-from jfuzz.compiler.programs import LANES, SMALL, Block, Case, Statement, Variable
+from jfuzz._jaxtest import inputs, scripts
+from jfuzz._jaxtest.generate import generate, typed
+from jfuzz._jaxtest.operations import ANY, OPERATIONS
+from jfuzz._jaxtest.programs import LANES, SMALL, Block, Case, Statement, Variable
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jfuzz.compiler import checks, inputs, rounding
-from jfuzz.compiler.programs import SMALL, Block, Case, Statement, Variable
-from jfuzz.tracing.program import trace
+from jfuzz._jaxpr.program import trace
+from jfuzz._jaxtest import checks, inputs, rounding
+from jfuzz._jaxtest.programs import SMALL, Block, Case, Statement, Variable
 
 
 def is_excused(fn, x, got):

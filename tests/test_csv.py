@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jfuzz
-from jfuzz.cli.seeds import read_seeds
+from jfuzz._cli.seeds import read_seeds
 
 VALUES = [[1.5, -2.0, 1234.5], [0.25, 3.0, 7.0]]
 CLEAN = "a,b,c\n1.5,-2,1234.5\n0.25,3,7\n"

@@ -8,8 +8,8 @@ from scipy import ndimage
 
 import jfuzz
 from jfuzz import domains, mutators, objectives, strategies
-from jfuzz.domains.space import Space
-from jfuzz.types import take
+from jfuzz._core.types import take
+from jfuzz.domains._space import Space
 
 PAD, END = 0, 1
 TEXTS = np.int32([[5, 6, 7, 8, 9, 10, 11, 12, END, PAD], [7, 8, 9, END, 4, 5, END, PAD, PAD, PAD]])

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jfuzz import domains, examples
-from jfuzz.domains.space import Space, region_of
-from jfuzz.types import take
+from jfuzz import domains
+from jfuzz._core import examples
+from jfuzz._core.types import take
+from jfuzz.domains._space import Space, region_of
 
 RNG = np.random.default_rng(0)
 

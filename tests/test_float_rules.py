@@ -10,11 +10,11 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jfuzz.bounds.floats import ranges
-from jfuzz.bounds.floats.analysis import Analysis
-from jfuzz.bounds.floats.arithmetic import ELEMENTWISE
-from jfuzz.bounds.floats.arrays import ARRAYS
-from jfuzz.tracing.program import trace
+from jfuzz._jaxpr.program import trace
+from jfuzz._verify.floats import ranges
+from jfuzz._verify.floats.analysis import Analysis
+from jfuzz._verify.floats.arithmetic import ELEMENTWISE
+from jfuzz._verify.floats.arrays import ARRAYS
 
 UNARY = """neg abs square exp exp2 expm1 log log1p sqrt rsqrt cbrt logistic tanh erf erfc erf_inv
 atan asin acos sinh cosh asinh acosh atanh sin cos lgamma digamma floor ceil round sign

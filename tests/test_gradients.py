@@ -6,9 +6,9 @@ from jax import lax
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz.findings.confirm import Confirmer
-from jfuzz.findings.locate import Locator
-from jfuzz.target import Target, arrays_of
+from jfuzz._findings.confirm import Confirmer
+from jfuzz._findings.locate import Locator
+from jfuzz._frontends.target import Target, arrays_of
 
 
 def with_rule(fn, slope):

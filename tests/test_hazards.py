@@ -7,14 +7,14 @@ import pytest
 from jax import lax
 from jax.scipy import special
 
-from jfuzz import compiling
-from jfuzz.tracing.evaluate import evaluate
-from jfuzz.tracing.hazards import HAZARDS
-from jfuzz.tracing.program import trace
-from jfuzz.tracing.ranges import Range
-from jfuzz.tracing.shadows import Dual
-from jfuzz.tracing.survey import Survey
-from jfuzz.tracing.taps import Tapper
+from jfuzz._core import compiling
+from jfuzz._jaxpr.evaluate import evaluate
+from jfuzz._jaxpr.hazards import HAZARDS
+from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.ranges import Range
+from jfuzz._jaxpr.shadows import Dual
+from jfuzz._jaxpr.survey import Survey
+from jfuzz._jaxpr.taps import Tapper
 
 f16, f32, i32 = np.float16, np.float32, np.int32
 FULL, FLAT, TIED = f32([[2, 0], [0, 1]]), f32([[1, 0], [0, 0]]), np.eye(2, dtype=f32)

@@ -9,9 +9,9 @@ from flax import nnx
 from jax import lax
 
 from jfuzz import objectives
-from jfuzz.findings.locate import Locator
-from jfuzz.objectives.base import Trial
-from jfuzz.target import Target, arrays_of
+from jfuzz._findings.locate import Locator
+from jfuzz._frontends.target import Target, arrays_of
+from jfuzz.objectives._base import Trial
 
 
 def locate(fn, x, objective=None, params=None):

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import jfuzz
-from jfuzz import dispatch, domains, strategies
-from jfuzz.engine import sizing
+from jfuzz import domains, strategies
+from jfuzz._campaign import dispatch
+from jfuzz._engine import sizing
 
 SCRIPT = pathlib.Path(__file__).with_name("on_a_mesh.py")
 

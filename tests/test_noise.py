@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
-from jfuzz.noise import Noise
+from jfuzz._core.noise import Noise
 
 
 def lanes(draw, step=0, count=256):

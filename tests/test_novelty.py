@@ -8,9 +8,11 @@ import pytest
 from scipy.spatial.distance import cdist, pdist
 
 import jfuzz
-from jfuzz import corpus, domains, neighbours, strategies
-from jfuzz.codes import Code, Points
-from jfuzz.coverage.base import Measured
+from jfuzz import domains, strategies
+from jfuzz._campaign import neighbours
+from jfuzz._core.codes import Code, Points
+from jfuzz._engine import corpus
+from jfuzz.coverage._base import Measured
 
 RNG = np.random.default_rng(0)
 

@@ -8,8 +8,8 @@ import pytest
 
 import jfuzz
 from jfuzz import objectives
-from jfuzz.result import Failures
-from jfuzz.storage import Store
+from jfuzz._results.result import Failures
+from jfuzz._results.storage import Store
 
 SEED = jnp.array([1.0, 1.0])
 BAD_LOG, BAD_EXP = jnp.array([0.0, 1.0]), jnp.array([1.0, 100.0])

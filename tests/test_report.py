@@ -13,9 +13,9 @@ import pytest
 from matplotlib import pyplot
 
 import jfuzz
-from jfuzz.report import values
-from jfuzz.result import Approach
-from jfuzz.types import Operation, Site
+from jfuzz._core.types import Operation, Site
+from jfuzz._results.report import values
+from jfuzz._results.result import Approach
 
 matplotlib.use("agg")
 MARKUP = r"""<img src=x>&amp;</div>$\nope{$"""
@@ -216,6 +216,6 @@ def test_a_corpus_of_one_step_and_one_dimension_can_be_drawn():
 
 
 def test_importing_jfuzz_leaves_the_heavy_parts_alone():
-    heavy = ["matplotlib", "jfuzz.report", "jfuzz.cli"]
+    heavy = ["matplotlib", "jfuzz._results.report", "jfuzz._cli"]
     code = f"import sys, jfuzz; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

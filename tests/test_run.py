@@ -10,7 +10,8 @@ import pytest
 from flax import nnx
 
 import jfuzz
-from jfuzz import coverage, domains, objectives, storage, strategies
+from jfuzz import coverage, domains, objectives, strategies
+from jfuzz._results import storage
 
 UNIT = domains.box(-1, 1)
 ZEROS = np.zeros((2, 3), np.float32)

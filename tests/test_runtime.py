@@ -7,9 +7,9 @@ from jax.experimental import checkify
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz.findings.confirm import Confirmer
-from jfuzz.findings.locate import Locator
-from jfuzz.target import Target
+from jfuzz._findings.confirm import Confirmer
+from jfuzz._findings.locate import Locator
+from jfuzz._frontends.target import Target
 
 TABLE = jnp.arange(1.0, 6.0)
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jfuzz
-from jfuzz.storage import Store, load_checkpoint, load_identity
+from jfuzz._results.storage import Store, load_checkpoint, load_identity
 
 VERSION_1 = pathlib.Path(__file__).parent / "data" / "campaign_v1"
 Pair = collections.namedtuple("Pair", "left right")
@@ -198,7 +198,7 @@ def test_what_a_kill_during_the_first_save_leaves_counts_as_empty(tmp_path):
 
 def test_a_live_writer_keeps_others_out_and_a_killed_one_does_not(tmp_path):
     path = saved(tmp_path, handmade.result())
-    code = "import sys, jfuzz.storage as s; store = s.Store.open(sys.argv[1]); print(); input()"
+    code = "import sys, jfuzz._results.storage as s; held = s.Store.open(sys.argv[1]); input('\\n')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-u", "-c", code, path], **pipes) as writer:
         try:

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import jfuzz
 from jfuzz import domains, objectives, strategies, training
-from jfuzz.result import Failures
+from jfuzz._results.result import Failures
 from jfuzz.training import Monitor
 
 QUICK = {"strategy": strategies.uniform(), "objective": objectives.non_finite(), "steps": 2}
@@ -48,7 +48,7 @@ def compilations():
 
 
 def as_bytes(tree):
-    plain = lambda a: jax.random.key_data(a) if jfuzz.types.is_key(a) else a
+    plain = lambda a: jax.random.key_data(a) if jfuzz._core.types.is_key(a) else a
     return [np.asarray(plain(a)).tobytes() for a in jax.tree.leaves(tree)]
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz.proving import verification
+from jfuzz._verify import verification
 
 FEW, MANY = (3, 6, 6, 3), (20, 6, 6, 3)  # Inputs are split in the first, and ReLUs in the second.
 

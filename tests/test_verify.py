@@ -12,9 +12,9 @@ from flax import nnx
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz.bounds import crown, graph
-from jfuzz.domains import intervals
-from jfuzz.proving import finiteness, verification
+from jfuzz._verify import finiteness, verification
+from jfuzz._verify.reals import crown, graph
+from jfuzz.domains import _intervals as intervals
 
 SEEDS = np.float32([[1, 2, 3], [0, 1, 0]])
 POSITIVE = objectives.violates(lambda x, y: y)
@@ -183,7 +183,7 @@ class Doubled(intervals.Bounded):
         return 2 * code
 
 
-class Unheard(domains.base.Domain):
+class Unheard(domains._base.Domain):
     def charts(self, like):
         return [Doubled(like, np.array(0), np.array(3))]
 

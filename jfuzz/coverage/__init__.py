@@ -1,8 +1,8 @@
 """Coverage measures: functions of an `Observation` that say what makes an execution novel."""
 
-from jfuzz.coverage.base import Observation, layers, margins, output
-from jfuzz.coverage.criteria import boundary, multisection, neurons, strong_activation, top_k
-from jfuzz.coverage.measuring import Report, measure
+from jfuzz.coverage._base import Observation, layers, margins, output
+from jfuzz.coverage._criteria import boundary, multisection, neurons, strong_activation, top_k
+from jfuzz.coverage._measuring import Report, measure
 
 __all__ = [
     "Observation",

@@ -1,8 +1,8 @@
 """Mutators: functions from a `Mutation` to a new code."""
 
-from jfuzz.mutators.base import Mutation
-from jfuzz.mutators.gradient import descent, newton
-from jfuzz.mutators.random import (
+from jfuzz.mutators._base import Mutation
+from jfuzz.mutators._gradient import descent, newton
+from jfuzz.mutators._random import (
     block_noise,
     bounds,
     copies,

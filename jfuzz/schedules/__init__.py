@@ -1,5 +1,5 @@
 """Schedules: functions from a `Lane` to the parent of its next mutant."""
 
-from jfuzz.schedules.base import Lane, recent, seeds, seldom_fuzzed, uniform, walk
+from jfuzz.schedules._base import Lane, recent, seeds, seldom_fuzzed, uniform, walk
 
 __all__ = ["Lane", "recent", "seeds", "seldom_fuzzed", "uniform", "walk"]

@@ -1,0 +1,184 @@
+"""What each subcommand does, and its exit code."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import inspect
+import os
+import pathlib
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jfuzz
+from jfuzz import domains, objectives, references
+from jfuzz._cli import arguments
+from jfuzz._cli.imports import resolve
+from jfuzz._cli.seeds import read_seeds
+from jfuzz._core.types import InputError
+from jfuzz._results.result import Result
+
+CLEAN, FINDINGS, BAD_INPUT, CRASH, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = arguments.parse(sys.argv[1:] if argv is None else argv)
+    try:
+        return _dispatch(args)
+    except InputError as error:
+        print(f"jfuzz: error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception:  # Left alone, Python would exit with 1, which here means findings.
+        traceback.print_exc()
+        return CRASH
+
+
+def _dispatch(args: argparse.Namespace) -> int:
+    if args.command == "demo":
+        from jfuzz._cli import demo
+
+        demo.main()
+        return CLEAN
+    if args.command == "compiler":
+        from jfuzz._jaxtest import command
+
+        summary = command.run(args)
+        _print(summary.to_json() if args.json else str(summary))
+        if any(report.confirmed for report in summary.reports):
+            return FINDINGS
+        return INTERRUPTED if summary.stop_reason == "interrupted" else CLEAN
+    page = _page_path(args.html) if args.html else None  # Checked before a long run, not after.
+    with (
+        contextlib.redirect_stdout(sys.stderr),  # The user's own prints must not spoil the JSON.
+        warnings.catch_warnings(action="ignore", category=jfuzz.HealthWarning),  # In the report.
+    ):
+        result = {"run": _run, "show": _show, "replay": _replay}[args.command](args)
+    _print(result.to_json() if args.json else str(result))
+    if page:
+        try:
+            page.write_text(result.to_html(), encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise InputError(f"Can't write {page}: {error.strerror}.") from error
+    if result.findings:
+        return FINDINGS
+    return INTERRUPTED if result.stop_reason == "interrupted" else CLEAN
+
+
+def _run(args: argparse.Namespace) -> Result:
+    seeds = read_seeds(
+        args.seeds, dtype=args.dtype, drop=args.drop, decimal=args.decimal, header=args.header
+    )
+    passed_on = (
+        "max_executions max_seconds max_findings per_seed batch_size key save_to resume progress"
+    )
+    return jfuzz.run(
+        resolve(args.function),
+        seeds,
+        domain=_domain(args),
+        strategy=getattr(jfuzz.strategies, args.strategy)() if args.strategy else None,
+        **_call_options(args),
+        **{name: getattr(args, name) for name in passed_on.split()},
+    )
+
+
+def _show(args: argparse.Namespace) -> Result:
+    return jfuzz.load(args.campaign)
+
+
+def _replay(args: argparse.Namespace) -> Result:
+    fn = resolve(args.function)  # First, because importing it may switch on 64-bit types.
+    result = jfuzz.load(args.campaign, like=resolve(args.like) if args.like else None)
+    return jfuzz.replay(fn, result, **_call_options(args))
+
+
+def _call_options(args: argparse.Namespace) -> dict[str, Any]:
+    params = resolve(args.params) if args.params else None
+    if inspect.isfunction(params):
+        raise InputError(f"{args.params} is a function. To call it: --params '{args.params}()'.")
+    return {"params": params, "batched": args.batched, "objective": _objectives(args)}
+
+
+def _objectives(args: argparse.Namespace) -> list[Any] | None:
+    tolerances = {k: v for k in ("atol", "rtol") if (v := getattr(args, k)) is not None}
+    if tolerances and not args.differs_from:
+        raise InputError("--atol and --rtol are tolerances of --differs-from, which is missing.")
+    chosen: list[Any] = []
+    for name in args.objective:
+        named = resolve(name) if ":" in name else _built_in_objective(name.replace("-", "_"))
+        chosen += named if isinstance(named, list | tuple) else [named]
+    chosen += [objectives.violates(resolve(name)) for name in args.violates]
+    for name in args.differs_from:
+        chosen.append(objectives.differs_from(_reference(name, args), **tolerances))
+    chosen += [objectives.label_differs_from(_reference(n, args)) for n in args.label_differs_from]
+    chosen += [objectives.too_many_iterations(limit) for limit in args.max_iterations]
+    return chosen or None
+
+
+def _reference(name: str, args: argparse.Namespace) -> Any:
+    is_dtype = name in references.DTYPES
+    return references.in_dtype(resolve(args.function), name) if is_dtype else resolve(name)
+
+
+def _built_in_objective(name: str) -> Any:
+    def needs_nothing(factory: Any) -> bool:
+        return all(p.default is not p.empty for p in inspect.signature(factory).parameters.values())
+
+    known = [name for name in objectives.__all__ if needs_nothing(getattr(objectives, name))]
+    if name not in known:
+        raise InputError(
+            f"--objective takes {', '.join(known)}, or module:name of one made in Python, not "
+            f"{name!r}. See also --violates, --differs-from and --max-iterations."
+        )
+    return getattr(objectives, name)()
+
+
+def _domain(args: argparse.Namespace) -> Any:
+    text = {"tokens", "keep", "max_changes"}
+    flags = ("domain", "box", "per_element", "ball", "relative", "norm", "step", *text)
+    given = {flag for flag in flags if all(getattr(args, flag) is not no for no in (None, False))}
+    if "domain" in given and len(given) > 1:
+        raise InputError("--domain says it all. Leave out the other flags for the domain.")
+    if given & text and ("tokens" not in given or given - text):
+        raise InputError("--keep and --max-changes go with --tokens, and no other domain does.")
+    if {"box", "per_element"} <= given:
+        raise InputError("--box and --per-element both set the bounds. Choose one.")
+    if "norm" in given and "ball" not in given:
+        raise InputError("--norm is the norm of --ball, which is missing.")
+    if "step" in given and not given & {"box", "ball", "relative"}:
+        raise InputError("--step needs --box, --ball or --relative.")
+
+    if "domain" in given:
+        name = args.domain.replace("-", "_")
+        is_built_in = name in ("simplex", "image_transforms", "keys")
+        return getattr(domains, name)() if is_built_in else resolve(args.domain)
+    if "tokens" in given:
+        return domains.tokens(args.tokens, keep=args.keep or (), max_changes=args.max_changes)
+    bounds = domains.from_seeds(per_element=True) if args.per_element else None
+    bounds = domains.box(*args.box) if args.box else bounds
+    if "ball" in given:
+        return domains.ball(args.ball, norm=args.norm or "inf", within=bounds, step=args.step)
+    if "relative" in given:
+        return domains.relative(args.relative, within=bounds, step=args.step)
+    return domains.box(*args.box, step=args.step) if args.box else bounds
+
+
+def _page_path(text: str) -> pathlib.Path:
+    page = pathlib.Path(text)
+    if page.suffix.lower() not in (".html", ".htm"):  # So that a slip can't overwrite the seeds.
+        raise InputError(f"--html takes a file name that ends in .html, not {text}.")
+    if not page.parent.is_dir():
+        raise InputError(f"Can't write {page}: there is no directory {page.parent}.")
+    return page
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,173 @@
+"""Finds the table of numbers in a CSV. Where it could be read in two ways, the user is asked."""
+
+from __future__ import annotations
+
+import pathlib
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from jfuzz._cli.csv_numbers import is_missing
+from jfuzz._cli.csv_rows import Row, read_rows, usual_width
+from jfuzz._core.types import InputError
+
+_SAY_HEADER = "Say whether it names the columns, with --header or --no-header."
+_SAY_DECIMAL = "Name the decimal mark with --decimal . or --decimal ,"
+_MISTYPED = re.compile(r"(?<!\w)\d|^#[A-Z]")  # As "about 3" or "#DIV/0!".
+
+
+class _LineError(Exception):
+    def __init__(self, row: Row, message: str) -> None:
+        super().__init__(f"line {row.line}: {message}")
+
+
+def read_csv(
+    file: pathlib.Path, *, drop: Sequence[str], decimal: str | None, header: bool | None
+) -> tuple[list[str] | None, np.ndarray]:
+    """The names of the columns, if it has any, and a float64 array with one row per seed."""
+    rows, delimiter = read_rows(file, decimal)
+    if not (width := usual_width(rows)):
+        example = f" Its last line starts with {rows[-1].cells[0]!r}." if rows else ""
+        raise InputError(f"{file} holds no numbers.{example} Give one seed on each line.")
+    try:
+        names, rows = _split_header(rows, width, header)
+        columns = _columns(names, rows, width, drop)
+        if not columns:
+            raise InputError(f"--drop leaves no column of {file}.")
+        for row in rows:
+            _require_numbers(row, names, columns, len(names or range(width)))
+        if decimal is None and names is None and delimiter == ",":
+            _refuse_split_decimals(rows)
+        values = _values(rows, columns, decimal or _decimal_mark(rows, columns, delimiter))
+    except _LineError as error:
+        raise InputError(f"{file}, {error}") from None
+    return _distinct([names[c] for c in columns]) if names else None, values
+
+
+def _split_header(
+    rows: list[Row], width: int, header: bool | None
+) -> tuple[list[str] | None, list[Row]]:
+    """The names, and the rows of data. Titles above them and comments are left out."""
+    most = max(row.numbers for row in rows if len(row.cells) == width)
+    start = next(i for i, r in enumerate(rows) if len(r.cells) == width and r.numbers == most)
+    first = rows[start]
+    wordy = [i for i in range(start) if _is_words(rows[i])]
+    fitting = [i for i in wordy if len(rows[i].cells) == width]
+    at = None
+    if header is not False and fitting:
+        at = fitting[0]
+        if width == 1:  # A title is as wide as the header here, and so is a mistyped first value.
+            at = max((i for i in fitting if not _MISTYPED.search(rows[i].cells[0])), default=at)
+    elif header:
+        at = next(i for i, row in enumerate(rows) if len(row.cells) >= width)
+    elif header is None and start and _is_frame_header(rows[start - 1], width):
+        at = start - 1
+    elif header is None and wordy and (above := rows[wordy[-1]]).cells[1:] and not above.is_comment:
+        raise _LineError(
+            above,
+            f"{len(above.cells)} names stand above {width} columns. Give every column a name and "
+            "values, or if this line is a title, pass --no-header.",
+        )
+    elif header is None and width > 1 and first.cells == [*map(str, range(width))]:
+        raise _LineError(first, f"0, 1, ... may be a seed, or pandas's header. {_SAY_HEADER}")
+
+    if at is None:
+        names = None
+        data = [r for i, r in enumerate(rows) if i not in wordy or len(r.cells) == width > 1]
+    else:
+        names, data = [rows[at].cells[0].lstrip("# "), *rows[at].cells[1:]], rows[at + 1 :]
+    data = [r for r in data if not r.is_comment and r.cells != names]
+    if not data:
+        raise _LineError(rows[-1], "no seeds follow the header.")
+    return names, data
+
+
+def _is_words(row: Row) -> bool:
+    return not row.numbers and not all(map(is_missing, row.cells))
+
+
+def _is_frame_header(row: Row, width: int) -> bool:
+    """Whether pandas wrote it for an array, with its index."""
+    return row.cells == ["", *map(str, range(width - 1))]
+
+
+def _columns(
+    names: list[str] | None, rows: list[Row], width: int, drop: Sequence[str]
+) -> list[int]:
+    def has_values(column: int) -> bool:
+        return any(row.cells[column : column + 1] not in ([], [""]) for row in rows)
+
+    everything = range(len(names) if names else width)
+    columns = [c for c in everything if (names and names[c]) or has_values(c)]
+    if names and len(columns) > 1 and names[columns[0]] in ("", "Unnamed: 0"):
+        del columns[0]  # The row labels of pandas and R.
+    for label in drop:
+        matching = [c for c in everything if names and names[c] == label]
+        matching = matching or [c for c in everything if str(c + 1) == label]
+        if not matching:
+            known = ", ".join(filter(None, names or ())) or f"1 to {width}"
+            raise InputError(f"--drop {label}: there is no such column, only {known}.")
+        columns = [c for c in columns if c not in matching]
+    return columns
+
+
+def _require_numbers(row: Row, names: list[str] | None, columns: list[int], width: int) -> None:
+    if len(row.cells) > width:
+        raise _LineError(row, f"it has {len(row.cells)} cells, but the table has {width} columns.")
+    if len(row.cells) < width and not row.numbers:
+        raise _LineError(row, f"{row.cells[0]!r} is not a seed. Delete it, or start it with '# '.")
+    for column in columns:
+        cell = row.cells[column] if column < len(row.cells) else ""
+        if cell and row.readings[column].is_number:
+            continue
+        label = repr(names[column]) if names and names[column] else str(column + 1)
+        problem = "has no value" if is_missing(cell) else f"holds {cell!r}, which is not a number"
+        hint = "" if names or is_missing(cell) else " If the line names the columns, pass --header."
+        raise _LineError(
+            row,
+            f"column {label} {problem}. Correct it, delete the line, or leave the column out with "
+            f"--drop {label}.{hint}",
+        )
+
+
+def _refuse_split_decimals(rows: list[Row]) -> None:
+    if all(re.fullmatch(r"[-+]?\d+(,\d+)?", ",".join(row.cells)) for row in rows):
+        if pair := next((row for row in rows if len(row.cells) == 2), None):
+            raise _LineError(pair, f"{','.join(pair.cells)} is one number or two. {_SAY_DECIMAL}")
+
+
+def _decimal_mark(rows: list[Row], columns: list[int], delimiter: str) -> str:
+    proof: dict[str, tuple[Row, str]] = {}
+    doubts = []
+    for row in rows:
+        for column in columns:
+            cell, (point, comma) = row.cells[column], row.readings[column]
+            if point is None or comma is None:
+                proof.setdefault("," if point is None else ".", (row, cell))
+            elif point != comma and ("," in cell or delimiter in ";\t" and len(columns) > 1):
+                doubts.append((row, cell, point, comma))
+    if len(proof) == 2:
+        (row, cell), (other_row, other) = proof[","], proof["."]
+        raise _LineError(
+            row,
+            f"{cell!r} has a decimal comma, but {other!r} on line {other_row.line} has a decimal "
+            "point. Use one mark throughout.",
+        )
+    if doubts and not proof:
+        row, cell, point, comma = doubts[0]
+        raise _LineError(row, f"{cell!r} may mean {point:g} or {comma:g}. {_SAY_DECIMAL}")
+    return next(iter(proof), ".")
+
+
+def _values(rows: list[Row], columns: list[int], mark: str) -> np.ndarray:
+    def value(row: Row, column: int) -> float:
+        if (number := row.readings[column][mark == ","]) is None:
+            raise _LineError(row, f"{row.cells[column]!r} is not a number with --decimal {mark}")
+        return number
+
+    return np.array([[value(row, c) for c in columns] for row in rows])
+
+
+def _distinct(names: list[str]) -> list[str]:
+    return [f"{n} #{i + 1}" if not n or n in names[:i] else n for i, n in enumerate(names)]

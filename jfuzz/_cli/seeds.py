@@ -1,0 +1,85 @@
+"""Reads seeds from a file."""
+
+from __future__ import annotations
+
+import dataclasses
+import pathlib
+import zipfile
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._cli.csv_table import read_csv
+from jfuzz._core.types import InputError, is_float
+
+_TEXT = (".csv", ".tsv", ".txt")
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """As much of a DataFrame as `jfuzz.run` needs to report features by name."""
+
+    columns: list[str]
+    values: np.ndarray
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        return self.values[:, self.columns.index(column)]
+
+
+def read_seeds(
+    path: str,
+    *,
+    dtype: str | None = None,
+    drop: Sequence[str] = (),
+    decimal: str | None = None,
+    header: bool | None = None,
+) -> Any:
+    """An array; a dict of them for an .npz with several; a `Table` for a CSV with a header."""
+    file = pathlib.Path(path)
+    suffix = file.suffix.lower()
+    if suffix not in (".npy", ".npz", *_TEXT):
+        raise InputError(f"Seeds come from a .npy, .npz or .csv file. Save {path} as one of those.")
+    try:
+        if suffix in _TEXT:
+            names, values = read_csv(file, drop=drop, decimal=decimal, header=header)
+            values = _converted(values, dtype)
+            return Table(names, values) if names else values
+        if decimal is not None or header is not None or (drop and suffix == ".npy"):
+            raise InputError(f"--decimal, --header and --drop are for a CSV, but {path} isn't one.")
+        arrays = _read_numpy(file, drop)
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from error
+    arrays = {name: _converted(array, dtype) for name, array in arrays.items()}
+    return next(iter(arrays.values())) if len(arrays) == 1 else arrays
+
+
+def _read_numpy(file: pathlib.Path, drop: Sequence[str]) -> dict[str, np.ndarray]:
+    try:
+        with file.open("rb") as stream:
+            content = np.load(stream, allow_pickle=False)
+            found = {"": content} if isinstance(content, np.ndarray) else dict(content)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"{file} is damaged, or holds Python objects, which jfuzz never unpickles. Write "
+            "arrays of numbers with numpy.save or numpy.savez."
+        ) from error
+    if unknown := [name for name in drop if name not in found]:
+        raise InputError(f"{file} has no array {unknown[0]!r}, only {', '.join(found)}.")
+    return {name: np.asarray(array) for name, array in found.items() if name not in drop}
+
+
+def _converted(array: np.ndarray, dtype: str | None) -> np.ndarray:
+    if dtype is None:
+        return array
+    try:
+        with np.errstate(all="ignore"):
+            converted = array.astype(jnp.dtype(dtype))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Can't convert the seeds to --dtype {dtype}: {error}.") from error
+    lost = np.isinf(converted) & ~np.isinf(array) if is_float(converted) else converted != array
+    if lost.any():
+        raise InputError(f"The seeds hold {array[lost][0]}, which doesn't fit --dtype {dtype}.")
+    return converted

@@ -1,0 +1,1 @@
+"""What every layer shares: types, trees, codes, random numbers, sharding and compiling."""

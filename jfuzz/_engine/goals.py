@@ -1,0 +1,170 @@
+"""Goals: the margins that walkers descend, and what the search has learnt about each.
+
+A hazard is a table of margins. It gives the goal "cross any element" and, if it has several,
+"cross them all". An `Aim` narrows a goal to a row, a column or one element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core.codes import Points
+from jfuzz._core.types import Array, choose
+
+PROGRESS = 0.99  # A distance must fall to this share of its last mark to count as progress.
+HISTORY = 64  # Records are kept at each half power of two steps.
+_WIDTHS = (1, 8, 64, 256)  # Tables are padded to these, so that a few reductions serve all.
+
+
+class Aim(NamedTuple):
+    """A `row` or `column` of -1 means all. With `edge`, the aim is a margin of exactly 0."""
+
+    goal: Array
+    row: Array
+    column: Array
+    edge: Array
+
+
+class GoalTable:
+    """The fixed layout of all margins in one vector. Goal `h` is hazard `h`'s "any"."""
+
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], weights: Sequence[float], own: Sequence[bool] = ()
+    ) -> None:
+        """`own` marks the margins of objectives, where the others are the function's hazards."""
+        self.rows, self.columns = np.array(shapes, np.int32).T
+        sizes = self.rows * self.columns
+        self.widths = np.array([next(w for w in _WIDTHS if w >= size) for size in sizes], np.int32)
+        self.order = np.argsort(self.widths, kind="stable")
+        self.starts = np.zeros(len(sizes), np.int32)
+        self.starts[self.order] = np.cumsum(self.widths[self.order]) - self.widths[self.order]
+        self.hazard_at = np.repeat(self.order, self.widths[self.order]).astype(np.int32)
+        within = np.arange(len(self.hazard_at), dtype=np.int32) - self.starts[self.hazard_at]
+        self.row_at, self.column_at = np.divmod(within, self.columns[self.hazard_at])
+        self.hazards = len(sizes)
+        self.hazard_of = np.r_[: self.hazards, np.flatnonzero(sizes > 1)].astype(np.int32)
+        self.size = len(self.hazard_of)
+        share = np.where(np.arange(self.size) < self.hazards, 1, 0.4)
+        self.weights = np.float32(np.asarray(weights)[self.hazard_of] * share)
+        self.own = np.isin(np.arange(self.size), np.flatnonzero(own))
+
+    def pack(self, tables: Sequence[Array]) -> Array:
+        parts = []
+        for hazard in self.order:
+            padding = np.full(self.widths[hazard] - tables[hazard].size, np.inf, np.float32)
+            parts += [tables[hazard].ravel(), *([padding] if len(padding) else [])]
+        return jnp.concatenate(parts)
+
+    def distances(self, margins: Array) -> Array:
+        """Each goal's distance, which is 0 once it is crossed."""
+        least, totals, start = [], [], 0
+        for width, count in zip(*np.unique(self.widths, return_counts=True)):
+            block = jnp.maximum(margins[start : start + width * count], 0).reshape(count, width)
+            least.append(block.min(1))
+            totals.append(jnp.where(block < np.inf, block, 0).sum(1))
+            start += width * count
+        place = np.argsort(self.order)[self.hazard_of]
+        place[self.hazards :] += self.hazards
+        return jnp.concatenate([*least, *totals])[place]
+
+    def distance(self, margins: Array, aim: Aim) -> tuple[Array, Array]:
+        """One aim's distance, and its derivative for each margin. No goal (-1) is at 0."""
+        hazard = jnp.where(aim.goal < 0, -1, jnp.asarray(self.hazard_of)[aim.goal])
+        chosen = (self.hazard_at == hazard) & (margins < np.inf)
+        chosen &= (aim.row < 0) | (self.row_at == aim.row)
+        chosen &= (aim.column < 0) | (self.column_at == aim.column)
+        lengths = jnp.where(aim.edge, jnp.abs(margins), jnp.maximum(margins, 0))
+        least = jnp.where(chosen, lengths, np.inf).min()
+        every = (aim.goal >= self.hazards) & (least < np.inf)
+        distance = jnp.where(every, jnp.where(chosen, lengths, 0).sum(), least)
+        counts = chosen & (lengths > 0) & (every | (lengths == least))
+        return jnp.where(aim.goal < 0, 0, distance), jnp.where(counts, jnp.sign(margins), 0)
+
+
+class Goals(NamedTuple):
+    """Per goal, unless noted."""
+
+    champion: Points  # The passing input that came closest.
+    distance: Array  # The champion's.
+    mark: Array  # The distance at the last progress.
+    idle: Array  # Executions spent on it since then.
+    hits: Array  # Passing inputs that crossed it.
+    reward: Array  # Per goal and mutator, a fading sum of progress.
+    tries: Array  # Per goal and mutator, a fading count.
+    crossings: Array  # Per margin.
+    times_crossed: Array  # Per hazard, by any input.
+    history: Array  # Per half power of two steps and hazard, the least distance yet.
+    record: Array  # Per hazard.
+
+
+def start(table: GoalTable, seed: Points, mutators: int) -> Goals:
+    def full(value: float, *shape: int) -> Array:
+        return jnp.full(shape, value, jnp.float32)
+
+    return Goals(
+        champion=jax.tree.map(lambda a: jnp.broadcast_to(a, (table.size, *a.shape)), seed),
+        distance=full(np.inf, table.size),
+        mark=full(np.inf, table.size),
+        idle=full(0, table.size),
+        hits=full(0, table.size),
+        reward=full(0, table.size, mutators),
+        tries=full(0, table.size, mutators),
+        crossings=full(0, len(table.hazard_at)),
+        times_crossed=full(0, table.hazards),
+        history=full(np.inf, HISTORY, table.hazards),
+        record=full(np.inf, table.hazards),
+    )
+
+
+def history_row(steps: Any) -> Any:
+    """The row of `Goals.history` that is written once `steps` steps are done."""
+    return jnp.ceil(2 * jnp.log2(jnp.float32(steps)) - 1e-4).astype(jnp.int32)
+
+
+def crown(
+    goals: Goals,
+    pick: Callable[[Array], Points],
+    distances: Array,
+    margins: Array,
+    passed: Array,
+    step: Array,
+) -> Goals:
+    """Takes in the batch that `pick` indexes. A tie replaces the champion,
+    which so drifts across plateaus.
+    """
+    eligible = jnp.where(passed[:, None], distances, np.inf)
+    best = eligible.min(0)
+    wins = (best <= goals.distance) & (best < np.inf)
+    progressed = best < PROGRESS * goals.mark
+    to_hazards = distances[:, : len(goals.record)]
+    record = jnp.minimum(goals.record, to_hazards.min(0))
+    return goals._replace(
+        champion=choose(wins, pick(eligible.argmin(0)), goals.champion),
+        distance=jnp.minimum(best, goals.distance),
+        mark=jnp.where(progressed, best, goals.mark),
+        idle=jnp.where(progressed, goals.idle / 2, goals.idle),
+        hits=goals.hits + jnp.sum(eligible == 0, 0, dtype=jnp.float32),
+        crossings=goals.crossings + jnp.sum(margins <= 0, 0, dtype=jnp.float32),
+        times_crossed=goals.times_crossed + jnp.sum(to_hazards == 0, 0, dtype=jnp.float32),
+        history=goals.history.at[history_row(step + 1)].set(record),
+        record=record,
+    )
+
+
+def credit(goals: Goals, goal: Array, mutator: Array, reward: Array, spent: Array) -> Goals:
+    """Books each lane's `spent` to its goal, and its `reward` (NaN: none) to its mutator."""
+    by_goal = jax.nn.one_hot(goal, len(goals.idle), dtype=jnp.float32).T
+    by_mutator = jax.nn.one_hot(mutator, goals.tries.shape[1], dtype=jnp.float32)
+    judged = jnp.where(jnp.isnan(reward)[:, None], 0, by_mutator)
+    tries = by_goal @ judged
+    fade = 1 / (1 + tries / 100)
+    return goals._replace(
+        idle=jnp.maximum(goals.idle + by_goal @ spent, 0),
+        reward=fade * (goals.reward + by_goal @ (judged * jnp.nan_to_num(reward)[:, None])),
+        tries=fade * (goals.tries + tries),
+    )

@@ -1,0 +1,205 @@
+"""Names the operation at fault for a confirmed failure."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core import compiling
+from jfuzz._core.types import Operation, PyTree, Site, is_float, is_inexact
+from jfuzz._findings import remedies
+from jfuzz._findings.error_sites import ErrorSites, LoopSites
+from jfuzz._findings.gradient_sites import RuleSites, StallSites
+from jfuzz._findings.steps import brief, site_of
+from jfuzz._frontends.target import Target
+from jfuzz._jaxpr import wide
+from jfuzz._jaxpr.blame import Blame, Step, Trail
+from jfuzz._jaxpr.culprits import non_finite
+from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
+from jfuzz._jaxpr.nnx_scopes import module_scopes
+from jfuzz._jaxpr.program import Node, Program, trace
+from jfuzz._jaxpr.ranges import Range, within_dtype
+from jfuzz._jaxpr.shadows import Dual
+from jfuzz._jaxpr.survey import Survey
+from jfuzz._jaxpr.tape import Recorder, Tape
+from jfuzz._jaxpr.taps import Tapper
+from jfuzz.objectives._base import Objective, Trial
+
+_SPECIALISTS: dict[Any, Any] = {
+    "rule": RuleSites,
+    "stall": StallSites,
+    "error": ErrorSites,
+    "loop": LoopSites,
+}
+
+
+class Locator:
+    def __init__(self, target: Target, objectives: Sequence[Objective]) -> None:
+        self.target, self.objectives = target, objectives
+        self._separate, self._fused = Recorder(fused=False), Recorder(fused=True)
+        self._programs: dict[int | None, Program] = {}
+        self._silent: Any = None
+        self._specialists: dict[int, Any] = {}
+
+    def site(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
+        """The site at which `trial` fails objective `number`; None if no operation is at fault."""
+        objective, x = self.objectives[number], trial.input
+        if objective.blame in _SPECIALISTS:
+            if number not in self._specialists:
+                make = _SPECIALISTS[objective.blame]
+                self._specialists[number] = make(self.target, objective, arrays, x)
+            return self._specialists[number](*_operands(arrays, x), trial.observed)
+        if objective.blame == "output":
+            return self._non_finite(None, arrays, x)
+        if objective.blame == "observed":
+            return self._non_finite(number, arrays, x)
+        own = self._record(self._separate, None, arrays, x)
+        if objective.blame is None:
+            return self._blamed(self._separate, own, [_nans(a) for a in own.outputs])
+        other = self._record(self._separate, number, arrays, x)
+        for tape, peer in ((own, other), (other, own)):
+            masks = [non_finite(a) & ~non_finite(b) for a, b in zip(tape.outputs, peer.outputs)]
+            if site := self._blamed(self._separate, tape, masks):
+                return site
+        site = self._silent_error(arrays, x, seed)
+        if site or objective.blame == "label":  # Any rounding can tip a close call.
+            return site
+        if site := _first_parting(own, other, *objective.tolerance):
+            return site
+        # A shrunk input only just fails under `jit`, which rounds otherwise than op by op.
+        fused = tuple(self._record(self._fused, n, arrays, x) for n in (None, number))
+        atol, rtol = objective.tolerance
+        site = _first_parting(fused[0], fused[1], atol, rtol)
+        return site or _first_parting(own, other, atol / 8, rtol / 8)
+
+    def _program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
+        """Of the function, or of what objective `number` observes."""
+        if number not in self._programs:
+            observe = None if number is None else self.objectives[number].observe
+            fn = functools.partial(observe, self.target) if observe else self.target
+            with module_scopes(), wide.opened():
+                self._programs[number], _ = trace(lambda *args: fn(*args), arrays, x, merge=False)
+        return self._programs[number]
+
+    def _record(self, recorder: Recorder, number: int | None, arrays: list[Any], x: PyTree) -> Tape:
+        return recorder.record(self._program(number, arrays, x), *_operands(arrays, x))
+
+    def _non_finite(self, number: int | None, arrays: list[Any], x: PyTree) -> Site | None:
+        for recorder in (self._separate, self._fused):
+            tape = self._record(recorder, number, arrays, x)
+            masks = [non_finite(a) for a in tape.outputs]
+            if not any(mask.any() for mask in masks):
+                continue
+            values_fine = number is not None and not any(
+                non_finite(a).any() for a in self._record(recorder, None, arrays, x).outputs
+            )
+            site = self._blamed(recorder, tape, masks, values_fine)
+            return site and dataclasses.replace(site, jit_only=recorder.fused)
+        return None
+
+    def _blamed(
+        self, recorder: Recorder, tape: Tape, masks: list[np.ndarray], values_fine: bool = False
+    ) -> Site | None:
+        blame = Blame(recorder)
+        blame.follow(tape, [Trail(np.asarray(mask), ()) for mask in masks])
+        if not blame.chain:
+            return None
+        source = blame.chain[0]
+        derivative = _is_derivative(source.node)
+        primitive = source.node.origin.primal if derivative else source.node.name
+        return dataclasses.replace(
+            source.node.origin.site(primitive),
+            backward=derivative or values_fine,
+            iteration=source.iteration,
+            chain=tuple(map(_operation, blame.chain)),
+            remedy=remedies.remedy(primitive, source, derivative, values_fine),
+        )
+
+    def _silent_error(self, arrays: list[Any], x: PyTree, seed: PyTree) -> Site | None:
+        """The first index out of bounds or integer overflow that the seed doesn't have too."""
+        if self._silent is None:
+            self._silent = _watch_silent_errors(self._program(None, arrays, x), len(arrays))
+        watches, crossed = self._silent
+        if not watches:
+            return None
+        now, before = (crossed(jax.tree.leaves((arrays, example))) for example in (x, seed))
+        for number in sorted(now):
+            if now[number] and not before[number]:
+                node, remedy = watches[number].node, remedies.BY_EVENT[watches[number].hazard.event]
+                return dataclasses.replace(node.origin.site(node.name), remedy=remedy)
+        return None
+
+
+def _operands(arrays: list[Any], x: PyTree) -> tuple[list[Any], list[bool]]:
+    """A program's inputs, and which of them vary."""
+    leaves = jax.tree.leaves(x)
+    return [*arrays, *leaves], [False] * len(arrays) + [True] * len(leaves)
+
+
+def _watch_silent_errors(program: Program, n_arrays: int) -> Any:
+    inputs = [
+        within_dtype(Range(varies=n >= n_arrays), v.aval) for n, v in enumerate(program.inputs)
+    ]
+    survey = Survey(
+        program, inputs, program.walk(), lambda hazard: hazard.event in remedies.BY_EVENT
+    )
+
+    def crossed(leaves: list[Any]) -> dict[int, Any]:
+        tapper = Tapper(survey, np.int32(MOST_ITERATIONS), jnp.float32(0))
+        tapper.run(program, list(map(Dual, leaves)))
+        return {number: (table <= 0).any() for number, table in tapper.taps.items()}
+
+    return survey.watches, compiling.jit(crossed, compiling.HASTY)
+
+
+def _first_parting(own: Tape, other: Tape, atol: float, rtol: float) -> Site | None:
+    """For one function at two precisions: the first operation whose results are apart."""
+
+    def by_line(tape: Tape) -> dict[Any, Node]:
+        counts: collections.Counter[Any] = collections.Counter()
+        nodes = {}
+        for node in tape.program.nodes:
+            if node.outputs[0] in tape.varying and is_float(node.outputs[0].aval):
+                key = node.origin.location, node.name, node.outputs[0].aval.shape
+                nodes[key, counts[key]] = node
+                counts[key] += 1
+        return nodes
+
+    peers, mixed = by_line(other), False
+    for key, node in by_line(own).items():
+        if key not in peers:
+            continue
+        a, b = own[node.outputs[0]], other[peers[key].outputs[0]]
+        mixed |= a.dtype != b.dtype
+        apart = ~np.isclose(np.float64(a), np.float64(b), rtol, atol, equal_nan=True)
+        if mixed and apart.any():
+            at = tuple(np.argwhere(apart)[0])
+            cause = f"{brief(a[at])} in {a.dtype}, but {brief(b[at])} in {b.dtype}"
+            half = min(a.dtype.itemsize, b.dtype.itemsize) < 4
+            verb = "the cast" if node.name == "convert_element_type" else node.name
+            remedy = remedies.PRECISION if half else remedies.CANCELLATION
+            return site_of(node, f"{verb} gives {cause}", remedy)
+    return None
+
+
+def _nans(a: Any) -> np.ndarray:
+    return np.isnan(a) if is_inexact(a) else np.zeros(np.shape(a), bool)
+
+
+def _is_derivative(node: Node) -> bool:
+    origin = node.origin
+    return origin.transposed or (origin.differentiated and origin.primal != node.name)
+
+
+def _operation(step: Step) -> Operation:
+    file, line = step.node.origin.location
+    operands = tuple(map(brief, step.operands))
+    result = brief(step.result) if operands else f"{step.node.name} gives {brief(step.result)}"
+    return Operation(step.node.name, file, line, _is_derivative(step.node), operands, result)

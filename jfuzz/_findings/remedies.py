@@ -1,0 +1,75 @@
+"""The usual fix for each well-known way of making a NaN or an infinity."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from jfuzz._jaxpr.blame import Step
+
+_GUARD = "Guard the operand, not just the result: f(jnp.where(ok, x, 1.0)) inside the outer where."
+_POLE = "The slope is infinite at 0: add a small constant first, or use optax.safe_norm for norms."
+_CLIP = "Rounding can reach or pass ±1: clip the operand to just inside it."
+_HALF = "float16 ends at 65,504: scale down first, or do this step in float32 or bfloat16."
+_INDEX = "An index is out of bounds: clip it, or make the array large enough."
+
+_VALUE = {
+    "exp": "Use jax.nn.log_softmax, softplus or sigmoid, or subtract the maximum first.",
+    "log": "Keep the operand above 0; for probabilities, use jax.nn.log_softmax or log_sigmoid.",
+    "log1p": "Keep the operand above -1.",
+    "sqrt": "Keep the operand from going negative: jnp.maximum(x, 0).",
+    "rsqrt": "Add a small constant to the operand.",
+    "pow": "A fractional power needs a positive base: jnp.maximum(x, tiny).",
+    "div": "Keep the denominator d from 0: add a small constant, or use jnp.where(d == 0, 1, d).",
+    "select_n": "If this masks with -inf, a fully masked row gives NaN: use a large finite value.",
+    "cholesky": "The matrix is not positive definite: add a small multiple of the identity.",
+    "gather": _INDEX,
+    **dict.fromkeys(["acos", "asin", "atanh", "erf_inv"], _CLIP),
+}
+_SLOPE = {
+    **dict.fromkeys(["sqrt", "pow", "cbrt"], _POLE),
+    **dict.fromkeys(
+        ["eigh", "svd"],
+        "The derivative divides by the gaps in the spectrum: avoid ties, or the vectors.",
+    ),
+}
+BY_EVENT = {
+    "indexes out of bounds": _INDEX,
+    "wraps around": "The integer overflows: convert to float or a wider integer first.",
+    "wraps below zero": "The unsigned integer goes below 0: convert to a signed one first.",
+}
+BY_KIND = {
+    "index": _INDEX + ' If that is meant, say so with mode="clip", "fill" or "drop".',
+    "overflow": "Convert to float or a wider integer first, or clip before the cast.",
+    "division": "Keep the divisor d from 0, as with jnp.maximum(d, 1).",
+    "check": "",
+}
+PRECISION = "Do this step in float32, and cast afterwards."
+CANCELLATION = "Rounding adds up here: avoid a difference of large, nearly equal values."
+WRONG_RULE = "Correct the derivative rule of {} for these operands."
+STOPPED = "If that is meant, check the parts around it by themselves, or pick others with of=."
+TIE = "At the tie, JAX follows a branch that lacks the slope. Use one smooth formula, or a rule."
+SLOW_LOOP = "Check the stopping test and the start for this input, and give the loop a limit."
+
+_SATURATES = "It saturates: compute the loss from the logits, with log_sigmoid or log_softmax."
+_CLIPS = "Beyond a clip or a guard there is no slope: use a form that needs none."
+_STALL = {
+    **dict.fromkeys(["logistic", "tanh", "exp", "erf", "div"], _SATURATES),
+    **dict.fromkeys(["max", "min", "clamp", "select_n"], _CLIPS),
+    "relu": "Every unit is off: use leaky_relu or gelu.",
+    "convert_element_type": "The gradient underflows in half precision: scale the loss up.",
+}
+
+
+def stall(name: str) -> str:
+    return _STALL.get(name, "")
+
+
+def remedy(primitive: str, source: Step, is_derivative: bool, spoils_only_gradient: bool) -> str:
+    overflowed = np.isinf(source.result) and source.result.dtype == np.float16
+    if overflowed and primitive not in ("log", "div", "select_n"):
+        return _HALF
+    if is_derivative and primitive in _SLOPE:
+        return _SLOPE[primitive]
+    if spoils_only_gradient and primitive in ("sqrt", "log", "pow", "div", "rsqrt", "log1p"):
+        return _GUARD
+    return _VALUE.get(primitive, "")

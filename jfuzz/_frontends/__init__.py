@@ -1,0 +1,1 @@
+"""The function under test, behind one calling convention."""

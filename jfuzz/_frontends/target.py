@@ -1,0 +1,135 @@
+"""The function under test, behind one calling convention."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core.types import InputError, PyTree, shapes_of
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def arrays_of(params: PyTree) -> list[Any]:
+    """The leaves of `params` that are arguments of compiled code."""
+    return [leaf for leaf in jax.tree.leaves(params) if _is_array(leaf)]
+
+
+def signature_of(params: PyTree, seeds: PyTree) -> Any:
+    """Equal where compiled code can be shared."""
+    leaves, structure = jax.tree.flatten((params, seeds))
+    return structure, [
+        shapes_of(leaf) if _is_array(leaf) else (type(leaf), leaf) for leaf in leaves
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """`target(arrays, x)` is the user's function on one example, for `arrays_of(params)`."""
+
+    fn: Callable[..., Any]
+    batched: bool
+    structure: Any  # Of params; None if there are none.
+    static_leaves: tuple[Any, ...]  # None where an array goes.
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], params: PyTree, batched: bool) -> Target:
+        if not callable(fn):
+            raise InputError(f"fn must be a function of one example, not a {type(fn).__name__}.")
+        leaves, structure = jax.tree.flatten(params)
+        static = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
+        return cls(fn, batched, None if params is None else structure, static)
+
+    @property
+    def name(self) -> str:
+        fn = getattr(self.fn, "func", self.fn)
+        return str(getattr(fn, "__name__", type(fn).__name__))
+
+    def with_fn(self, fn: Callable[..., Any]) -> Target:
+        """Another function, called in the same way."""
+        return dataclasses.replace(self, fn=fn)
+
+    def params(self, arrays: list[Any]) -> PyTree:
+        rest = iter(arrays)
+        leaves = [next(rest) if leaf is None else leaf for leaf in self.static_leaves]
+        return self.structure.unflatten(leaves)
+
+    def __call__(self, arrays: list[Any], x: PyTree) -> PyTree:
+        if not self.batched:
+            return self._call(arrays, x)
+        rows = self._call(arrays, jax.tree.map(lambda a: a[None], x))
+        return jax.tree.map(self._only_row, rows)
+
+    def _call(self, arrays: list[Any], x: PyTree) -> PyTree:
+        # Rebuilt inside the trace, so an NNX model may update its own copy of its state.
+        y = self.fn(x) if self.structure is None else self.fn(self.params(arrays), x)
+        return jax.tree.map(jnp.asarray, y)
+
+    def _only_row(self, rows: jax.Array) -> jax.Array:
+        if rows.shape[:1] != (1,):
+            raise InputError(
+                f"With batched=True, {self.name} must return one row per input row, but one row "
+                f"gave an output of shape {rows.shape}. A scalar loss couples its rows, so there "
+                "one example is a whole minibatch: drop batched=True and give seeds of shape "
+                "[n, batch, ...]. Or return the loss of each row."
+            )
+        return rows[0]
+
+    def output_shapes(self, arrays: list[Any], seeds: PyTree) -> PyTree:
+        """Traces the function, and explains why if that fails."""
+        like = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), seeds)
+        try:
+            y = jax.eval_shape(self, arrays, like)
+        except InputError:
+            raise
+        except _NEEDS_VALUES as error:
+            raise untraceable(self.name, error) from error
+        except Exception as error:
+            shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", like)
+            raise InputError(
+                f"{self.name} raised {type(error).__name__} on one example, {shapes}: "
+                f"{_first_line(error)}\n{self._likely_fix(error, arrays, seeds)}"
+            ) from error
+        if not jax.tree.leaves(y):
+            raise InputError(f"{self.name} returns no arrays. Return the values to be checked.")
+        return y
+
+    def _likely_fix(self, error: Exception, arrays: list[Any], seeds: PyTree) -> str:
+        if type(error).__name__ == "TraceContextError":
+            return "Pass an NNX model that changes its state as params=model, not in a closure."
+        if isinstance(error, TypeError) and "argument" in str(error):
+            return "The call is fn(x), or fn(params, x) with params=; tuples are never unpacked."
+        try:
+            jax.eval_shape(self._call, arrays, seeds)
+        except Exception:
+            return "Check that it runs under jax.jit on seeds[0]."
+        return (
+            "It does accept the seeds whole. If they are one example, they lack a leading axis: "
+            "pass seeds[None]. If the function takes a batch, pass batched=True."
+        )
+
+
+def untraceable(name: str, error: Exception) -> InputError:
+    return InputError(
+        f"{name} can't be traced by jax.jit: it uses Python control flow or NumPy on array values "
+        f"({_first_line(error)}). Use jnp.where or lax.cond for `if`, jax.numpy for numpy, and "
+        "jax.pure_callback for code that must stay outside JAX."
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,139 @@
+"""Decides, before anything runs, which hazards of a program are worth watching."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jfuzz._core.types import is_bool, is_float, is_inexact, is_integer
+from jfuzz._jaxpr import ranges
+from jfuzz._jaxpr.hazards import BY_PRIMITIVE, Hazard, Op, margins_of
+from jfuzz._jaxpr.program import Node, Program, trace
+from jfuzz._jaxpr.ranges import INF, Range, RangePass
+
+MOST_HARMFUL, MOST_GUARDS = 160, 48  # Each costs compile time.
+
+_ORDINARY = {
+    *ranges.MOVES,
+    *"""abs acos add add_any and argmax argmin asin atan atan2 atanh ceil clamp concatenate
+    conv_general_dilated convert_element_type cos cumsum div dot_general dynamic_update_slice eq
+    erf erfc exp expm1 floor ge gt integer_pow iota is_finite le log log1p logistic lt max min mul
+    ne neg not or pad pow reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_sum
+    rem round rsqrt scatter-add select_n sign sin sqrt square stack sub tanh top_k xor""".split(),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Watch:
+    """One array of margins: result `part` of `hazard.margin` at `node`."""
+
+    node: Node
+    hazard: Hazard
+    part: int
+
+
+class Survey:
+    """`watches` lists the reachable hazards among `nodes`, in program order."""
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[Range],
+        nodes: Iterable[Node],
+        wanted: Callable[[Hazard], bool] = lambda hazard: True,
+    ) -> None:
+        self.wanted = wanted
+        self.ranges = RangePass()
+        self.outputs = self.ranges.run(program, inputs)
+        self.varying = {
+            n for n, args in self.ranges.operands.items() if any(a.varies for a in args)
+        }
+        self.blocking = {n for n in self.varying if not n.bodies and not _differentiable(n)}
+        self.watches = _fewer(list(self._reachable(n for n in nodes if n in self.varying)))
+        self.at: dict[Node, list[tuple[int, Watch]]] = {}
+        for number, watch in enumerate(self.watches):
+            self.at.setdefault(watch.node, []).append((number, watch))
+
+    def _reachable(self, nodes: Iterable[Node]) -> Iterable[Watch]:
+        seen = set()
+        for node in nodes:
+            values = [*node.inputs, *node.outputs][: 1 if node.bodies else None]
+            if not all(is_float(v.aval) or is_integer(v.aval) or is_bool(v.aval) for v in values):
+                continue
+            for hazard in filter(
+                lambda h: self.wanted(h) and h.applies(node), BY_PRIMITIVE.get(node.name, ())
+            ):
+                known = [*self.ranges.operands[node], *self.ranges.results[node]]
+                known = [_as_distance(r) if is_bool(v.aval) else r for r, v in zip(known, values)]
+                program = _margin_program(hazard, node, values)
+                for part, margin in enumerate(RangePass().run(program, known)):
+                    out = program.outputs[part]
+                    read = {v for n in program.keeping([out]).nodes for v in n.inputs} | {out}
+                    used = [v for v, inner in zip(values, program.inputs) if inner in read]
+                    identity = (hazard, part, *used)
+                    if margin.varies and margin.low <= 0 < margin.high and out.aval.size:
+                        if identity not in seen:
+                            yield Watch(node, hazard, part)
+                        seen.add(identity)
+
+
+def _margin_program(hazard: Hazard, node: Node, values: list[Any]) -> Program:
+    def margins(floats: list[Any]) -> list[Any]:
+        split = len(node.inputs)
+        return margins_of(hazard, Op(node, floats[:split], floats[split:]))
+
+    return trace(margins, [jax.ShapeDtypeStruct(v.aval.shape, jnp.float32) for v in values])[0]
+
+
+def _as_distance(truth: Range) -> Range:
+    return Range(1.0 if truth.low else -INF, INF if truth.high else -1.0, truth.varies)
+
+
+def _fewer(watches: list[Watch]) -> list[Watch]:
+    """The weightiest of each kind; among equals, those nearest the output."""
+    kept = set()
+    for harmful, most in ((True, MOST_HARMFUL), (False, MOST_GUARDS)):
+        kind = [watch for watch in watches if watch.hazard.harmful == harmful]
+        kept.update(sorted(kind, key=lambda watch: watch.hazard.weight)[-most:])
+    return [watch for watch in watches if watch in kept]
+
+
+def _traces(transform: Callable[..., Any], node: Node) -> bool:
+    try:
+        jax.eval_shape(
+            transform, [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in node.inputs]
+        )
+    except Exception:  # Each primitive refuses with an error type of its own.
+        return False
+    return True
+
+
+def _differentiable(node: Node) -> bool:
+    if node.name in _ORDINARY or not any(is_inexact(v.aval) for v in node.inputs):
+        return True
+
+    def total(args: list[Any]) -> Any:
+        return sum(
+            (jnp.abs(out).sum().astype(jnp.float32) for out in node.bind(*args) if is_inexact(out)),
+            0.0,
+        )
+
+    return _traces(jax.grad(total, allow_int=True), node)
+
+
+def unbatchable(program: Program) -> Node | None:
+    """The first operation that `vmap` refuses, if any."""
+    for node in program.walk():
+        if node.name in _ORDINARY or node.bodies or not node.inputs:
+            continue
+
+        def batched(args: list[Any], node: Node = node) -> Any:
+            return jax.vmap(node.bind)(*(jnp.stack([a, a]) for a in args))
+
+        if node.has_effects or not _traces(batched, node):
+            return node
+    return None

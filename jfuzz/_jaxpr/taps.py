@@ -1,0 +1,207 @@
+"""Runs a program for its values and its margins, in a form that reverse mode accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jfuzz._core.types import Array, choose, is_bool, is_float, is_integer
+from jfuzz._jaxpr import shadows
+from jfuzz._jaxpr.evaluate import Evaluator, run_node, scan_like
+from jfuzz._jaxpr.hazards import Op, margins_of
+from jfuzz._jaxpr.program import Node, Program, interpret
+from jfuzz._jaxpr.ranges import MOVES
+from jfuzz._jaxpr.shadows import Dual, as_float, follow, with_shadow
+from jfuzz._jaxpr.survey import Survey
+
+WIDEST = 256  # Margins of one hazard; more are pooled by their minimum.
+FAR = np.float32(1e35)  # The greatest margin, which NaN gets too. Infinity marks padding.
+DIFFERENTIATED_ITERATIONS = 12  # Of a `while`, which has no reverse mode.
+
+_BOUNDED_SLOPE = {
+    *MOVES,
+    *"""add add_any sub neg abs max min clamp select_n concatenate stack pad reduce_sum cumsum
+    convert_element_type dynamic_update_slice dot_general conv_general_dilated""".split(),
+}
+
+Taps = dict[int, Array]
+
+
+def as_table(margins: Array, widest: int = WIDEST) -> Array:
+    """Margins as rows and columns, at most `widest` in all."""
+    columns = next((size for size in margins.shape[::-1] if size > 1), 1)
+    table = margins.astype(jnp.float32).reshape(-1, columns)
+    table = jnp.where(table < FAR, table, jnp.where(table == np.inf, table, FAR))
+    table = _pooled(table, 0, max(widest // columns, 1))
+    return _pooled(table, 1, widest)
+
+
+def _pooled(table: Array, axis: int, most: int) -> Array:
+    if table.shape[axis] <= most:
+        return table
+    table = jnp.moveaxis(table, axis, 0)
+    group = -(-len(table) // most)
+    padded = jnp.pad(table, ((0, -len(table) % group), (0, 0)), constant_values=np.inf)
+    return jnp.moveaxis(padded.reshape(-1, group, table.shape[1]).min(1), 0, axis)
+
+
+class Tapper:
+    """Collects in `taps` a table of margins for each watch of the survey.
+
+    `through` is 1 to look through rounding and `stop_gradient`, and 0 for the true gradient.
+    """
+
+    def __init__(self, survey: Survey, fuel: Any, through: Array, widest: int = WIDEST) -> None:
+        self.survey, self.fuel, self.through, self.widest = survey, fuel, through, widest
+        self.taps: Taps = {}
+
+    def run(self, program: Program, args: Sequence[Dual]) -> list[Dual]:
+        return interpret(program, args, self._apply, Dual)
+
+    def _apply(self, node: Node, args: list[Dual]) -> list[Dual]:
+        if node not in self.survey.varying:
+            return self._plain(node, args)
+        if node.bodies:
+            self._tap(node, args[:1], [])
+            return {"scan": self._scan, "while": self._while, "cond": self._cond}[node.name](
+                node, args
+            )
+        values = [a.value for a in args]
+        if node in self.survey.blocking:
+            values = lax.stop_gradient(values)
+        elif node.name not in _BOUNDED_SLOPE and is_float(node.outputs[0].aval):
+            known = zip(values, self.survey.ranges.operands[node])
+            values = [shadows.screened(v) if r.varies and is_float(v) else v for v, r in known]
+        results = self._with_slope(node, args, run_node(node, values))
+        unwrapped = shadows.shadows_of(node, args, results)
+        self._tap(node, args, list(map(Dual, results, unwrapped)))
+        return [
+            Dual(r, follow(r.astype(jnp.float32), s) if s is not None and is_integer(r) else s)
+            for r, s in zip(results, unwrapped)
+        ]
+
+    def _with_slope(self, node: Node, args: list[Dual], results: list[Any]) -> list[Any]:
+        if shadows.is_step(node):
+            guide = args[0].value
+        elif (
+            node.name == "convert_element_type"
+            and is_float(results[0])
+            and args[0].shadow is not None
+        ):
+            guide = args[0].shadow
+            guide = shadows.soft_count(guide) if is_bool(node.inputs[0].aval) else guide
+        else:
+            return results
+        return [
+            follow(results[0], (guide.astype(jnp.float32) * self.through).astype(results[0].dtype))
+        ]
+
+    def _tap(self, node: Node, args: list[Dual], results: list[Dual]) -> None:
+        if node not in self.survey.at:
+            return
+        op = Op(node, list(map(as_float, args)), list(map(as_float, results)))
+        margins: dict[Any, list[Array]] = {}
+        for number, watch in self.survey.at[node]:
+            if watch.hazard not in margins:
+                margins[watch.hazard] = margins_of(watch.hazard, op)
+            widest = self.widest if watch.hazard.weight > 0.15 else min(self.widest, 32)
+            self.taps[number] = as_table(margins[watch.hazard][watch.part], widest)
+
+    def _plain(self, node: Node, args: list[Dual]) -> list[Dual]:
+        evaluator = Evaluator(self.fuel)
+        values = [a.value for a in args]
+        results = evaluator.apply(node, lax.stop_gradient(values) if node.bodies else values)
+        self.fuel = evaluator.fuel
+        return list(map(Dual, results))
+
+    def _body(
+        self, body: Program, args: list[Dual], fuel: Any, repeats: int = 1
+    ) -> tuple[list[Dual], Any, Taps]:
+        inner = Tapper(self.survey, fuel, self.through, max(self.widest // max(repeats, 1), 4))
+        out = inner.run(body, args)
+        return list(map(with_shadow, out)), inner.fuel, inner.taps
+
+    def _keep_stacked(self, taps: Taps) -> None:
+        for number, tables in taps.items():
+            self.taps[number] = as_table(tables, self.widest)
+
+    def _scan(self, node: Node, args: list[Dual]) -> list[Dual]:
+        constants, carry, scanned = node.scan_operands(args)
+
+        def step(state: Any, row: list[Dual]) -> Any:
+            operands = [*constants, *state[0], *row]
+            out, fuel, taps = self._body(node.bodies[0], operands, state[1], node.params["length"])
+            return (out[: len(carry)], fuel), (out[len(carry) :], taps)
+
+        start = list(map(with_shadow, carry)), self.fuel
+        (last, self.fuel), (rows, taps) = scan_like(node, step, start, scanned)
+        self._keep_stacked(taps)
+        return [*last, *rows]
+
+    def _while(self, node: Node, args: list[Dual]) -> list[Dual]:
+        """The first iterations as a masked scan, which has a gradient, then the rest."""
+        if any(inner.has_effects or "callback" in inner.name for inner in _inside(node)):
+            return self._plain(node, args)  # A masked iteration would call out with stale values.
+        first = DIFFERENTIATED_ITERATIONS
+
+        def wanted(args: list[Dual], carry: list[Dual], fuel: Any) -> Array:
+            values = lax.stop_gradient([a.value for a in (*node.while_operands(args)[0], *carry)])
+            return Evaluator(fuel).run(node.bodies[0], values)[0]
+
+        def goes_on(args: list[Dual], carry: list[Dual], fuel: Any) -> Array:
+            return jnp.any(wanted(args, carry, fuel)) & (fuel > 0)
+
+        def iterate(args: list[Dual], carry: list[Dual], fuel: Any) -> Any:
+            operands = [*node.while_operands(args)[1], *carry]
+            new, *rest = self._body(node.bodies[1], operands, fuel, first)
+            if node.bodies[0].outputs[0].aval.ndim:
+                new = choose(wanted(args, carry, fuel), new, carry)
+            return new, *rest
+
+        def masked(state: Any, _: None) -> Any:
+            active = goes_on(args, *state)
+            carry, fuel, taps = iterate(args, state[0], jnp.where(active, state[1] - 1, 0))
+            state = jax.tree.map(lambda a, b: lax.select(active, a, b), (carry, fuel), state)
+            return state, jax.tree.map(lambda table: jnp.where(active, table, np.inf), taps)
+
+        start = list(map(with_shadow, node.while_operands(args)[2])), jnp.asarray(self.fuel)
+        (early, fuel), taps = lax.scan(masked, start, length=first)
+        frozen = lax.stop_gradient(args)
+
+        def rest(state: Any) -> Any:
+            carry, fuel, taps = iterate(frozen, state[0], state[1] - 1)
+            return carry, fuel, jax.tree.map(jnp.minimum, taps, state[2])
+
+        unseen = {number: jnp.full(t.shape[1:], np.inf, t.dtype) for number, t in taps.items()}
+        state = lax.stop_gradient(early), fuel, unseen
+        last, self.fuel, late = lax.while_loop(lambda s: goes_on(frozen, s[0], s[1]), rest, state)
+        self._keep_stacked({n: jnp.concatenate([taps[n], late[n][None]]) for n in taps})
+        return jax.tree.map(lambda a, b: follow(a, b) if is_float(a) else a, last, early)
+
+    def _cond(self, node: Node, args: list[Dual]) -> list[Dual]:
+        """Runs every branch. In those not taken, a margin includes the way to the branch."""
+        by_platform = node.params.get("branches_platforms")
+        if by_platform or any(n.has_effects or "callback" in n.name for n in _inside(node)):
+            return self._plain(node, args)
+        index, outcomes = args[0], []
+        for number, body in enumerate(node.bodies):
+            taken = index.value == number
+            out, fuel, taps = self._body(body, args[1:], jnp.where(taken, self.fuel, 0))
+            outcomes.append((out, fuel))
+            away = jnp.abs(as_float(index) - number)
+            for key, table in taps.items():
+                known = jnp.where(table < FAR, jnp.maximum(table, 0), 0)
+                self.taps[key] = jnp.where(
+                    taken, table, known + away * (1 + lax.stop_gradient(known))
+                )
+        out, self.fuel = jax.tree.map(lambda *cases: lax.select_n(index.value, *cases), *outcomes)
+        return out
+
+
+def _inside(node: Node) -> list[Node]:
+    return [inner for body in node.bodies for inner in body.walk()]

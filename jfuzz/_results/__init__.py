@@ -1,0 +1,1 @@
+"""What a search returns, and its reports and files."""

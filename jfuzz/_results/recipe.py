@@ -1,0 +1,57 @@
+"""How a finding was checked, as plain data: enough to check it again or to write a test."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import sys
+from typing import Any
+
+from jfuzz._frontends.target import Target
+from jfuzz.objectives._base import Objective
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Functions are named as `"module:name"`, or `""` where no import would reach them.
+
+    Attributes:
+        function: The function under test.
+        takes_params: Whether the call is `fn(params, x)`.
+        factory: The function of `jfuzz.objectives` that made the objective, or `""`.
+        values: The factory's arguments that are numbers, strings or None.
+        functions: Its other arguments.
+    """
+
+    function: str = ""
+    takes_params: bool = False
+    batched: bool = False
+    factory: str = ""
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    functions: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, target: Target, objective: Objective) -> Recipe:
+        values: dict[str, Any] = {}
+        functions = {}
+        for name, value in objective.options.items():
+            if value is None or isinstance(value, str | int):
+                values[name] = value
+            elif isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+                values[name] = float(value)
+            else:
+                functions[name] = import_path(value)
+        takes_params = target.structure is not None
+        function = import_path(target.fn)
+        return cls(function, takes_params, target.batched, objective.factory, values, functions)
+
+
+def import_path(thing: Any) -> str:
+    """`"module:name"` if importing that gives `thing` in another process, else `""`."""
+    module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", "")
+    if not isinstance(module, str) or module == "__main__":
+        return ""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return f"{module}:{name}" if found is thing else ""

@@ -1,0 +1,151 @@
+"""A finding as a picture: the seed, the failing input and their difference."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jfuzz._core.types import InputError
+from jfuzz._results.report import values
+from jfuzz._results.report.figures import BLUE, GREY, RED, WIDTH, literal, tidy
+from jfuzz._results.report.values import Comparison
+from jfuzz._results.result import Finding
+
+_MOST_LEAVES, _MOST_TABLE_ROWS, _MOST_BARS, _MOST_RINGS = 5, 14, 64, 12
+_MNIST = (28, 28)
+
+
+def draw_finding(figure: Any, finding: Finding, shape: tuple[int, ...] | None = None) -> None:
+    leaves = [leaf for leaf in values.compare_with_seed(finding) if leaf.after.size]
+    if shape is not None and not any(leaf.after.size == math.prod(shape) for leaf in leaves):
+        sizes = ", ".join(f"{leaf.name} has {leaf.after.size}" for leaf in leaves)
+        raise InputError(f"shape={shape} has {math.prod(shape)} elements, but {sizes}.")
+    listed = [leaf for leaf in leaves if leaf.after.size == 1 or leaf.feature_names]
+    drawn = [leaf for leaf in leaves if leaf.after.size > 1 and not leaf.feature_names]
+    drawn.sort(key=lambda leaf: not leaf.changed.any())
+
+    parts: list[tuple[float, Callable[[Any], None]]] = []
+    for leaf in (_reshaped(leaf, shape) for leaf in drawn[:_MOST_LEAVES]):
+        draw, height = (_vector, 2.1) if leaf.after.ndim == 1 else (_image, 2.9)
+        parts.append((height, functools.partial(draw, leaf=leaf, named=len(leaves) > 1)))
+    if listed:
+        rows = min(sum(leaf.after.size for leaf in listed), _MOST_TABLE_ROWS + 1)
+        parts.append((0.4 + 0.24 * rows, functools.partial(_table, leaves=listed)))
+
+    heights = [height for height, _ in parts]
+    figure.set_size_inches(WIDTH, sum(heights) + 0.4)
+    if len(drawn) > _MOST_LEAVES:
+        figure.supxlabel(f"{len(drawn) - _MOST_LEAVES} more arrays are not shown.", fontsize=9)
+    panels = figure.subfigures(len(parts), 1, squeeze=False, height_ratios=heights)
+    for panel, (_, draw_part) in zip(panels.flat, parts):
+        draw_part(panel)
+
+
+def _reshaped(leaf: Comparison, shape: tuple[int, ...] | None) -> Comparison:
+    """The leaf as a vector, as [height, width] or as [height, width, 3]."""
+
+    def arrange(array: np.ndarray) -> np.ndarray:
+        if shape is not None and array.size == math.prod(shape):
+            array = array.reshape(shape)
+        elif array.shape == (math.prod(_MNIST),):
+            array = array.reshape(_MNIST)
+        array = array.squeeze()
+        if array.ndim == 3 and 3 in (array.shape[0], array.shape[2]):
+            return array if array.shape[2] == 3 else np.moveaxis(array, 0, 2)
+        return array.reshape(-1, array.shape[-1]) if array.ndim > 2 else array
+
+    return dataclasses.replace(leaf, before=arrange(leaf.before), after=arrange(leaf.after))
+
+
+def _drawable(array: np.ndarray) -> np.ndarray:
+    wide = values.widen(array)
+    return np.where(np.abs(wide) < 1e300, wide, np.nan)  # Beyond that, axis limits overflow.
+
+
+def _panels(panel: Any, leaf: Comparison, named: bool) -> Any:
+    axes = panel.subplots(1, 3)
+    name = f"{literal(leaf.name, 24)}: " * named
+    changed = f"difference: {int(leaf.changed.sum()):,} of {leaf.changed.size:,} changed"
+    for one, title in zip(axes, (f"{name}seed", f"{name}failing input", changed)):
+        tidy(one, title)
+    return axes
+
+
+def _vector(panel: Any, leaf: Comparison, named: bool) -> None:
+    axes, at = _panels(panel, leaf, named), np.arange(leaf.after.size)
+    axes[1].sharey(axes[0])
+    marked = np.where(leaf.changed, RED, GREY)
+    series = zip(axes, (leaf.before, leaf.after, leaf.difference), (GREY, marked, RED))
+    for one, array, colour in series:
+        heights = _drawable(array)
+        one.axhline(0, color=GREY, linewidth=0.5)
+        if len(at) <= _MOST_BARS:
+            one.bar(at, heights, color=colour)
+        else:
+            one.plot(at, heights, color=GREY, linewidth=0.8)
+            if one is not axes[0]:
+                one.plot(at[leaf.changed], heights[leaf.changed], ".", color=RED, markersize=4)
+        one.locator_params(axis="x", integer=True)
+
+
+def _image(panel: Any, leaf: Comparison, named: bool) -> None:
+    axes = _panels(panel, leaf, named)
+    pair, difference = _drawable(np.stack([leaf.before, leaf.after])), _drawable(leaf.difference)
+    finite = pair[np.isfinite(pair)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
+    height, width = leaf.after.shape[:2]
+    options = {"aspect": "equal" if 1 / 3 <= height / width <= 3 else "auto"}
+    if leaf.after.ndim == 3:
+        for one, image in zip(axes, pair):
+            one.imshow(np.nan_to_num((image - low) / (high - low or 1)), **options)
+        largest = np.abs(np.nan_to_num(difference)).argmax(2, keepdims=True)
+        difference = np.take_along_axis(difference, largest, 2)[..., 0]
+    else:
+        for one, image in zip(axes, pair):
+            shades = one.imshow(image, cmap="gray", vmin=low, vmax=high, **options)
+        panel.colorbar(shades, ax=axes[1], shrink=0.8).ax.tick_params(labelsize=8)
+    reach = np.abs(np.nan_to_num(difference)).max() or 1
+    shades = axes[2].imshow(difference, cmap="coolwarm", vmin=-reach, vmax=reach, **options)
+    panel.colorbar(shades, ax=axes[2], shrink=0.8).ax.tick_params(labelsize=8)
+    rows, columns = np.nonzero(leaf.changed.reshape(height, width, -1).any(2))
+    for one in axes:
+        one.locator_params(integer=True)
+        if len(rows) <= _MOST_RINGS and one is not axes[0]:  # A lone pixel is easy to miss.
+            one.scatter(columns, rows, s=160, facecolors="none", edgecolors=RED, clip_on=False)
+
+
+def _table(panel: Any, leaves: list[Comparison]) -> None:
+    """Features come in their own units, so each bar is a change relative to the feature's size."""
+    rows = []
+    for leaf in leaves:
+        for at, (was, now) in enumerate(zip(leaf.before.flat, leaf.after.flat)):
+            change, size = leaf.difference.flat[at], max(abs(float(was)), abs(float(now)))
+            name = leaf.feature_names[at] if leaf.feature_names else leaf.name
+            share = change / size if change and np.isfinite(size) else 0.0
+            texts = values.told_apart(was, now) if change else (values.rounded(was),) * 2
+            rows.append((share, literal(name, 36), *texts, f"{change:+.4g}" if change else ""))
+    if len(rows) > _MOST_TABLE_ROWS + 1:
+        rows.sort(key=lambda row: (not row[-1], -abs(row[0])))
+        rest = rows[_MOST_TABLE_ROWS:]
+        more = f"{len(rest)} more, {sum(bool(row[-1]) for row in rest)} changed"
+        rows[_MOST_TABLE_ROWS:] = [(0.0, more, "", "", "")]
+
+    axes = panel.subplots()
+    axes.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -1.5))
+    axes.set_axis_off()
+    axes.axhline(-0.5, color=GREY, linewidth=0.8)
+    columns = ((0.0, "left"), (0.44, "right"), (0.6, "right"), (0.75, "right"))
+    widest = max(abs(row[0]) for row in rows) or 1
+    header = (0.0, "", "seed", "failing input", "difference")
+    for y, (share, *cells) in enumerate([header, *rows], -1):
+        look = {} if cells[-1] else {"color": GREY}
+        for (x, align), cell in zip(columns, cells):
+            axes.text(x, y, cell, ha=align, va="center", fontsize=9, **look)
+        axes.barh(y, 0.11 * share / widest, 0.6, left=0.88, color=RED if share > 0 else BLUE)
+    axes.text(0.88, -1, "relative", ha="center", va="center", fontsize=9)
+    axes.plot([0.88, 0.88], [-0.5, len(rows) - 0.5], color=GREY, linewidth=0.5)

@@ -1,0 +1,272 @@
+"""What a report says. `text` and `html` only lay it out, so they always agree."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+from jfuzz._core.types import Operation, Site
+from jfuzz._results.report import values
+from jfuzz._results.result import Approach, Finding, Result
+
+MOST_FINDINGS = 10
+_MOST_LINES = 4  # Of one row.
+_STOPPED = {
+    "max_executions": "stopped at max_executions",
+    "max_seconds": "stopped at max_seconds",
+    "max_findings": "stopped at max_findings",
+    "seeds_done": "every seed is done",
+    "interrupted": "interrupted or still running",
+}
+
+
+class Row(NamedTuple):
+    label: str
+    lines: list[str]
+    is_code: bool = False
+
+
+class Card(NamedTuple):
+    title: str
+    rows: list[Row]
+
+
+class Outline(NamedTuple):
+    headline: str
+    findings: list[Card]
+    rows: list[Row]
+
+
+def of_result(result: Result, most_findings: int | None = MOST_FINDINGS) -> Outline:
+    cards = [of_finding(finding) for finding in result.findings[:most_findings]]
+    rows = []
+    if left_out := len(result.findings) - len(cards):
+        rows.append(Row("more", [f"{counted(left_out, 'more finding')} in result.findings"]))
+    if result.strategy == "replay":
+        return Outline(headline_of(result), cards, rows + _warnings(result))
+    rows += [Row("searched", _search(result))]
+    if not result.findings:
+        rows += [Row("closest", [*map(approach_in_words, result.approaches[:3])])]
+        rows += [Row("note", ["A search is no proof: a rarer fault may remain."])]
+    rows += _warnings(result)
+    return Outline(headline_of(result), cards, [row for row in rows if row.lines])
+
+
+def headline_of(result: Result) -> str:
+    if result.strategy == "replay":
+        failing, saved = len(result.failures.seed_index), counted(result.executions, "saved input")
+        verdict = f"still fails on {failing:,}" if failing else "fails on none"
+        return f"{result.function} {verdict} of {saved}"
+    found = counted(len(result.findings), "finding") if result.findings else "No finding"
+    return f"{found} in {result.function} after {counted(result.executions, 'execution')}"
+
+
+def of_finding(finding: Finding) -> Card:
+    site = finding.site or Site("", "", 0)
+    rows = [
+        Row("line", [site.source] if site.source else [], is_code=True),
+        Row("cause", _cause(site) if finding.site else [], is_code=True),
+        Row("input", _input(finding), is_code=True),
+        Row("output", _output(finding), is_code=True),
+        Row("note", ["Fails only under jax.jit, which fuses operations."] * site.jit_only),
+        Row("fix", [site.remedy] if site.remedy else []),
+    ]
+    return Card(title_of(finding), [row for row in rows if row.lines])
+
+
+def title_of(finding: Finding) -> str:
+    if (site := finding.site) is None:
+        return finding.objective
+    parts = [f"{finding.objective}: {site.primitive} at {place(site.file, site.line)}"]
+    if site.backward:
+        parts.append("backward pass")
+    if site.module_path:
+        parts.append(f"in {site.module_path}")
+    if site.iteration:
+        parts.append(f"iteration {'/'.join(map(str, site.iteration))}")
+    return ", ".join(parts)
+
+
+def approach_title(approach: Approach) -> str:
+    site = approach.site
+    return approach.hazard + (f" at {place(site.file, site.line)}" if site else "")
+
+
+def approach_in_words(approach: Approach) -> str:
+    margins = np.asarray(approach.margins, np.float64)
+    known = margins[np.isfinite(margins)]
+    if not len(known):
+        return approach_title(approach)
+    if known.min() <= 0:
+        return f"{approach_title(approach)}: reached, with no failure"
+    first, least = f"{known[0]:.3g}", f"{known.min():.3g}"
+    return f"{approach_title(approach)}: margin {least}" + f", down from {first}" * (first != least)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def place(file: str, line: int) -> str:
+    """`file:line`, as short as it can be while an editor or a reader still finds it."""
+    if re.search(r"ipykernel_\d+[/\\]|^<ipython-input", file):
+        return f"{_cell_name(file)}, line {line}"
+    if package := re.search(r"(?:site|dist)-packages[/\\](.*)", file):
+        return f"{package[1]}:{line}"
+    with contextlib.suppress(OSError):  # The working directory may be gone.
+        file = file.removeprefix(os.getcwd() + os.sep)
+    return f"{file}:{line}"
+
+
+def _cell_name(file: str) -> str:
+    with contextlib.suppress(KeyError, AttributeError, TypeError):  # Not this session's cell.
+        return sys.modules["IPython"].get_ipython().compile.format_code_name(file)[1]
+    return "a notebook cell"
+
+
+def _cause(site: Site) -> list[str]:
+    def in_words(step: Operation, is_first: bool) -> str:
+        call = f"{step.primitive}({', '.join(step.operands)}) = {step.result}"
+        if not step.operands:
+            call = step.result
+        elif step.backward and is_first:
+            call = f"differentiating {site.primitive} computes {call}"
+        elif step.backward:
+            call += " (backward)"
+        if step.file != site.file:
+            return f"{call} at {place(step.file, step.line)}"
+        return call + f" on line {step.line}" * (step.line != site.line)
+
+    steps = [in_words(step, n == 0) for n, step in enumerate(site.chain)]
+    if len(steps) > _MOST_LINES:
+        steps[_MOST_LINES - 2 : -1] = [f"{len(steps) - _MOST_LINES + 1} more operations"]
+    lines = steps[:1] + [f"then {step}" for step in steps[1:]]
+    return [", ".join(lines)] if 0 < sum(map(len, lines)) < 70 else lines
+
+
+def _input(finding: Finding) -> list[str]:
+    leaves = values.compare_with_seed(finding)
+    changed, size = values.count_changed(leaves)
+    if not changed:
+        shown = [values.summary(leaf.name, leaf.after, exactly=True) for leaf in leaves]
+        return [f"seed {finding.seed_index}, as given", *_at_most(shown, "leaves")]
+    if finding.transforms:
+        others = [leaf for leaf in leaves if leaf.name != "x" and leaf.changed.any()]
+        others = [leaf for leaf in others if f"{leaf.name}: " not in finding.transforms]
+        shown = [values.summary(leaf.name, leaf.after, exactly=True) for leaf in others]
+        return [f"seed {finding.seed_index} with {finding.transforms}", *_at_most(shown, "leaves")]
+    head = f"seed {finding.seed_index} with {changed:,} of {counted(size, 'element')} changed"
+    if finding.changed_before_shrinking > changed:
+        head += f" (shrunk from {finding.changed_before_shrinking:,})"
+    largest = values.largest_changes(leaves, _MOST_LINES - (changed > _MOST_LINES))
+    lines = []
+    for leaf, at in sorted(largest, key=lambda change: (change[0].name, change[1])):
+        was, now = leaf.before.flat[at], leaf.after.flat[at]
+        was_text = values.told_apart(was, now)[0]
+        lines.append(f"{leaf.element_name(at)} = {values.exact(now)}, was {was_text}")
+    if changed > len(lines):
+        lines.append(f"and {changed - len(lines):,} more, none larger")
+    return [head, *lines]
+
+
+def _output(finding: Finding) -> list[str]:
+    factory = finding.recipe.factory if finding.recipe else finding.objective
+    outputs = values.named_leaves(finding.output, "y")
+    outputs.sort(key=lambda named: bool(np.isfinite(values.widen(named[1])).all()))
+    lines = _at_most([values.summary(*named) for named in outputs], "leaves")
+    if finding.expected is None:
+        return lines
+    if factory in _VERDICTS:
+        return _VERDICTS[factory](finding) + lines
+    return _widest_gap(finding, "seed" if factory == "output_changes" else "reference") or lines
+
+
+def _class_change(finding: Finding) -> list[str]:
+    was, scores = np.asarray(finding.expected), values.named_leaves(finding.output, "y")[0][1]
+    if was.ndim:
+        return []
+    if finding.recipe and finding.recipe.functions:  # Only the user's `scores` knows the new class.
+        return [f"no longer class {was}"]
+    return [f"class {values.widen(scores).argmax()}, was {was}"]
+
+
+def _class_disagreement(finding: Finding) -> list[str]:
+    leaves = values.compare(finding.expected, finding.output, "y")
+    if len(leaves) != 1 or (finding.recipe and "scores" in finding.recipe.functions):
+        return ["the reference predicts another class"]
+    theirs, ours = (values.widen(a).argmax(-1) for a in (leaves[0].before, leaves[0].after))
+    at = int(np.argmax(np.ravel(ours != theirs)))
+    where = f" at {values.element_name('y', ours.shape, at)}" * bool(ours.ndim)
+    return [f"class {ours.flat[at]}{where}, the reference gives class {theirs.flat[at]}"]
+
+
+def _slopes(finding: Finding) -> list[str]:
+    claimed, measured = (float(finding.expected[name]) for name in ("gradient", "differences"))
+    return [f"along one direction, jax.grad gives {claimed:.4g}, finite differences {measured:.4g}"]
+
+
+def _stall(finding: Finding) -> list[str]:
+    loss, norm = (float(finding.expected[name]) for name in ("loss", "norm"))
+    return [f"the loss is {loss:.4g}, but the norm of its gradient is {norm:.3g}"]
+
+
+def _iterations(finding: Finding) -> list[str]:
+    total = f"{np.sum(finding.expected['iterations']):,.0f} iterations"
+    limit = f", and the limit is {finding.recipe.values['limit']:,}" if finding.recipe else ""
+    return [(f"after {total}" if finding.expected["ended"] else f"none after {total}") + limit]
+
+
+_VERDICTS = {
+    "label_changes": _class_change,
+    "label_differs_from": _class_disagreement,
+    "wrong_gradient": _slopes,
+    "vanishing_gradient": _stall,
+    "too_many_iterations": _iterations,
+}
+
+
+def _widest_gap(finding: Finding, other: str) -> list[str]:
+    leaves = values.compare(finding.expected, finding.output, "y")
+    if any(leaf.before.shape != leaf.after.shape for leaf in leaves):
+        return []
+    widest = " (the widest gap)" * (values.count_changed(leaves)[0] > 1)
+    for leaf, at in values.largest_changes(leaves, 1):
+        expected, got = values.told_apart(leaf.before.flat[at], leaf.after.flat[at])
+        return [f"{leaf.element_name(at)} = {got}, the {other} gives {expected}{widest}"]
+    return []
+
+
+def _at_most(lines: list[str], noun: str) -> list[str]:
+    if len(lines) <= _MOST_LINES:
+        return lines
+    return [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1:,} more {noun}"]
+
+
+def _search(result: Result) -> list[str]:
+    seeds = len(result.failed_seeds)
+    failed, at_start = int(np.sum(result.failed_seeds)), int(np.sum(result.failed_at_start))
+    lines = [
+        f"{result.domain} from {counted(seeds, 'seed')}, for {', '.join(result.objectives)}, "
+        f"with {result.strategy}",
+        f"{_duration(result.seconds)} searching, {_duration(result.compile_seconds)} compiling; "
+        + _STOPPED.get(result.stop_reason, result.stop_reason),
+    ]
+    if failed + at_start > len(result.findings):
+        as_given = f", and {at_start:,} failed as given" * (at_start > 0)
+        lines.append(f"{failed:,} of {counted(seeds, 'seed')} led to a failure{as_given}")
+    return lines
+
+
+def _warnings(result: Result) -> list[Row]:
+    return [Row("warning", [warning]) for warning in result.warnings]
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 3600:.1f} h" if seconds >= 7200 else f"{seconds / 60:.1f} min"
+    return f"{seconds:.1f} s" if seconds >= 0.1 else f"{seconds:.2f} s"

@@ -1,0 +1,177 @@
+"""A finding as a pytest file that needs JAX and the user's code, but not jfuzz."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from typing import Any
+
+import jax
+
+from jfuzz._core.trees import needs_x64
+from jfuzz._core.types import InputError, PyTree
+from jfuzz._results.recipe import Recipe, import_path
+from jfuzz._results.report import outline
+from jfuzz._results.report.literals import Source
+from jfuzz._results.result import Finding
+
+_SPLIT_PARAMS = """\
+# Arrays go in as arguments: compiled in as constants, they could round differently.
+leaves, structure = jax.tree.flatten(params)
+arrays = [a if isinstance(a, jax.Array | np.ndarray | np.generic) else None for a in leaves]
+"""
+_JOIN_PARAMS = "structure.unflatten([leaf if a is None else a for a, leaf in zip(arrays, leaves)])"
+_NUMBERS = "atol", "rtol", "min_loss", "max_norm"
+_WITH_SEED = "y, expected = jax.jit({fn})({args}), jax.jit({fn})({seed_args})\n"
+_CLOSE = """\
+for pair in zip(jax.tree.leaves(y), jax.tree.leaves(expected), strict=True):
+    wide = [np.asarray(a, np.promote_types(a.dtype, np.float32)) for a in pair]
+    np.testing.assert_allclose(*wide, rtol={rtol}, atol={atol})
+"""
+
+_WITH_REFERENCE = "y, expected = jax.jit({fn})({args}), jax.jit({reference})({args})\n"
+_SAME_CLASS = """\
+(got,), (wanted,) = jax.tree.leaves({scores}), jax.tree.leaves({seed_scores})
+np.testing.assert_array_equal(got.argmax(-1), wanted.argmax(-1))
+"""
+_TOTAL = """\
+def total({args}):
+    terms = jax.tree.leaves({loss})
+    return sum(jnp.sum(a) for a in terms if jnp.issubdtype(a.dtype, jnp.floating))
+
+"""
+
+_CHECKS = {
+    "non_finite": """\
+for leaf in jax.tree.leaves(jax.jit({fn})({args})):
+    assert jnp.isfinite(leaf).all(), leaf
+""",
+    "vanishing_gradient": _TOTAL
+    + """\
+loss, gradient = jax.jit(jax.value_and_grad(total, argnums={argnums}, allow_int=True))({args})
+floats = [a for a in jax.tree.leaves(gradient) if a.dtype != jax.dtypes.float0]
+norm = np.sqrt(sum(np.sum(np.asarray(a, np.float64) ** 2) for a in floats))
+assert loss < {min_loss} or norm > {max_norm}, (loss, norm)
+""",
+    "non_finite_grad": _TOTAL
+    + """\
+gradient = jax.jit(jax.grad(total, argnums={argnums}, allow_int=True))({args})
+for leaf in jax.tree.leaves(gradient):
+    assert leaf.dtype == jax.dtypes.float0 or jnp.isfinite(leaf).all(), leaf
+""",
+    "violates": """\
+y = jax.jit({fn})({args})
+for margin in jax.tree.leaves(jax.jit(prop)(x, y)):
+    assert (margin > 0).all(), margin
+""",
+    "differs_from": _WITH_REFERENCE + _CLOSE,
+    "output_changes": _WITH_SEED + _CLOSE,
+    "label_changes": _WITH_SEED + _SAME_CLASS,
+    "label_differs_from": _WITH_REFERENCE + _SAME_CLASS,
+}
+
+
+def as_test(finding: Finding, given: dict[str, Any]) -> str:
+    recipe = finding.recipe
+    if recipe is None or recipe.factory not in _CHECKS:
+        raise InputError(
+            f"A finding of {finding.objective} can't be written as a test that runs without "
+            "jfuzz. Save the result, and check it in a test with jfuzz.replay."
+        )
+    source, paths = Source(), _paths(recipe, given)
+    for alias, path in paths.items():
+        source.bind(alias, path)
+
+    def spell(example: PyTree) -> str:
+        if "like" not in paths:
+            return source.tree(example)
+        return f"jax.tree.structure(like).unflatten({source.tree(jax.tree.leaves(example))})"
+
+    body = f"x = {spell(finding.input)}\n"
+    if _CHECKS[recipe.factory].startswith(_WITH_SEED):
+        body += f"seed = {spell(finding.seed)}\n"
+    body += _check(recipe)
+    if needs_x64((finding.input, finding.output)):
+        body = "with jax.enable_x64(True):\n" + textwrap.indent(body, "    ")
+
+    imports = [
+        [f"import {module}" for module in sorted(source.standard_imports)],
+        ["import jax", "import jax.numpy as jnp", "import numpy as np"],
+        sorted(source.user_imports, key=lambda line: not line.startswith("from ")),
+    ]
+    name = f"{paths['fn'].partition(':')[2]} {finding.objective}"
+    name = "_".join(re.findall("[a-z0-9]+", name.lower()))
+    return (
+        f"{_header(finding)}\n\n"
+        + "\n\n".join("\n".join(group) for group in imports if group)
+        + f"\n\n\ndef test_{name}():\n{textwrap.indent(body, '    ')}"
+    )
+
+
+def _paths(recipe: Recipe, given: dict[str, Any]) -> dict[str, str]:
+    """Where the test imports each thing from."""
+    paths = {"fn": recipe.function, **recipe.functions} | (
+        {"params": ""} if recipe.takes_params else {}
+    )
+    for alias, value in given.items():
+        if value is None:
+            continue
+        if alias not in (*paths, "like"):
+            raise InputError(f"This finding's test uses no {alias}, only {', '.join(paths)}.")
+        paths[alias] = value if isinstance(value, str) else import_path(value)
+    if missing := [alias for alias, path in paths.items() if not path]:
+        raise InputError(
+            f"The test has to import {' and '.join(missing)}. Say from where: as_test("
+            + ", ".join(f'{alias}="module:name"' for alias in missing)
+            + '). Write "module:name()" for a function that makes it.'
+        )
+    return paths
+
+
+def _check(recipe: Recipe) -> str:
+    args = "arrays, x" if recipe.takes_params else "x"
+    blocks = [_SPLIT_PARAMS] * recipe.takes_params
+    callers = {"fn": "fn"} | ({"reference": "reference"} if "reference" in recipe.functions else {})
+    if recipe.takes_params or recipe.batched:
+        blocks += [_caller(name, args, recipe) for name in callers]
+        callers = {name: f"call_{name}" for name in callers}
+
+    def picked(by: str, output: str) -> str:
+        return f"{by}({output})" if by in recipe.functions else output
+
+    x_at = int(recipe.takes_params)
+    default = (0, 1) if x_at and recipe.factory == "non_finite_grad" else 0
+    argnums = {"input": x_at, "params": 0}.get(recipe.values.get("wrt", ""), default)
+    check = _CHECKS[recipe.factory].format(
+        args=args,
+        seed_args=args.replace("x", "seed"),
+        loss=picked("of", f"{callers['fn']}({args})"),
+        scores=picked("scores", "y"),
+        seed_scores=picked("scores", "expected"),
+        argnums=argnums,
+        **callers,
+        **{name: _number(recipe.values.get(name, 0)) for name in _NUMBERS},
+    )
+    return "\n" + "\n".join([*blocks, check])
+
+
+def _caller(name: str, args: str, recipe: Recipe) -> str:
+    lines = [f"filled = {_JOIN_PARAMS}"] * recipe.takes_params
+    lines += ["x = jax.tree.map(lambda a: a[None], x)"] * recipe.batched
+    call = f"{name}({'filled, ' * recipe.takes_params}x)"
+    lines += [
+        f"return jax.tree.map(lambda a: a[0], {call})" if recipe.batched else f"return {call}"
+    ]
+    return f"def call_{name}({args}):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _number(value: Any) -> str:
+    return repr(float(value)).replace("inf", "np.inf")
+
+
+def _header(finding: Finding) -> str:
+    card = outline.of_finding(finding)
+    lines = [f"Found by jfuzz. {card.title}"]
+    lines += [line for row in card.rows if row.label in ("line", "cause") for line in row.lines]
+    # A comment ends at a line break, so control characters are escaped.
+    return "\n".join(f"# {line.encode('unicode_escape').decode()}" for line in lines)

@@ -1,0 +1,207 @@
+"""What a campaign returns: plain data, with no reference to the function or the engine."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jfuzz._core.types import PyTree, Site
+from jfuzz._results.recipe import Recipe
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Finding:
+    """An input that failed alone, on the unmodified function under `jax.jit`.
+
+    Attributes:
+        input: The failing input, shrunk toward its seed and inside the domain.
+        seed: The seed that it came from, which is row `seed_index` of the seeds.
+        output: What the function returns for `input`.
+        objective: The name of the objective that it fails.
+        execution: How many executions it took to find; 0 for a seed that fails as given.
+        site: The operation at fault, or None where there is none.
+        expected: What it is compared with, if anything: the reference's output, or the seed's
+            output or class.
+        changed_before_shrinking: How many elements differed from the seed when it was found.
+        feature_names: The column names, if the seeds were a table.
+        recipe: How the function was called and the objective made.
+        transforms: For `image_transforms`, what was done to the seed, in words.
+    """
+
+    input: PyTree
+    seed: PyTree
+    seed_index: int
+    output: PyTree
+    objective: str
+    execution: int
+    site: Site | None = None
+    expected: PyTree = None
+    changed_before_shrinking: int = 0
+    feature_names: tuple[str, ...] | None = None
+    recipe: Recipe | None = None
+    transforms: str = ""
+
+    def plot(self, *, shape: tuple[int, ...] | None = None) -> Figure:
+        """Draws the seed, the failing input and their difference. Needs matplotlib.
+
+        `shape`, such as `(8, 8)`, draws a flat leaf of that size as an image.
+        """
+        from jfuzz._results.report import figures, finding_plot, outline
+
+        title = outline.title_of(self)
+        return figures.shown(lambda figure: finding_plot.draw_finding(figure, self, shape), title)
+
+    def as_test(
+        self,
+        *,
+        fn: str | Callable[..., Any] | None = None,
+        params: str | None = None,
+        like: str | None = None,
+        **functions: str | Callable[..., Any],
+    ) -> str:
+        """The text of a pytest file that fails until the fault is fixed, and needs no jfuzz.
+
+        The arguments say where the test imports things from: `"module:name"`, or
+        `"module:name()"` for what a function returns. Functions at the top level of a module
+        are found without help.
+
+        Args:
+            fn: The function under test.
+            params: Its parameters, if it takes any. They are not copied into the test.
+            like: Any one example, if the input has pytree nodes that can't be spelled out.
+            functions: The objective's `prop`, `reference`, `of` or `scores`.
+        """
+        from jfuzz._results.report import regression
+
+        return regression.as_test(self, {"fn": fn, "params": params, "like": like, **functions})
+
+    def __repr__(self) -> str:
+        from jfuzz._results.report import outline
+
+        return f"<Finding {outline.title_of(self)}, from seed {self.seed_index}>"
+
+    def __str__(self) -> str:
+        from jfuzz._results.report import text
+
+        return text.of_finding(self)
+
+    def _repr_html_(self) -> str:
+        from jfuzz._results.report import html
+
+        return html.of_finding(self)
+
+
+class Failures(NamedTuple):
+    """Confirmed failing examples, stacked on a leading axis, and the seed of each."""
+
+    inputs: PyTree
+    seed_index: np.ndarray
+
+
+class Lineage(NamedTuple):
+    """The corpus on the device when the search ended, oldest entry first.
+
+    Entries are numbered in order of admission, the seeds first. A seed's `parent` is -1.
+    """
+
+    coverage: np.ndarray  # [entries, dimensions]
+    number: np.ndarray
+    parent: np.ndarray
+    seed_index: np.ndarray
+    execution: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Approach:
+    """How close the search came to one hazard, whose margin is 0 at the fault.
+
+    `margins[i]` is the least margin seen after `executions[i]`. `site` is None for the
+    objective's own margin.
+    """
+
+    hazard: str
+    site: Site | None
+    executions: np.ndarray
+    margins: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The outcome of a campaign.
+
+    Attributes:
+        findings: One for each objective and site, in the order found.
+        failures: A failing example, as found, from each seed that gave one; or `per_seed` of them.
+        failed_seeds: Per seed: it passed, and a failure was confirmed from it.
+        failed_at_start: Per seed: it failed as given.
+        executions: Inputs evaluated by the search, with or without a gradient.
+        seconds: Wall time, less `compile_seconds`.
+        warnings: The health checks that fired, each as `"name: explanation"`.
+        unconfirmed: Suspects that failed in a batch but not alone.
+        stop_reason: `"max_executions"`, `"max_seconds"`, `"max_findings"`, `"seeds_done"` or
+            `"interrupted"`. The last also marks a campaign that is still going on.
+        function, objectives, domain, strategy: What was searched and how, in words.
+        corpus: The inputs kept for their novelty; None for a strategy that keeps none.
+        corpus_size: How many were kept in all, those in the archive too.
+        approaches: The hazards that the search came closest to, closest first.
+        seeds_of_failures: The seed of each of `failures`, stacked.
+    """
+
+    findings: list[Finding]
+    failures: Failures
+    failed_seeds: np.ndarray
+    failed_at_start: np.ndarray
+    executions: int
+    seconds: float
+    compile_seconds: float
+    warnings: list[str]
+    unconfirmed: int
+    stop_reason: str
+    function: str
+    objectives: tuple[str, ...]
+    domain: str
+    strategy: str
+    corpus: Lineage | None = None
+    corpus_size: int = 0
+    approaches: tuple[Approach, ...] = ()
+    seeds_of_failures: PyTree = None
+
+    def plot(self) -> Figure:
+        """Draws the corpus, and the least margins over time. Needs matplotlib."""
+        from jfuzz._results.report import figures, outline, result_plot
+
+        title = outline.headline_of(self)
+        return figures.shown(lambda figure: result_plot.draw_result(figure, self), title)
+
+    def to_json(self) -> str:
+        """The findings and the statistics as standard JSON."""
+        from jfuzz._results.report import data
+
+        return data.to_json(self)
+
+    def to_html(self) -> str:
+        """The report as one self-contained page, with plots if matplotlib is installed."""
+        from jfuzz._results.report import html
+
+        return html.page(self)
+
+    def __repr__(self) -> str:
+        from jfuzz._results.report import outline
+
+        return f"<Result: {outline.headline_of(self)}>"
+
+    def __str__(self) -> str:
+        from jfuzz._results.report import text
+
+        return text.of_result(self)
+
+    def _repr_html_(self) -> str:
+        from jfuzz._results.report import html
+
+        return html.of_result(self)

@@ -1,0 +1,73 @@
+"""A `Result` as JSON and back. Fields that aren't named here are plain JSON already."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from jfuzz._core.types import InputError, Operation, PyTree, Site
+from jfuzz._results.recipe import Recipe
+from jfuzz._results.result import Approach, Failures, Finding, Lineage, Result
+from jfuzz._results.storage import trees
+from jfuzz._results.storage.files import Json, Reader, Writer
+
+_TREES = {
+    Result: ("failed_seeds", "failed_at_start", "seeds_of_failures"),
+    Finding: ("input", "seed", "output", "expected"),
+    Failures: Failures._fields,
+    Lineage: Lineage._fields,
+    Approach: ("executions", "margins"),
+}
+_RECORDS = {
+    "findings": Finding,
+    "failures": Failures,
+    "corpus": Lineage,
+    "approaches": Approach,
+    "site": Site,
+    "chain": Operation,
+    "recipe": Recipe,
+}
+_LISTS = ("findings", "warnings")  # Every other sequence is a tuple.
+
+
+def _fields(kind: Any) -> tuple[str, ...]:
+    return getattr(kind, "_fields", None) or tuple(f.name for f in dataclasses.fields(kind))
+
+
+def encode(record: Any, writer: Writer) -> Json:
+    def field(name: str, value: Any) -> Json:
+        if name in _TREES.get(type(record), ()):
+            return trees.encode(value, writer.array)
+        if name not in _RECORDS or value is None:
+            return value
+        if isinstance(value, _RECORDS[name]):
+            return encode(value, writer)
+        return [encode(item, writer) for item in value]
+
+    return {name: field(name, getattr(record, name)) for name in _fields(type(record))}
+
+
+def decode_result(reader: Reader, like: PyTree) -> Result:
+    templates = trees.Templates(like)
+
+    def decode(kind: Any, saved: Json) -> Any:
+        # Unknown fields are skipped, so that adding one needs no new format version.
+        known = [name for name in _fields(kind) if name in saved]
+        return kind(**{name: field(kind, name, saved[name]) for name in known})
+
+    def field(kind: Any, name: str, value: Json) -> Any:
+        if name in _TREES.get(kind, ()):
+            return templates.decode(value, reader.array)
+        if isinstance(value, list):
+            items = [field(kind, name, item) for item in value]
+            return items if name in _LISTS else tuple(items)
+        return decode(_RECORDS[name], value) if name in _RECORDS and value is not None else value
+
+    result = decode(Result, reader.document["result"])
+    example = reader.document["result"]["failures"]["inputs"]
+    if like is not None and example is not None and templates.structure_of(example) is None:
+        raise InputError(
+            f"like doesn't have the structure of the saved examples, {trees.describe(example)}. "
+            "Pass one example or the seeds; or (example, output) to restore the outputs too."
+        )
+    return result

@@ -1,0 +1,23 @@
+"""The time limit of a proof."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+from jfuzz._core.types import InputError
+
+DEFAULT_SECONDS = 120.0
+
+
+def seconds_of(max_seconds: Any) -> float:
+    if max_seconds is None:
+        return DEFAULT_SECONDS
+    if isinstance(max_seconds, bool) or not (
+        isinstance(max_seconds, numbers.Real) and float(max_seconds) > 0
+    ):
+        raise InputError(
+            f"max_seconds must be a positive number, not {max_seconds!r}. For no limit, "
+            "pass math.inf."
+        )
+    return float(max_seconds)

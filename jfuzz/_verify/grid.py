@@ -1,0 +1,195 @@
+"""A domain as one box of numbers for each seed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core.codes import int_dtype
+from jfuzz._core.examples import count
+from jfuzz._core.types import PyTree, is_float, is_key, take
+from jfuzz._verify import edges
+from jfuzz._verify.reals.builder import EXACT, Builder, Fixed, Operand
+from jfuzz._verify.reals.graph import Precision, Unsupported
+from jfuzz._verify.reals.plan import FEW_DIMENSIONS
+from jfuzz.domains import _intervals as intervals
+from jfuzz.domains._base import Chart
+from jfuzz.domains._space import Space
+
+_PLAIN = Chart, intervals.SeedRange, intervals.Bounded, intervals.Around
+
+
+class _Part(NamedTuple):
+    """One leaf's codes, flat, with a row for each seed."""
+
+    low: np.ndarray
+    high: np.ndarray
+    home: np.ndarray
+    free: np.ndarray  # Per element: whether it is one of the box's dimensions.
+    place: slice
+    valid: tuple[np.ndarray, np.ndarray]  # `low` and `high` without the edges.
+
+
+def _unmasked(chart: Chart) -> Chart:
+    return _unmasked(chart.inner) if isinstance(chart, intervals.Masked) else chart
+
+
+def _require_box(chart: Chart) -> None:
+    """By exact type, since a subclass may decode in its own way."""
+    if type(chart) is intervals.Masked and not chart.constraint:
+        _require_box(chart.inner)
+    elif type(chart) is intervals.Stepped and not chart.constraint:
+        _require_box(chart.interval)
+    elif chart.constraint or type(chart) not in _PLAIN:
+        raise Unsupported(
+            "the domain is not made of boxes: proofs take box, from_seeds, relative, masked, "
+            "fixed, and ball in the inf norm"
+        )
+
+
+class Grid:
+    """The codes that can move, as one vector. Steps and integers are whole numbers in it."""
+
+    def __init__(self, space: Space, seeds: PyTree) -> None:
+        self.space, self.seeds, self.count = space, seeds, count(seeds)
+        self.parts: dict[int, _Part] = {}
+        for chart in space.charts:
+            _require_box(chart)
+        size, leaves = 0, jax.tree.leaves(seeds)
+        for n, (chart, leaf) in enumerate(zip(space.charts, leaves)):
+            if chart.moves:
+                region = jax.tree.map(np.asarray, chart.region(jnp.asarray(leaf)))
+                low, high, home = (self._rows(a, leaf.shape) for a in region)
+                if not is_float(chart.code) and max(-low.min(), high.max()) > 2**52:
+                    raise Unsupported("the domain has integers beyond 2**52")
+                valid = low, high
+                if is_float(chart.code):
+                    least, most = edges.ends(chart, leaf, rounded=True).reshape(2, *low.shape)
+                    low, high = np.minimum(low, least), np.maximum(high, most)
+                # A few more dimensions cost less than compiling again for another box.
+                free: Any = (low < high).any(0) | (space.layout.size <= FEW_DIMENSIONS)
+                free[0] |= size == 0 and not free.any()
+                place = slice(size, size := size + free.sum())
+                self.parts[n] = _Part(low, high, home, free, place, valid)
+        self.low, self.high, self.home = (
+            np.concatenate([getattr(part, end)[:, part.free] for part in self.parts.values()], 1)
+            for end in ("low", "high", "home")
+        )
+        kinds = [(not is_float(space.charts[n].code), p.free.sum()) for n, p in self.parts.items()]
+        self.whole = np.repeat(*zip(*kinds))
+        self._decode = jax.jit(space.decode_leaves)
+
+    @staticmethod
+    def _rows(a: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        return np.broadcast_to(a, shape).reshape(shape[0], -1).astype(np.float64)
+
+    @property
+    def has_room(self) -> bool:
+        return any(np.less(*part.valid).any() for part in self.parts.values())
+
+    def _code(self, n: int, seed: int, point: np.ndarray) -> np.ndarray:
+        code = (part := self.parts[n]).low[seed].copy()
+        code[part.free] = point[part.place]
+        return code
+
+    def decode(self, seed: int, point: np.ndarray) -> PyTree:
+        """The valid input that a point stands for."""
+        codes: list[Any] = [None] * len(self.space.charts)
+        for n, part in self.parts.items():
+            like: Any = self.space.charts[n].code
+            code = np.clip(self._code(n, seed, point), *(end[seed] for end in part.valid))
+            codes[n] = code.astype(like.dtype).reshape(like.shape)
+        return self._decode(codes, take(self.seeds, seed))
+
+    @functools.cached_property
+    def _edges(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """Per float leaf, its exact ends and its rounded ones."""
+        charts, leaves = self.space.charts, jax.tree.leaves(self.seeds)
+        return {
+            n: (edges.ends(charts[n], leaves[n]), edges.ends(charts[n], leaves[n], rounded=True))
+            for n in self.parts
+            if is_float(leaves[n])
+        }
+
+    def readings(self, seed: int, point: np.ndarray) -> list[tuple[PyTree, bool]]:
+        """`decode`, and if it differs the input without inward rounding; and if each is valid."""
+        leaves, structure = jax.tree.flatten(decoded := self.decode(seed, point))
+        differs, valid = False, True
+        for n, (exact, rounded) in self._edges.items():
+            own = np.asarray(leaves[n])
+            value = self._code(n, seed, point).reshape(own.shape)
+            if isinstance(chart := _unmasked(self.space.charts[n]), intervals.Stepped):
+                value = edges.in_steps(chart, jax.tree.leaves(self.seeds)[n][seed], value)
+            leaves[n] = np.asarray(np.clip(value, *rounded[:, seed]), own.dtype)
+            value, changed = leaves[n].astype(np.float64), leaves[n] != own
+            differs |= changed.any()
+            valid &= not np.any(changed & ((value < exact[0, seed]) | (value > exact[1, seed])))
+        return [(decoded, True), (jax.tree.unflatten(structure, leaves), valid)][: 1 + differs]
+
+    def twins(self, baselines: PyTree) -> dict[int, list[int]]:
+        """The first seed of each set of inputs, and all that have the same set and baseline."""
+        own: list[Any] = [end for part in self.parts.values() for end in (part.low, part.high)]
+        for chart, leaf in zip(self.space.charts, jax.tree.leaves(self.seeds)):
+            if not isinstance(_unmasked(chart), intervals.Interval):
+                own.append(leaf)
+            elif isinstance(chart, intervals.Masked):
+                own.append(np.where(chart.where, 0, leaf))
+        own = [jax.random.key_data(a) if is_key(a) else a for a in own + jax.tree.leaves(baselines)]
+        groups: dict[bytes, list[int]] = {}
+        for seed, rows in enumerate(zip(*map(np.asarray, own))):
+            groups.setdefault(b"".join(row.tobytes() for row in rows), []).append(seed)
+        return {group[0]: group for group in groups.values()}
+
+    def operands(self, b: Builder) -> list[Operand]:
+        """The leaves of the input, as functions of the builder's vector."""
+        leaves = jax.tree.leaves(self.seeds)
+        return [
+            self._operand(b, n, leaf) if n in self.parts else Fixed(leaf, True)
+            for n, leaf in enumerate(leaves)
+        ]
+
+    def _operand(self, b: Builder, n: int, seeds: np.ndarray) -> Operand:
+        part, shape, chart = self.parts[n], seeds.shape[1:], self.space.charts[n]
+        stepped = isinstance(inner := _unmasked(chart), intervals.Stepped)
+        if not part.free.any() and not stepped:
+            return Fixed(part.low.astype(seeds.dtype).reshape(seeds.shape), True)
+        start, stop, size = int(part.place.start), int(part.place.stop), math.prod(shape)
+        code: Operand = b.input
+        if not part.free.all():
+            index = np.where(
+                part.free, start + np.cumsum(part.free) - 1, len(self.whole) + np.arange(size)
+            )
+            code = b.take(b.flat(code, Fixed(part.low, True)), Fixed(index))
+        elif size < len(self.whole):
+            code = b.move(
+                jax.lax.slice_in_dim, [code], (size,), start_index=start, limit_index=stop
+            )
+        code = code if code.shape == shape else b.rearrange(code, [0], shape)
+        if not isinstance(inner, intervals.Stepped):
+            return code
+        return self._stepped(b, code, n, inner, seeds)
+
+    def _stepped(
+        self, b: Builder, code: Operand, n: int, inner: intervals.Stepped, seeds: np.ndarray
+    ) -> Operand:
+        """`seed + code * unit`, give or take what decoding rounds and clips."""
+        wide = seeds.astype(np.float64)
+        unit = np.broadcast_to(inner.step, seeds.shape) * (wide if inner.relative else 1)
+        value = b.plus(b.times(code, Fixed(unit, True), EXACT), Fixed(wide, True), EXACT)
+        if not is_float(seeds):
+            return b.rounded(value, Precision.of(seeds.dtype))
+        precision, decode = Precision.of(seeds.dtype), jax.vmap(self.space.charts[n].decode)
+        error, reach = np.zeros(seeds.shape), np.abs(wide)
+        for end in self.parts[n][:3]:
+            steps = end.reshape(seeds.shape)
+            decoded = np.asarray(decode(steps.astype(int_dtype()), seeds), np.float64)
+            error = np.maximum(error, np.abs(decoded - (wide + steps * unit)))
+            reach = np.maximum(reach, np.abs(decoded))
+        moves = (self.parts[n].low < self.parts[n].high).reshape(seeds.shape)
+        error += moves * (4 * precision.eps * reach + precision.tiny)
+        return b.blur(value, Fixed(error, True))

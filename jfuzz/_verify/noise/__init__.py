@@ -1,0 +1,1 @@
+"""`jfuzz.analyze_noise`, and the report that it returns."""

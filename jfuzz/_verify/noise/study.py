@@ -1,0 +1,222 @@
+"""A classifier under noise in whole steps, on the inputs that it gets right."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core.examples import one_example
+from jfuzz._core.types import Array
+from jfuzz._frontends.target import Target
+from jfuzz._verify.grid import Grid
+from jfuzz._verify.noise.radii import Radii
+from jfuzz._verify.reals import counting
+from jfuzz._verify.reals.counting import SMALL_BOX, Tally
+from jfuzz._verify.reals.graph import Unsupported
+from jfuzz._verify.reals.problem import Problem
+from jfuzz._verify.subject import Subject
+from jfuzz.domains._space import Space
+from jfuzz.objectives._base import Trial, Verdict
+from jfuzz.objectives._changes import class_scores, label_changes
+
+
+class Classifier:
+    def __init__(self, target: Target, arrays: list[Any]) -> None:
+        self.target, self.arrays = target, jax.device_put(arrays)
+        self._output = jax.jit(lambda arrays, x: target(arrays, x))
+
+    def scores(self, x: Any) -> np.ndarray:
+        """Of one input alone, on the user's function under `jax.jit`."""
+        return np.asarray(jax.tree.leaves(self._output(self.arrays, x))[0])
+
+    def label(self, x: Any) -> int:
+        return int(np.argmax(self.scores(x)))
+
+
+class Study:
+    """`noisy` marks the features, flattened, that get noise; `most` is its size in steps."""
+
+    def __init__(
+        self, model: Classifier, inputs: Any, labels: Any, domain: Any, noisy: Any, most: int
+    ) -> None:
+        self.model, self.inputs, self.labels, self.noisy = model, inputs, labels, noisy
+        self.space = Space(domain, one_example(inputs))
+        self.grid = Grid(self.space, inputs)
+        self.features = np.flatnonzero(self.grid.parts[0].free)  # Of each dimension of the grid.
+        self.radii = Radii(self.grid, self._flips, np.zeros(len(inputs)), most)
+        self.reason = ""
+        self._batch = int(np.clip(2**21 // noisy.size, SMALL_BOX, 64 * SMALL_BOX))
+        self._run_points, self._run_boxes = jax.jit(self._flipped), jax.jit(self._tally_boxes)
+        self._tallies: dict[tuple[int, int], Tally] = {}
+        self._alone = np.full(noisy.size, np.inf), 0
+
+    @functools.cached_property
+    def problem(self) -> Problem | None:
+        try:
+            return self._problem_for(label_changes(), self.grid, self.labels)
+        except Unsupported as error:
+            self.reason = str(error)
+            return None
+
+    def _problem_for(self, objective: Any, grid: Grid, labels: np.ndarray) -> Problem:
+        model = self.model
+        return Subject(model.target, model.arrays, grid.seeds, objective, labels).problem(grid)
+
+    def label_at(self, seed: int, point: np.ndarray) -> int:
+        return self.model.label(self.grid.decode(seed, point))
+
+    def _flips(self, seed: int, point: np.ndarray) -> bool:
+        return self.label_at(seed, point) != self.labels[seed]
+
+    def first_flips(self, deadline: float, on_round: Callable[[], None]) -> None:
+        if self.problem:
+            self.radii.search(self.problem, deadline, on_round)
+        else:
+            self._sample(deadline)
+
+    def _sample(self, deadline: float) -> None:
+        """Without bounds, random corners can still refute."""
+        rng, radii = np.random.default_rng(0), self.radii
+        for seed in np.tile(np.arange(len(self.inputs)), 3).tolist():
+            if time.monotonic() < deadline and not radii.settled[seed]:
+                sizes = rng.integers(1, radii.top[seed] + 1, (self._batch, 1))
+                points = sizes * rng.choice([-1, 1], (self._batch, len(self.features)))
+                points = np.clip(points, self.grid.low[seed], self.grid.high[seed])
+                hits = points[self._run(seed, points)]
+                for point in hits[np.argsort(np.abs(hits).max(1))[:3]]:
+                    if self._flips(seed, point):
+                        radii.record(seed, point)
+
+    def _flipped(self, arrays: list[Any], x: Array, label: Array, points: Array) -> Array:
+        def one(point: Array) -> Array:
+            code = point
+            if len(self.features) < x.size:
+                code = jnp.zeros(x.size, point.dtype).at[self.features].set(point)
+            noisy = self.space.decode_leaves([code.reshape(x.shape)], x)
+            return jnp.argmax(class_scores(self.model.target(arrays, noisy))) != label
+
+        return jax.vmap(one)(points)
+
+    def _run(self, seed: int, points: np.ndarray) -> np.ndarray:
+        full = np.resize(points, (self._batch, points.shape[1])).astype(np.int32)
+        given = self.model.arrays, self.inputs[seed], self.labels[seed]
+        return np.asarray(self._run_points(*given, full))[: len(points)]
+
+    def _tally_boxes(self, given: Any, low: Array, strides: Array) -> tuple[Array, ...]:
+        """Point `i` of a box has the digits of `i`, in the mixed radix of the box's widths."""
+        number = jnp.arange(SMALL_BOX, dtype=jnp.float32)[None, :, None] + 0.5
+        whole = jnp.floor(number / strides[:, None])  # In floats, as integer division is slow.
+        digits = (
+            whole[..., :-1] - whole[..., 1:] * (strides[:, 1:] / strides[:, :-1]).round()[:, None]
+        )
+        points = low[:, None] + digits.astype(jnp.int32)
+        arrays, x, label = given
+        flipped = self._flipped(arrays, x, label, points.reshape(-1, low.shape[1]))
+        flipped = flipped.reshape(len(low), -1)
+        flipped &= whole[..., -1] == 0
+        signs = (flipped[..., None] & side for side in (points > 0, points < 0))
+        return flipped.sum(1), *(side.sum(1) for side in signs)
+
+    def _in_boxes(self, seed: int, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:
+        strides = np.cumprod(np.column_stack([np.ones(len(low)), high - low + 1]), 1)
+        given, size = (
+            (self.model.arrays, self.inputs[seed], self.labels[seed]),
+            min(self._batch // SMALL_BOX, 16),
+        )
+        groups = (
+            np.minimum(start + np.arange(size), len(low) - 1) for start in range(0, len(low), size)
+        )
+        parts = [
+            self._run_boxes(given, np.int32(low[rows]), np.float32(strides[rows]))
+            for rows in groups
+        ]
+        return tuple(np.concatenate(part)[: len(low)] for part in zip(*parts))
+
+    def tallies(self, radius: int, deadline: float) -> Iterator[tuple[Tally, bool]]:
+        """Per input, its flipping noise vectors by feature, and whether those are all."""
+        low, high = self.radii.box(radius)
+        for seed in range(len(self.inputs)):
+            tally, complete = Tally.empty(len(self.features)), True
+            if (seed, radius) in self._tallies:
+                tally = self._tallies[seed, radius]
+            elif radius > self.radii.proved[seed]:
+                tally, complete = self._count(seed, low[[seed]], high[[seed]], deadline)
+                self._tallies.update({(seed, radius): tally} if complete else {})
+            yield self._by_feature(seed, radius, tally), complete
+
+    def _count(self, seed: int, low: Any, high: Any, deadline: float) -> tuple[Tally, bool]:
+        tally, complete = Tally.empty(len(self.features)), False
+        if self.problem:
+            root = self.problem.roots(np.array([seed]), low, high)
+            run = functools.partial(self._in_boxes, seed)
+            tally, complete = counting.count(self.problem, root, run, deadline)
+        if not tally.total and self.radii.refuted[seed] <= high.max() and not complete:
+            tally.add_whole(*[self.radii.witnesses[seed][None]] * 2)
+        return tally, complete
+
+    def _by_feature(self, seed: int, radius: int, tally: Tally) -> Tally:
+        """Noise that changes nothing, as on a feature that is 0, still makes distinct vectors."""
+        idle, spread = self.noisy.copy(), Tally.empty(self.noisy.size)
+        idle[self.features] &= self.grid.high[seed] == 0
+        copies = (2 * radius + 1) ** int(idle.sum())
+        spread.total = tally.total * copies
+        for whole, part in ((spread.positive, tally.positive), (spread.negative, tally.negative)):
+            whole[self.features] = part * copies
+            whole[idle] = spread.total // (2 * radius + 1) * radius
+        return spread
+
+    def alone(self, deadline: float) -> tuple[np.ndarray, bool]:
+        """Per feature, the fewest steps of it alone that flip some input; and if all were tried."""
+        least, done = self._alone
+        size = len(self.features)
+        while done < self.radii.most:
+            dimensions = np.flatnonzero(np.isinf(least[self.features]) & self.noisy[self.features])
+            reach = min(
+                done + max(1, self._batch // (2 * max(len(dimensions), 1))), self.radii.most
+            )
+            sizes = np.arange(done + 1, reach + 1)
+            which, steps = (a.ravel() for a in np.meshgrid(dimensions, np.append(sizes, -sizes)))
+            for seed in np.flatnonzero(self.radii.proved < reach).tolist():
+                for start in range(0, len(steps), self._batch):
+                    if time.monotonic() > deadline:
+                        return least.copy(), False
+                    part = slice(start, start + self._batch)
+                    hit = self._run(
+                        seed, (which[part, None] == np.arange(size)) * steps[part, None]
+                    )
+                    np.minimum.at(least, self.features[which[part][hit]], np.abs(steps[part][hit]))
+            self._alone = least, (done := reach)
+        return least.copy(), True
+
+    def destinations(self, classes: int, radius: int, deadline: float) -> tuple[np.ndarray, bool]:
+        """[inputs, classes]: the fewest steps, up to `radius`, that give an input each class."""
+        radii, steps = self.radii, np.full((len(self.inputs), classes), np.inf)
+        for seed, point in radii.witnesses.items():
+            steps[seed, self.label_at(seed, point)] = radii.refuted[seed]
+        known = (steps == radii.proved[:, None] + 1) | (radii.proved[:, None] >= radius)
+        seeds, goals = np.nonzero(~known & (np.arange(classes) != self.labels[:, None]))
+        complete = not len(seeds)
+        if len(seeds) and self.problem:
+            grid = Grid(self.space, self.inputs[seeds])
+            pairs = Radii(
+                grid,
+                lambda n, point: self.model.label(grid.decode(n, point)) == goals[n],
+                radii.proved[seeds],
+                radius,
+            )
+            pairs.refuted = steps[seeds, goals]
+            objective = dataclasses.replace(label_changes(), judge=_reaches_baseline)
+            pairs.search(self._problem_for(objective, grid, goals), deadline, lambda: None)
+            steps[seeds, goals], complete = pairs.refuted, bool(pairs.settled.all())
+        return np.where(steps <= radius, steps, np.inf), complete
+
+
+def _reaches_baseline(trial: Trial) -> Verdict:
+    return Verdict(jnp.argmax(class_scores(trial.output), -1) == trial.baseline)

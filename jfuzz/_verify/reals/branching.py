@@ -1,0 +1,240 @@
+"""Branch and bound over the boxes of many seeds at once."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from jfuzz._verify.reals import attack, leaves, splitting, tuning
+from jfuzz._verify.reals.crown import Relaxation
+from jfuzz._verify.reals.graph import OutOfTime
+from jfuzz._verify.reals.problem import Boxes, Problem, repeated, rows_of, stacked, wide
+from jfuzz._verify.reals.tuning import Bounds, Effort
+
+_FEW_INPUTS = Effort(steps=3, slope_rate=0.5, multiplier_rate=0.0, blend_rate=0.2)
+_MANY_INPUTS = Effort(steps=15, slope_rate=0.25, multiplier_rate=0.2, blend_rate=0.1)
+_PART_WORK = 2e7  # Multiplications that a part may spend on tightening its units.
+_MOST_STUCK = 2000
+_TRIES_PER_STEP = 3
+_LANES_PER_SEED, _ATTACK_STEPS = 16, 20
+
+
+class Search:
+    """Decides the box from `low` to `high` of each of `seeds`.
+
+    `fails(seed, point)` runs the user's function; nothing else refutes.
+
+    Attributes:
+        witnesses: A failing point for each refuted seed.
+        proved: The seeds whose boxes are all closed.
+        stuck: Per seed, how many boxes could be neither bounded nor split.
+        closest: Per seed, the least margin seen and its point.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        seeds: np.ndarray,
+        box: tuple[np.ndarray, np.ndarray],
+        fails: Callable[[int, np.ndarray], bool],
+    ) -> None:
+        """`box` has a row for every seed of the problem."""
+        self.problem, (self.low, self.high), self.fails = problem, box, fails
+        self.witnesses: dict[int, np.ndarray] = {}
+        self.proved: set[int] = set()
+        self.stuck: collections.Counter[int] = collections.Counter()
+        self.undefined: set[int] = set()
+        self.closest: dict[int, tuple[float, np.ndarray]] = {}
+        self.steps = 0
+        self._stacks: dict[int, list[Boxes]] = {int(seed): [] for seed in seeds}
+        self._unstarted = set(self._stacks)
+        self._rng = np.random.default_rng(0)
+
+    @property
+    def open_seeds(self) -> list[int]:
+        return list(self._stacks)
+
+    def attack(self, deadline: float, starts: np.ndarray | None = None) -> None:
+        """Descends from random points, and from each open seed's row of `starts`."""
+        problem, seeds = self.problem, np.array(self.open_seeds, int)
+        lanes = min(_LANES_PER_SEED, problem.plan.lanes)
+        group = problem.plan.lanes // lanes
+        for start in range(0, len(seeds), group):
+            if time.monotonic() > deadline:
+                return
+            seed = np.resize(seeds[start : start + group], problem.plan.lanes)
+            box = self.low[seed], self.high[seed]
+            goal = self._rng.integers(-1, len(problem.claim.clauses), len(seed))
+            goal = np.where(self._rng.random(len(seed)) < 0.3, -1, goal)
+            stride = 10 ** self._rng.uniform(-2 if problem.plan.few_inputs else -0.7, 0, len(seed))
+            points = attack.scatter(self._rng, *box)
+            if starts is not None:
+                first = np.unique(seed, return_index=True)[1]
+                points[first], goal[first] = starts[seed[first]], -1
+            self._try(seed, *problem.descend(seed, points, box, _ATTACK_STEPS, goal, stride))
+
+    def drop(self, seeds: Iterable[int]) -> None:
+        """Leaves them unproved."""
+        for seed in seeds:
+            self._stacks.pop(seed, None)
+
+    def run(self, deadline: float, most_steps: float = np.inf, pause_at: float = np.inf) -> None:
+        """It can go on after `most_steps` or `pause_at`, but not after the deadline."""
+        last = self.steps + most_steps
+        while self._stacks and self.steps < last and time.monotonic() < min(deadline, pause_at):
+            boxes, roots = self._next_boxes()
+            try:
+                with np.errstate(all="ignore"):
+                    self._step(boxes, roots, deadline)
+            except OutOfTime:
+                return self.drop(boxes.seed.tolist())
+            self._settle(np.unique(boxes.seed))
+            self.steps += 1
+            if self.steps % max(32, len(self._stacks)) == 0:
+                self.attack(deadline)
+
+    def _next_boxes(self) -> tuple[Boxes, np.ndarray]:
+        """Takes from the top of each seed's stack in turn. Depth first keeps memory small."""
+        room, taken, roots = self.problem.plan.batch, [], []
+        while room and (
+            ready := [s for s in self._stacks if self._stacks[s] or s in self._unstarted]
+        ):
+            for seed in ready[:room]:
+                share = max(1, min(room, self.problem.plan.batch // len(ready)))
+                stack = self._stacks[seed] = self._stacks.pop(seed)  # To the back of the queue.
+                if root := seed in self._unstarted:
+                    self._unstarted.remove(seed)
+                    index = np.array([seed])
+                    stack.append(self.problem.roots(index, self.low[index], self.high[index]))
+                top = stack.pop()
+                if len(top.seed) > share:
+                    stack.append(rows_of(top, slice(-share)))
+                    top = rows_of(top, slice(-share, None))
+                taken.append(top)
+                roots += [root] * len(top.seed)
+                room -= len(top.seed)
+                if not room:
+                    break
+        return stacked(taken), np.array(roots)
+
+    def _step(self, boxes: Boxes, roots: np.ndarray, deadline: float) -> None:
+        problem, count = self.problem, len(roots)
+        with wide():
+            relaxed = Relaxation(problem, boxes, deadline)
+            defined, holds, _ = relaxed.atoms()
+            evident = holds[:, problem.claim.clauses].any(2) & defined[:, None]
+            low, high = relaxed.unit_low[:count], relaxed.unit_high[:count]
+            boxes = boxes._replace(unit_low=low, unit_high=high)
+            self._queue_other_clauses(boxes, evident, np.flatnonzero(roots))
+            empty = (low > high).any(1) & boxes.sides.any(1)
+            open_ = (boxes.clauses >= 0) & ~np.take_along_axis(evident, boxes.clauses, 1)
+            open_ &= ~empty[:, None]
+            if not open_.any():
+                return
+            effort = _FEW_INPUTS if problem.plan.few_inputs else _MANY_INPUTS
+            bounds = tuning.bound(relaxed, effort, open_ & defined[:, None])
+        open_ &= ~(np.isfinite(bounds.least) & (bounds.least > 0) & defined[:, None])
+        boxes = boxes._replace(
+            clauses=np.where(open_, boxes.clauses, -1),
+            dials=bounds.dials,
+            allowance=np.full(count, problem.units_within(_PART_WORK)),
+        )
+        if len(rows := np.flatnonzero(open_.any(1))):
+            self._divide(relaxed, rows, *rows_of((boxes, bounds, defined), rows))
+
+    def _queue_other_clauses(self, boxes: Boxes, evident: np.ndarray, roots: np.ndarray) -> None:
+        """The clauses that had no slot in a root get boxes that start from its bounds."""
+        slots = self.problem.slots
+        for n in roots:
+            rest = slots + np.flatnonzero(~evident[n, slots:])
+            groups = np.append(rest, np.full(-len(rest) % slots, -1)).reshape(-1, slots)
+            if len(groups):
+                copies = repeated(boxes, n, len(groups))
+                copies = copies._replace(clauses=groups, allowance=np.zeros(len(groups), int))
+                self._stacks[int(boxes.seed[n])].append(copies)
+
+    def _divide(
+        self,
+        relaxed: Relaxation,
+        rows: np.ndarray,
+        boxes: Boxes,
+        bounds: Bounds,
+        defined: np.ndarray,
+    ) -> None:
+        """Splits the `rows` of the relaxation that stay open."""
+        problem, whole = self.problem, self.problem.whole
+        least = np.where(boxes.clauses >= 0, np.nan_to_num(bounds.least, nan=-1e300), np.inf)
+        weakest = np.arange(len(rows)), least.argmin(1)
+        widths, full = boxes.high - boxes.low, (self.high - self.low)[boxes.seed]
+        boxes = splitting.clip(boxes, bounds, defined, whole)
+        corners = np.where(bounds.planes.slopes[weakest] > 0, boxes.low, boxes.high)
+
+        by_unit, done = np.zeros((2, len(rows)), bool)
+        units = np.zeros(len(rows), int)
+        if problem.plan.splittable.any() and not problem.plan.few_inputs:
+            by_unit, units = splitting.best_units(problem, boxes, bounds.costs[weakest])
+            by_unit &= defined
+        if (linear := ~by_unit & boxes.sides.any(1) & defined).any():
+            with wide():
+                done[linear], corners[linear] = leaves.decide(relaxed, rows[linear])
+        self._probe(boxes, corners, ~done)
+
+        can_cut = splitting.divisible(problem, boxes, full)
+        by_input = ~done & ~by_unit & can_cut.any(1)
+        for n in np.flatnonzero(~done & ~by_unit & ~by_input):
+            self._last_resort(rows_of(boxes, n), defined[n])
+        scores = splitting.input_scores(boxes, bounds, relaxed.blame[rows], widths, full)
+        inputs = np.where(can_cut, scores, -1).argmax(1)
+        parts = [splitting.halve(rows_of(boxes, by_input), inputs[by_input], whole)]
+        if by_unit.any():
+            parts.append(splitting.by_sign(rows_of(boxes, by_unit), units[by_unit]))
+        worst = np.concatenate([np.tile(least.min(1)[kind], 2) for kind in (by_input, by_unit)])
+        children, order = stacked(parts), np.argsort(-worst, kind="stable")
+        for seed in set(children.seed.tolist()) & self._stacks.keys():
+            self._stacks[seed].append(rows_of(children, order[children.seed[order] == seed]))
+
+    def _probe(self, boxes: Boxes, corners: np.ndarray, wanted: np.ndarray) -> None:
+        """Tries the middle of each box, and the point where its plane is lowest."""
+        if not wanted.any():
+            return
+        seed = np.tile(boxes.seed[wanted], 2)
+        points = np.concatenate([corners[wanted], (boxes.low / 2 + boxes.high / 2)[wanted]])
+        box = self.low[seed], self.high[seed]
+        share = np.nan_to_num((boxes.high - boxes.low)[wanted] / (box[1] - box[0])[: wanted.sum()])
+        stride, steps = np.tile(share.mean(1) / 4, 2), 10 * (self.steps % 8 == 0)
+        self._try(seed, *self.problem.descend(seed, points, box, steps, -1, stride))
+
+    def _last_resort(self, box: Boxes, defined: bool) -> None:
+        """A box too small to cut. The function itself decides a single point."""
+        seed = int(box.seed)
+        if seed in self.witnesses or self.stuck[seed] >= _MOST_STUCK:
+            return
+        if self.fails(seed, box.low):
+            self.witnesses[seed] = box.low
+        elif (box.low < box.high).any():
+            self.stuck[seed] += 1
+            self.undefined.update([] if defined else [seed])
+
+    def _try(self, seeds: np.ndarray, margins: np.ndarray, points: np.ndarray) -> None:
+        tries: collections.Counter[int] = collections.Counter()
+        for n in np.argsort(margins, kind="stable"):
+            seed = int(seeds[n])
+            tries[seed] += 1
+            if tries[seed] > _TRIES_PER_STEP or seed in self.witnesses:
+                continue
+            if seed not in self.closest or margins[n] < self.closest[seed][0]:
+                self.closest[seed] = float(margins[n]), points[n]
+            if margins[n] <= 0 and self.fails(seed, points[n]):
+                self.witnesses[seed] = points[n]
+                self._stacks.pop(seed, None)
+
+    def _settle(self, seeds: np.ndarray) -> None:
+        for seed in seeds.tolist():
+            if seed in self.witnesses or self.stuck[seed] >= _MOST_STUCK:
+                self._stacks.pop(seed, None)
+            elif not self._stacks[seed]:
+                del self._stacks[seed]
+                self.proved.update([] if self.stuck[seed] else [seed])

@@ -1,0 +1,217 @@
+"""Assembles a graph, and keeps the arrays of its known values on the side."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jfuzz._verify.reals import kernels, linear, nonlinear
+from jfuzz._verify.reals.graph import (
+    INFINITY,
+    Call,
+    Graph,
+    Input,
+    Known,
+    Knowns,
+    Op,
+    Precision,
+    Unsupported,
+    call,
+    pruned,
+)
+
+EXACT = Precision()
+_BIT = Precision.of(np.bool_)
+_MOST_OPERATIONS = 4000
+
+
+@dataclasses.dataclass(eq=False)
+class Fixed:
+    """A value that the input doesn't change. With `per_seed`, it has a row for each seed."""
+
+    array: Any
+    per_seed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(self.array)[self.per_seed :]
+
+    @property
+    def floats(self) -> np.ndarray:
+        return np.asarray(self.array).astype(np.float64)
+
+    def map(self, fn: Callable[[np.ndarray], np.ndarray]) -> Fixed:
+        with np.errstate(all="ignore"):
+            return Fixed(fn(self.floats), self.per_seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """A value that depends on the input."""
+
+    position: int
+    shape: tuple[int, ...]
+
+
+Operand = Fixed | Term
+
+
+def is_zero(a: Operand) -> bool:
+    return isinstance(a, Fixed) and not a.per_seed and not a.floats.any()
+
+
+class Builder:
+    def __init__(self, dimensions: int) -> None:
+        self.ops: list[Op] = [Input((), (dimensions,))]
+        self.input = Term(0, (dimensions,))
+        self._known: dict[Fixed, int] = {}
+        self._positions: dict[Op, int] = {}
+
+    def finish(self, result: Term) -> tuple[Graph, Knowns]:
+        graph, moved = pruned(self.ops, result.position)
+        knowns = Knowns({}, {})
+        for fixed, position in self._known.items():
+            if position in moved:
+                values = np.clip(fixed.floats, -INFINITY, INFINITY)
+                (knowns.per_seed if fixed.per_seed else knowns.shared)[moved[position]] = values
+        return graph, knowns
+
+    def add(
+        self, kind: type[Op], args: Sequence[Operand], shape: Sequence[int], *rest: Any
+    ) -> Term:
+        op = kind(tuple(map(self._position, args)), tuple(shape), *rest)
+        if op not in self._positions:
+            self._positions[op] = len(self.ops)
+            self.ops.append(op)
+        if len(self.ops) > _MOST_OPERATIONS:
+            raise Unsupported(
+                f"the function has over {_MOST_OPERATIONS} operations, loops unrolled"
+            )
+        return Term(self._positions[op], op.shape)
+
+    def _position(self, a: Operand) -> int:
+        if isinstance(a, Term):
+            return a.position
+        if a not in self._known:
+            self._known[a] = len(self.ops)
+            self.ops.append(Known((), a.shape, a.per_seed))
+        return self._known[a]
+
+    def operands(self, a: Operand, kind: type[Op]) -> list[Operand]:
+        """The inputs of the operation behind `a`, or none if it is of another kind."""
+        if isinstance(a, Fixed) or type(self.ops[a.position]) is not kind:
+            return []
+        known = {position: fixed for fixed, position in self._known.items()}
+        return [known.get(n) or Term(n, self.ops[n].shape) for n in self.ops[a.position].inputs]
+
+    def move(self, fn: Any, args: Sequence[Operand], shape: Sequence[int], **options: Any) -> Term:
+        return self.add(linear.Move, args, shape, call(fn, **options))
+
+    def broadcast(self, a: Operand, shape: tuple[int, ...]) -> Operand:
+        if a.shape == shape:
+            return a
+        if isinstance(a, Term):
+            return self.add(linear.Move, [a], shape, call(jnp.broadcast_to, shape=shape))
+        rows = np.shape(a.array)[: a.per_seed]
+        padded = (*rows, *(1,) * (len(shape) - len(a.shape)), *a.shape)
+        return a.map(lambda values: np.broadcast_to(values.reshape(padded), (*rows, *shape)))
+
+    def rearrange(self, a: Operand, order: Sequence[int], shape: Sequence[int]) -> Term:
+        options = call(kernels.rearrange, order=tuple(order), shape=tuple(shape))
+        return self.add(linear.Move, [a], shape, options)
+
+    def take(self, a: Operand, indices: Fixed) -> Term:
+        """Along the last axis."""
+        return self.add(linear.Move, [a, indices], indices.shape, call(kernels.take), (1,))
+
+    def negate(self, a: Operand) -> Operand:
+        if isinstance(a, Fixed):
+            return a.map(np.negative)
+        return (self.operands(a, linear.Negate) or [self.add(linear.Negate, [a], a.shape)])[0]
+
+    def plus(self, a: Operand, b: Operand, precision: Precision) -> Term:
+        shape = np.broadcast_shapes(a.shape, b.shape)
+        return self.add(linear.Sum, [a, b], shape, call(jnp.add), (), precision)
+
+    def total(self, a: Operand, axis: int, precision: Precision) -> Term:
+        shape = a.shape[:axis] + a.shape[axis + 1 :]
+        return self.add(linear.Sum, [a], shape, call(jnp.sum, axis=axis), (), precision)
+
+    def rounded(self, a: Operand, precision: Precision) -> Term:
+        return self.add(linear.Sum, [a], a.shape, call(kernels.same), (), precision)
+
+    def blur(self, a: Operand, by: Fixed) -> Term:
+        return self.add(linear.Blur, [a, by], a.shape)
+
+    def times(self, a: Operand, b: Operand, precision: Precision) -> Term:
+        shape = np.broadcast_shapes(a.shape, b.shape)
+        if isinstance(a, Fixed) or isinstance(b, Fixed):
+            pair = [b, a] if isinstance(a, Fixed) else [a, b]
+            return self.add(linear.Weighted, pair, shape, call(jnp.multiply), precision)
+        if a == b:
+            return self.curve(a, 2.0, precision)
+        return self.add(nonlinear.Product, self._alike(a, b), shape, precision)
+
+    def curve(self, a: Operand, kind: str | float, precision: Precision) -> Term:
+        return self.add(nonlinear.Curve, [a], a.shape, kind, precision)
+
+    def maximum(self, a: Operand, b: Operand) -> Term:
+        a, b = (b, a) if isinstance(a, Fixed) else (a, b)
+        shape = np.broadcast_shapes(a.shape, b.shape)
+        if is_zero(b):
+            return self.add(nonlinear.Max, [self.broadcast(a, shape)], shape)
+        return self.add(nonlinear.Max, self._with_gap(a, b), shape)
+
+    def minimum(self, a: Operand, b: Operand) -> Operand:
+        return self.negate(self.maximum(self.negate(a), self.negate(b)))
+
+    def largest_row(self, a: Operand) -> Operand:
+        """The maximum over the first axis, as a tree of pairs."""
+        rest = a.shape[1:]
+
+        def rows(of: Operand, start: int, stop: int) -> Term:
+            shape = (stop - start, *rest)
+            return self.move(lax.slice_in_dim, [of], shape, start_index=start, limit_index=stop)
+
+        while (count := a.shape[0]) > 1:
+            half = count // 2
+            best = self.maximum(rows(a, 0, half), rows(a, half, 2 * half))
+            if count % 2:
+                parts = [best, rows(a, count - 1, count)]
+                best = self.move(kernels.concatenate, parts, (half + 1, *rest))
+            a = best
+        return self.rearrange(a, range(len(a.shape)), rest)
+
+    def exceeds(self, a: Operand, b: Operand) -> Term:
+        args = self._with_gap(a, b)
+        return self.add(nonlinear.Exceeds, args, args[0].shape)
+
+    def opposite(self, bit: Operand) -> Term:
+        return self.plus(Fixed(1.0), self.negate(bit), _BIT)
+
+    def rising(self, fn: Call, *args: Operand) -> Term:
+        alike = self._alike(*args)
+        return self.add(nonlinear.Rising, alike, alike[0].shape, fn)
+
+    def choose(self, test: Operand, a: Operand, b: Operand) -> Term:
+        alike = self._alike(test, a, b)
+        if isinstance(test, Fixed):
+            return self.add(linear.Move, alike, alike[0].shape, call(jnp.where), (0,))
+        return self.add(nonlinear.Choice, alike, alike[0].shape)
+
+    def flat(self, *parts: Operand) -> Term:
+        return self.move(kernels.join, parts, (sum(math.prod(p.shape) for p in parts),))
+
+    def _with_gap(self, a: Operand, b: Operand) -> list[Operand]:
+        gap = a if is_zero(b) else self.plus(a, self.negate(b), EXACT)
+        return self._alike(gap, a, b)
+
+    def _alike(self, *args: Operand) -> list[Operand]:
+        shape = np.broadcast_shapes(*(a.shape for a in args))
+        return [self.broadcast(a, shape) for a in args]

@@ -1,0 +1,152 @@
+"""Interval and CROWN bounds over a batch of boxes (Zhang et al., NeurIPS 2018).
+
+A box hands the bounds of its units down to its parts, so only the units that are still loose
+cost a backward pass. Those of all boxes are packed together.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jfuzz._verify.reals.graph import LARGEST, OWN_ROUNDING, Span, check_time
+from jfuzz._verify.reals.problem import Boxes, Problem, rows_of
+
+
+class Plane(NamedTuple):
+    """`slopes @ input + offset`, which is nowhere in the box above what it bounds."""
+
+    slopes: Any
+    offset: Any
+
+    def least(self, low: Any, high: Any) -> Any:
+        terms = self.slopes * np.where(self.slopes > 0, low, high)
+        return self.offset + (terms - OWN_ROUNDING * abs(terms)).sum(-1)
+
+
+class Relaxation:
+    """The spans and lines of a graph over at most `plan.batch` boxes. Use it under `wide()`.
+
+    After the deadline it raises `OutOfTime`, at the next stage, since each may have to compile.
+
+    Attributes:
+        boxes: The boxes, with copies after the first `count` to fill the batch.
+        unit_low, unit_high: [boxes, units]; NaN where a unit may be undefined.
+        blame: [boxes, units, inputs], each input's share in the width of a tightened unit.
+            It is kept only where inputs are few.
+    """
+
+    def __init__(self, problem: Problem, boxes: Boxes, deadline: float = np.inf) -> None:
+        self.problem, self.plan, self.count = problem, problem.plan, len(boxes.seed)
+        if self.count < self.plan.batch:
+            boxes = rows_of(boxes, np.arange(self.plan.batch) % self.count)
+        self.boxes, self.deadline = boxes, deadline
+        own = rows_of(problem.knowns.per_seed, boxes.seed)
+        self.known = [(s.inward(problem.shared), s.inward(own)) for s in self.plan.stages]
+        self.unit_low, self.unit_high = boxes.unit_low.copy(), boxes.unit_high.copy()
+        inputs = self.plan.graph.dimensions * self.plan.few_inputs
+        self.blame = np.zeros((*self.unit_low.shape, inputs), np.float32)
+        zeros = np.zeros_like(boxes.low)
+        self.spans = {0: Span(boxes.low, boxes.high, zeros, zeros)}
+        self.sides: list[Any] = []
+        self._narrow(0)
+        for stage, known in zip(self.plan.stages, self.known):
+            check_time(deadline)
+            spans, sides = stage.passes.forward(*known, stage.inward(self.spans, stage.imports))
+            self.spans |= stage.outward(spans)
+            self.sides.append(sides)
+            self._narrow(stage.end)
+
+    def flat(self, position: int) -> Span:
+        """On the host, as [boxes, elements]."""
+        return Span(*(np.asarray(a).reshape(len(a), -1) for a in self.spans[position]))
+
+    def _narrow(self, position: int) -> None:
+        if position not in self.plan.places:
+            return
+        span, place = self.flat(position), self.plan.places[position]
+        low, high = self.unit_low[:, place], self.unit_high[:, place]
+        # NaN in an inherited or a tightened bound says nothing, and NaN in an interval stays.
+        low[:] = np.where(low > span.low, low, span.low)
+        high[:] = np.where(high < span.high, high, span.high)
+        box, unit = self._loosest(position, low[: self.count], high[: self.count])
+        planes = self.planes(position, box, unit)
+        ends = self.boxes.low[box, None], self.boxes.high[box, None]
+        least = planes.least(*ends)
+        low[box, unit] = np.fmax(low[box, unit], least[:, 0])
+        high[box, unit] = np.fmin(high[box, unit], -least[:, 1])
+        if self.blame.size:
+            spread = np.abs(planes.slopes * (ends[1] - ends[0])).sum(1)
+            self.blame[box, place.start + unit] = spread / (spread.sum(1, keepdims=True) + 1e-300)
+        shape = self.spans[position].low.shape
+        self.spans[position] = self.spans[position]._replace(
+            low=low.reshape(shape), high=high.reshape(shape)
+        )
+
+    def _loosest(self, position: int, low: np.ndarray, high: np.ndarray) -> tuple[Any, ...]:
+        """The boxes and units to tighten, up to the allowance of each box."""
+        looseness = np.minimum(-low, high) if self.plan.signs_only[position] else high - low
+        loose = (looseness > 0) & (position in self.plan.refined)
+        allowance = self.boxes.allowance[: self.count, None]
+        if (loose.sum(1, keepdims=True) > allowance).any():
+            loose &= np.argsort(np.argsort(np.where(loose, -looseness, 0), 1), 1) < allowance
+        return np.nonzero(loose)
+
+    def planes(self, position: int, box: np.ndarray, element: np.ndarray) -> Plane:
+        """[pairs, 2]: planes below each element of a value and its negative. `box` is sorted."""
+        tile, tiles, shape = self.plan.tile, self.plan.tiles, self.plan.graph.ops[position].shape
+        counts = np.bincount(box, minlength=1)
+        needed = -(-counts // tile)
+        slot = (
+            np.arange(len(box))
+            + (tile * (np.cumsum(needed) - needed) - np.cumsum(counts) + counts)[box]
+        )
+        owners = np.repeat(np.arange(len(counts)), needed)
+        parts = [Plane(np.zeros((0, 2, self.plan.graph.dimensions)), np.zeros((0, 2)))]
+        launched = []
+        for first in range(0, len(owners), tiles):
+            here = slice(*np.searchsorted(slot, [first * tile, (first + tiles) * tile]))
+            rows, local = np.zeros((tiles * tile, 2, math.prod(shape))), slot[here] - first * tile
+            rows[local, :, element[here]] = 1, -1
+            rows = rows.reshape(tiles, 2 * tile, *shape)
+            launched.append(
+                (self._pull_back(position, np.resize(owners[first:], tiles), rows), local)
+            )
+            if len(launched) > 1:  # One pass runs while the one before it is read.
+                parts.append(_pairs(*launched.pop(0)))
+        slopes, offset = map(np.concatenate, zip(*parts, *(_pairs(*last) for last in launched)))
+        return Plane(slopes, offset + self.floors(position)[:, box, element].T)
+
+    def floors(self, position: int) -> np.ndarray:
+        """[2, boxes, elements]: the least that a value and its negative add to a linear part."""
+        span = self.flat(position)
+        error = span.slack + OWN_ROUNDING * np.maximum(-span.low, span.high)
+        return np.stack([span.shift - error, -span.shift - error])
+
+    def _pull_back(self, position: int, owners: np.ndarray, rows: np.ndarray) -> Plane:
+        weights, offset = {position: rows}, np.zeros(rows.shape[:2])
+        for stage, known, sides in reversed(list(zip(self.plan.stages, self.known, self.sides))):
+            if any(stage.outer[n] in weights for n in stage.passes.exports):
+                check_time(self.deadline)
+                inner = stage.take(weights)
+                inner, offset = stage.passes.backward(*known, sides, owners, inner, offset)
+                weights |= stage.outward(inner)
+        return Plane(weights.get(0, np.zeros((*offset.shape, self.plan.graph.dimensions))), offset)
+
+    def atoms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Per box, whether all is defined; per atom, whether intervals show it true, and false."""
+        claim, ops = self.problem.claim, self.plan.graph.ops
+        terms = Span(*(np.asarray(a)[: self.count] for a in self.spans[ops[-1].inputs[0]]))
+        atoms = rows_of(self.flat(len(ops) - 1), slice(self.count))
+        cancels = (terms.high > LARGEST).any(2) & (terms.low < -LARGEST).any(2)
+        defined = ~(np.isnan(atoms.low) | np.isnan(atoms.high) | cancels).any(1)
+        low, high = (np.where(claim.exact, terms[end].sum(2), atoms[end]) for end in (0, 1))
+        holds = np.where(claim.strict, low > 0, low >= 0)
+        return defined, holds, np.where(claim.strict, high <= 0, high < 0)
+
+
+def _pairs(plane: Plane, slots: np.ndarray) -> Plane:
+    slopes, offset = map(np.asarray, plane)
+    return Plane(slopes.reshape(-1, 2, slopes.shape[-1])[slots], offset.reshape(-1, 2)[slots])

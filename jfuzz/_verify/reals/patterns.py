@@ -1,0 +1,81 @@
+"""Groups of operations that are bounded much better as a whole."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._jaxpr.program import Node, Value
+from jfuzz._verify.reals import linear, nonlinear
+from jfuzz._verify.reals.builder import Builder, Fixed, Operand, Term, is_zero
+from jfuzz._verify.reals.graph import call
+from jfuzz._verify.reals.moves import keeps_order
+
+_SAME_ORDER = ("reshape", "squeeze", "broadcast_in_dim", "slice", "stop_gradient")
+
+
+def leaky(b: Builder, test: Operand, if_true: Operand, if_false: Operand) -> Operand | None:
+    """`where(x > 0, s * x, t * x)` as the maximum or the minimum of its branches."""
+    if parts := b.operands(test, linear.Sum):  # A negation, 1 - test.
+        test, if_true, if_false = (
+            (*b.operands(parts[-1], linear.Negate), test)[0],
+            if_false,
+            if_true,
+        )
+    _, left, right = b.operands(test, nonlinear.Exceeds) or (test, test, test)
+    x, side = (left, 1) if is_zero(right) else (right, -1)
+    if not (is_zero(left) or is_zero(right)) or isinstance(x, Fixed):
+        return None
+    lead = side * (_factor(b, if_true, x) - _factor(b, if_false, x))
+    if (lead > 0).all():
+        return b.maximum(if_true, if_false)
+    return b.minimum(if_true, if_false) if (lead < 0).all() else None
+
+
+def _factor(b: Builder, a: Operand, x: Term) -> Any:
+    """`a / x` where that is known, and NaN where it isn't."""
+    if a == x or is_zero(a):
+        return np.float64(a == x)
+    scaled, by = b.operands(a, linear.Weighted) or (None, None)
+    if scaled == x and isinstance(a, Term) and isinstance(by, Fixed) and not by.per_seed:
+        if getattr(b.ops[a.position], "fn", None) == call(jnp.multiply):
+            return by.floats
+    return np.float64("nan")
+
+
+def logits_behind(scores: Value, makers: dict[Value, Node]) -> Value | None:
+    """`z` if the scores are one row of `softmax(z)` or `log_softmax(z)`, which keep its order."""
+
+    def source(value: Value) -> Value:
+        while node := makers.get(value):
+            floor = node.inputs[0].constant if node.name == "max" else None
+            if node.name not in _SAME_ORDER and (floor is None or np.any(floor != -math.inf)):
+                break
+            if value.aval.size != node.inputs[-1].aval.size or not keeps_order(node):
+                break
+            value = node.inputs[-1]
+        return value
+
+    def made_by(value: Value | None, name: str) -> list[Any]:
+        node = makers.get(source(value)) if value else None
+        return [*map(source, node.inputs), None][:2] if node and node.name == name else [None] * 2
+
+    if scores.aval.size != scores.aval.shape[-1]:
+        return None
+    powers, total = made_by(scores, "div")
+    centred, logarithm = made_by(scores, "sub")
+    if centred:
+        total = made_by(logarithm, "log")[0]
+        powers = made_by(total, "reduce_sum")[0]
+    if not (total and powers) or total.aval.size != 1:
+        return None
+    exponent = made_by(powers, "exp")[0]
+    if made_by(total, "reduce_sum")[0] is not powers or (centred or exponent) is not exponent:
+        return None
+    logits, peak = made_by(exponent, "sub")
+    if not peak or peak.aval.size != 1 or logits.aval.size != scores.aval.size:
+        return None
+    return logits if made_by(peak, "reduce_max")[0] is logits else None

@@ -1,0 +1,69 @@
+"""How a graph is bounded: its stages, its units, and the sizes of its batches.
+
+A *unit* is one element of a value that a nonlinear operation reads.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from jfuzz._verify.reals import nonlinear, segments
+from jfuzz._verify.reals.graph import Graph, Known, Linear, Nonlinear
+
+FEW_DIMENSIONS = 16  # Up to here inputs are split, and beyond it ReLUs.
+
+
+def _power_of_two(value: float, least: int, most: int) -> int:
+    return int(np.clip(2 ** np.floor(np.log2(max(value, 1))), least, most))
+
+
+class Plan:
+    """
+    Attributes:
+        places: Where the units of each watched value are in the vector of all units.
+        signs_only: Per watched value, whether a unit of known sign is tight enough.
+        refined: The watched values whose intervals a backward pass can tighten.
+        splittable: Per unit, whether it is the kink of a maximum.
+        work: About the multiplications in one pass.
+        batch, lanes: How many boxes are bounded at once, and how many points evaluated.
+        tiles, tile: A backward pass takes `tiles` groups of `tile` units, each from one box.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.few_inputs = graph, graph.dimensions <= FEW_DIMENSIONS
+        self.signs_only: dict[int, bool] = {}
+        for op in graph.ops:
+            for position, sign in op.watched.items() if isinstance(op, Nonlinear) else ():
+                if graph.varies(position):
+                    self.signs_only[position] = sign and self.signs_only.get(position, True)
+        order = sorted(self.signs_only)
+        ends = np.cumsum([0, *(graph.ops[position].size for position in order)]).tolist()
+        self.places = {position: slice(*ends[n : n + 2]) for n, position in enumerate(order)}
+        self.units, self.stages = ends[-1], segments.cut(graph, order)
+        self.splittable = np.zeros(self.units, bool)
+        for op in graph.ops:
+            if isinstance(op, nonlinear.Max):
+                self.splittable[self.places[op.inputs[0]]] = True
+        self.refined = {n for n in order if self.few_inputs or not _is_one_layer(graph, n)}
+        varying = [op for op in graph.ops if not isinstance(op, Known)]
+        self.work = sum(op.size * (getattr(op, "terms", 0) + 4) for op in varying)
+        self.batch = (
+            _power_of_two(2e6 / self.work, 1, 256)
+            if self.few_inputs
+            else _power_of_two(4e6 / self.work, 1, 64)
+        )
+        self.lanes = _power_of_two(1e7 / self.work, 8, 256)
+        self.tile = 2 if self.few_inputs else 8
+        self.tiles = _power_of_two(4.5e6 / self.work / self.tile, 2, 256 // self.tile)
+
+
+plan_for = functools.lru_cache(maxsize=64)(Plan)
+
+
+def _is_one_layer(graph: Graph, position: int) -> bool:
+    """Whether the value is one layer of weights on the input, so that intervals are exact."""
+    ops = [graph.ops[n] for n in graph.ancestors(position)[:-1]]
+    chain = all(isinstance(op, Linear) and sum(map(graph.varies, op.inputs)) == 1 for op in ops)
+    return chain and sum(getattr(op, "terms", 1) > 1 for op in ops) <= 1

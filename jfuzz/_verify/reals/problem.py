@@ -1,0 +1,121 @@
+"""A graph with its known values and its claim, and the boxes that it is decided on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from jfuzz._verify.reals import attack
+from jfuzz._verify.reals.clauses import Claim
+from jfuzz._verify.reals.graph import Graph, Knowns
+from jfuzz._verify.reals.plan import plan_for
+
+Rows = TypeVar("Rows")
+_MOST_SLOTS = 4
+_ROOT_WORK = 2e10  # Multiplications that a whole box may spend on tightening its units.
+
+
+class Dials(NamedTuple):
+    """What is tuned for one clause. A box starts from the dials of its parent."""
+
+    slopes: Any  # Per unit, from 0 to 1; below 0 until first tuned.
+    multipliers: Any  # Per unit; empty where only inputs are split.
+    blend: Any  # Per atom of the clause, the weight in their mean.
+
+
+class Boxes(NamedTuple):
+    """Parts of the domain, one in each row, with the clauses that are open in them."""
+
+    seed: Any
+    low: Any
+    high: Any
+    unit_low: Any
+    unit_high: Any
+    sides: Any  # Per unit: 1 or -1 where it was split, and is assumed to have that sign.
+    clauses: Any  # Per slot; -1 for an empty one.
+    dials: Dials
+    allowance: Any  # How many units of each value get a backward pass.
+
+
+def rows_of(tree: Rows, index: Any) -> Rows:
+    return jax.tree.map(lambda a: a[index], tree)
+
+
+def repeated(tree: Rows, row: int, count: int) -> Rows:
+    """One row many times, without the memory."""
+    return jax.tree.map(lambda a: np.broadcast_to(a[row], (count, *a.shape[1:])), tree)
+
+
+def stacked(trees: list[Rows]) -> Rows:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
+
+
+@contextlib.contextmanager
+def wide() -> Iterator[None]:
+    """Float64, in this thread only. The user's strict settings are for their own code."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+class Problem:
+    """`whole` marks the inputs that are integers. `dtype` is what attacks compute in."""
+
+    def __init__(
+        self, graph: Graph, knowns: Knowns, claim: Claim, whole: np.ndarray, dtype: Any
+    ) -> None:
+        self.knowns, self.claim, self.whole, self.dtype = knowns, claim, whole, dtype
+        self.plan = plan_for(graph)
+        self.slots = min(len(claim.clauses), _MOST_SLOTS) if self.plan.few_inputs else 1
+        self.evaluations = 0
+        with wide():
+            self.shared = jax.device_put(knowns.shared)
+            self._narrow = jax.device_put({n: a.astype(dtype) for n, a in knowns.shared.items()})
+
+    def roots(self, seed: np.ndarray, low: np.ndarray, high: np.ndarray) -> Boxes:
+        """Whole boxes, with the first clauses in their slots."""
+        count, units, width = len(seed), self.plan.units, self.claim.clauses.shape[1]
+        split = 0 if self.plan.few_inputs else units
+        dials = Dials(
+            np.full((count, self.slots, units), -1.0),
+            np.zeros((count, self.slots, split)),
+            np.full((count, self.slots, width), 1 / width),
+        )
+        ends, sides = np.full((count, units), np.inf), np.zeros((count, split), np.int8)
+        clauses = np.tile(np.arange(self.slots), (count, 1))
+        allowance = np.full(count, self.units_within(_ROOT_WORK))
+        return Boxes(seed, low, high, -ends, ends, sides, clauses, dials, allowance)
+
+    def units_within(self, work: float) -> int:
+        """How many units of each value can be tightened with about so many multiplications."""
+        return int(work / self.plan.work / max(len(self.plan.refined), 1))
+
+    def descend(
+        self, seed: np.ndarray, points: np.ndarray, box: Any, steps: int, goal: Any, stride: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The least margin from each point, and where it is. See `attack`."""
+        goal, stride = np.broadcast_to(goal, seed.shape), np.broadcast_to(stride, seed.shape)
+        shared, results = (self._narrow, self.claim.clauses, self.whole, steps), []
+        for start in range(0, len(seed), self.plan.lanes):
+            lanes = np.minimum(start + np.arange(self.plan.lanes), len(seed) - 1)
+            floats = rows_of(self.knowns.per_seed, seed[lanes]), *rows_of((points, box), lanes)
+            with wide():
+                args = (
+                    *jax.tree.map(lambda a: a.astype(self.dtype), floats),
+                    goal[lanes],
+                    stride[lanes],
+                )
+                results.append(attack.descent(self.plan.graph)(shared, *args))
+        self.evaluations += len(seed) * (steps + 1)
+        margins, found = rows_of(stacked(results), slice(len(seed)))
+        return margins, np.clip(found.astype(np.float64), *box)

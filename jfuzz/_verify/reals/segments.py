@@ -1,0 +1,239 @@
+"""A graph cut into segments, and the compiled passes over one segment.
+
+A segment ends at a value whose bounds are worth tightening; typically it is one layer. Equal
+layers share their code, and the time to compile grows with the depth and not with its square.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jfuzz._core import compiling
+from jfuzz._core.types import Array
+from jfuzz._verify.reals import linear, nonlinear
+from jfuzz._verify.reals.graph import OWN_ROUNDING, Graph, Input, Known, Line, Nonlinear, Op, Span
+
+Arrays = dict[int, Array]
+_jit = functools.partial(compiling.jit, options=compiling.BRISK)
+
+
+class Sides(NamedTuple):
+    """A nonlinear operation's lines, over the linear parts of its operands.
+
+    So biases and slack cost a backward pass nothing. `shifts` and `errors` are the operands'.
+    """
+
+    below: Line
+    above: Line
+    shifts: tuple[Array, ...]
+    errors: tuple[Array, ...]
+    height: Array  # Of the upper line over the lower one, where the operands are 0.
+
+
+class Tuned(NamedTuple):
+    """Per unit of the whole graph: the slope below its kink, and an added weight."""
+
+    slopes: Array
+    weights: Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    """A graph of its own, in which what it reads from earlier segments is an `Input`."""
+
+    graph: Graph
+    exports: tuple[int, ...]
+
+
+class Passes:
+    """The compiled passes of a segment. Varying arrays have a leading axis of boxes."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.graph, self.exports = segment.graph, segment.exports
+        self.ops = {
+            n: op for n, op in enumerate(self.graph.ops) if not isinstance(op, Input | Known)
+        }
+        self.forward = _jit(jax.vmap(self._forward, (None, 0, 0)))
+        self.backward = _jit(self._backward_in_tiles)
+        rows = jax.vmap(self._backward, (None, None, None, 0, 0, None))
+        self.tuned_backward = _jit(jax.vmap(rows, (None, 0, 0, 0, 0, None)))
+        slots = jax.vmap(self._follow, (None, None, None, 0, 0))
+        self.follow = _jit(jax.vmap(slots, (None, 0, 0, 0, 0)))
+
+    def _forward(
+        self, shared: Arrays, own: Arrays, imports: dict[int, Span]
+    ) -> tuple[dict[int, Span], dict[int, Sides]]:
+        spans = {n: Span(a, a, a, jnp.zeros_like(a)) for n, a in (shared | own).items()} | imports
+        sides = {}
+        for n, op in self.ops.items():
+            args = [spans[position] for position in op.inputs]
+            spans[n] = op.span(*args)
+            if isinstance(op, Nonlinear):
+                operands = [spans[position] for position in op.sloped]
+                shifts = tuple(a.shift for a in operands)
+                errors = tuple(a.slack + OWN_ROUNDING * a.magnitude for a in operands)
+                below, above = op.lines(spans[n], *args)
+                lines = _shifted(below, shifts, errors, -1), _shifted(above, shifts, errors, 1)
+                sides[n] = Sides(*lines, shifts, errors, above.offset - below.offset)
+        return {n: spans[n] for n in self.exports}, sides
+
+    def _backward_in_tiles(
+        self, shared: Arrays, own: Arrays, sides: Any, boxes: Array, weights: Arrays, offset: Array
+    ) -> tuple[Arrays, Array]:
+        """Tile `t` holds some rows of weights for box `boxes[t]`."""
+        own, sides = jax.tree.map(lambda a: a.at[boxes].get(mode="promise_in_bounds"), (own, sides))
+
+        def tile(own: Arrays, sides: Any, *rows: Any) -> Any:
+            return jax.vmap(lambda *row: self._backward(shared, own, sides, row)[0])(*rows)
+
+        return jax.vmap(tile)(own, sides, weights, offset)
+
+    def _backward(
+        self,
+        shared: Arrays,
+        own: Arrays,
+        sides: dict[int, Sides],
+        row: tuple[Arrays, Array],
+        tuned: Tuned | None = None,
+        starts: Any = None,
+    ) -> tuple[tuple[Arrays, Array], dict[int, tuple[Array, Line]]]:
+        """From a weighted sum plus an offset, one on the imports that is never larger.
+
+        Also the weight that reached each nonlinear operation, and the line that it met.
+        `starts` says where the segment's units are in `tuned`.
+        """
+        weights, offset, met = dict(row[0]), row[1], {}
+
+        def add(position: int, weight: Array) -> None:
+            if self.graph.varies(position):
+                weights[position] = weights[position] + weight if position in weights else weight
+
+        def part(vector: Array, position: int) -> Array:
+            op = self.graph.ops[position]
+            return lax.dynamic_slice(vector, [starts[position]], [op.size]).reshape(op.shape)
+
+        if tuned and tuned.weights is not None:
+            add(self.exports[-1], part(tuned.weights, self.exports[-1]))
+        for n, op in reversed(self.ops.items()):
+            if n not in weights:
+                continue
+            weight = weights.pop(n)
+            if not isinstance(op, Nonlinear):
+                for position, pulled in self._transpose(op, shared | own, weight):
+                    add(position, pulled)
+                continue
+            below, above, shifts, errors, _ = sides[n]
+            if tuned and isinstance(op, nonlinear.Max):
+                line = op.tuned_below(above.slopes[0], part(tuned.slopes, op.inputs[0]))
+                below = _shifted(line, shifts, errors, -1)
+            line = jax.tree.map(functools.partial(jnp.where, weight > 0), below, above)
+            offset += jnp.sum(weight * line.offset)
+            for position, slope in zip(op.sloped, line.slopes):
+                add(position, weight * slope)
+            met[n] = weight, line
+        return (weights, offset), met
+
+    def _transpose(self, op: Op, known: Arrays, weight: Array) -> list[tuple[int, Array]]:
+        free = [n for n, position in enumerate(op.inputs) if self.graph.varies(position)]
+        if type(op) is linear.Move:  # JAX can't transpose `pad` in its fill value alone.
+            free = [n for n in range(len(op.inputs)) if n not in op.steering]
+        positions = [op.inputs[n] for n in free]
+
+        def value(*args: Array) -> Array:
+            given = dict(zip(free, args))
+            return op.value(*(given.get(n, known.get(at)) for n, at in enumerate(op.inputs)))  # type: ignore[arg-type]
+
+        _, transpose = jax.vjp(value, *(jnp.zeros(self.graph.ops[n].shape) for n in positions))
+        return list(zip(positions, transpose(weight)))
+
+    def _follow(
+        self, shared: Arrays, own: Arrays, sides: dict[int, Sides], met: Any, imports: Arrays
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        """The values along the lines that a backward pass met.
+
+        Also, for the units that it reads: the bound's gradient in their slopes, and what their
+        lines cost the bound.
+        """
+        values = shared | own | imports
+        gradients: Arrays = {}
+        costs: Arrays = {}
+        for n, op in self.ops.items():
+            values[n] = op.value(*(values[position] for position in op.inputs))
+            if n not in met or not isinstance(op, Nonlinear):
+                continue
+            weight, line = met[n]
+            parts = zip(line.slopes, op.sloped, sides[n].shifts)
+            relaxed = line.offset + sum(s * (values[position] - at) for s, position, at in parts)
+            cost, values[n] = jnp.abs(weight * (values[n] - relaxed)), relaxed
+            if isinstance(op, nonlinear.Max):
+                gap = op.inputs[0]
+                gradients[gap] = gradients.get(gap, 0) + jnp.maximum(weight, 0) * values[gap]
+                # The line above can't be tuned, so a split gains more where that one was met.
+                cost = sides[n].height * jnp.maximum(-weight, weight / 2)
+            for position in filter(self.graph.varies, op.watched):
+                shape = self.graph.ops[position].shape
+                spread = cost if cost.shape == shape else jnp.full(shape, cost.mean())
+                costs[position] = costs.get(position, 0) + spread
+        return {n: values[n] for n in self.exports}, gradients, costs
+
+
+def _shifted(line: Line, shifts: Any, errors: Any, side: int) -> Line:
+    offset = line.offset + side * OWN_ROUNDING * jnp.abs(line.offset)
+    for slope, shift, error in zip(line.slopes, shifts, errors):
+        offset += jnp.where(slope == 0, 0, slope * shift + side * jnp.abs(slope) * error)
+    return Line(line.slopes, offset)
+
+
+_passes = functools.lru_cache(maxsize=512)(Passes)
+
+
+class Stage(NamedTuple):
+    """A segment at its place. `outer` has the graph's position of each of its operations."""
+
+    passes: Passes
+    outer: tuple[int, ...]
+    imports: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        return self.outer[-1]
+
+    def inward(self, values: dict[int, Any], only: Any = None) -> dict[int, Any]:
+        chosen = range(len(self.outer)) if only is None else only
+        return {n: values[self.outer[n]] for n in chosen if self.outer[n] in values}
+
+    def take(self, weights: dict[int, Any]) -> dict[int, Any]:
+        """Moves the weights on what the stage makes or reads out of `weights`."""
+        return {n: weights.pop(at) for n, at in enumerate(self.outer) if at in weights}
+
+    def outward(self, values: dict[int, Any]) -> dict[int, Any]:
+        return {self.outer[n]: value for n, value in values.items()}
+
+
+def cut(graph: Graph, ends: list[int]) -> list[Stage]:
+    """The stages that end at `ends`, which are in order, and at the graph's result."""
+    result, stages = len(graph.ops) - 1, []
+    last_use = {n: position for position, op in enumerate(graph.ops) for n in op.inputs}
+    last_use[graph.ops[result].inputs[0]] = result + 1  # The terms of the atoms.
+    for start, end in zip([0, *ends], [*ends, result]):
+        inside = [n for n in range(start + 1, end + 1) if graph.varies(n)]
+        if not inside:
+            continue
+        read = dict.fromkeys(n for position in inside for n in graph.ops[position].inputs)
+        outside = [n for n in read if n not in inside]
+        if not any(map(graph.varies, outside)):
+            outside.append(0)  # Unread, but it gives a constant its axis of boxes.
+        local = {position: n for n, position in enumerate([*outside, *inside])}
+        ops = [Input((), graph.ops[n].shape) if graph.varies(n) else graph.ops[n] for n in outside]
+        for op in (graph.ops[n] for n in inside):
+            ops.append(dataclasses.replace(op, inputs=tuple(local[n] for n in op.inputs)))
+        exports = tuple(local[n] for n in inside if last_use.get(n, result + 1) > end)
+        imports = tuple(local[n] for n in outside if graph.varies(n))
+        stages.append(Stage(_passes(Segment(Graph(tuple(ops)), exports)), tuple(local), imports))
+    return stages

@@ -1,0 +1,105 @@
+"""A function, its seeds and an objective, ready to be bounded and to be run."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core.examples import count, one_example
+from jfuzz._core.types import Array, PyTree, is_float, take
+from jfuzz._findings.confirm import Confirmer
+from jfuzz._frontends.target import _NEEDS_VALUES, Target, untraceable
+from jfuzz._jaxpr.program import Value, trace
+from jfuzz._verify.grid import Grid
+from jfuzz._verify.reals import clauses
+from jfuzz._verify.reals.builder import Builder, Fixed
+from jfuzz._verify.reals.lowering import Lowering
+from jfuzz._verify.reals.problem import Problem
+from jfuzz.objectives._base import Objective, Trial, any_of
+
+_IN_FLOATS = "non_finite", "non_finite_grad"
+_OVER_REALS = "label_changes", "output_changes", "violates", "differs_from", "label_differs_from"
+
+
+class Subject:
+    """`baselines` are those of the objective for all seeds, if they are at hand.
+
+    Unless it `is_provable`, it can only run trials.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        arrays: list[Any],
+        seeds: PyTree,
+        objective: Objective,
+        baselines: PyTree = None,
+    ) -> None:
+        self.target, self.arrays, self.seeds, self.objective = target, arrays, seeds, objective
+        self.confirmer = Confirmer(target, [objective])
+        self._baselines = baselines
+        self.in_floats = objective.factory in _IN_FLOATS
+        self.is_provable = self.in_floats or objective.factory in _OVER_REALS
+        if not self.is_provable:
+            return
+        baseline = functools.partial(objective.baseline, target)
+        like = jax.eval_shape(baseline, arrays, one_example(seeds))
+        try:
+            self.program, _ = trace(self._judged, arrays, one_example(seeds), like)
+        except _NEEDS_VALUES as error:
+            raise untraceable(f"The objective {objective.name}", error) from error
+        self._has_baseline = bool(jax.tree.leaves(like))
+
+    def _judged(self, arrays: list[Any], x: PyTree, baseline: PyTree) -> tuple[Array, PyTree]:
+        """Whether `x` may fail, and the values that the objective reads."""
+        y, observed = self.target(arrays, x), self.objective.observe(self.target, arrays, x)
+        failed = self.objective.judge(Trial(x, y, observed, baseline)).failed
+        if self.objective.factory in ("output_changes", "differs_from"):
+            expected = baseline if self.objective.factory == "output_changes" else observed
+            pairs = zip(jax.tree.leaves(y), jax.tree.leaves(expected))
+            failed = any_of(_apart(*pair, *self.objective.tolerance) for pair in pairs)
+        return failed, (y, observed)
+
+    @property
+    def baselines(self) -> PyTree:
+        """One seed at a time, as a confirmation computes them, so that ties fall the same way."""
+        if self._baselines is None and self._has_baseline:
+            one = jax.jit(functools.partial(self.objective.baseline, self.target))
+            rows = [one(self.arrays, take(self.seeds, n)) for n in range(count(self.seeds))]
+            self._baselines = jax.tree.map(lambda *parts: np.stack(parts), *rows)
+        return self._baselines
+
+    def program_values(self) -> list[Value]:
+        made = (value for node in self.program.walk() for value in node.outputs)
+        return [*self.program.inputs, *made]
+
+    def trial(self, seed: int, x: PyTree) -> Trial | None:
+        """The trial if `x` fails on the user's own function."""
+        return self.confirmer.trial(0, self.arrays, x, take(self.seeds, seed))
+
+    def problem(self, grid: Grid) -> Problem:
+        """Raises `Unsupported` for what has no bound rule."""
+        builder, program = Builder(len(grid.whole)), self.program
+        lowering = Lowering(builder)
+        baselines = [Fixed(leaf, True) for leaf in jax.tree.leaves(self.baselines)]
+        args = [*map(Fixed, self.arrays), *grid.operands(builder), *baselines]
+        lowering.run(program.keeping(program.outputs[:1]), args)
+        network = set(program.keeping(program.outputs[1:]).nodes)
+        atoms, claim = clauses.state(lowering, program, network)
+        wide = any(v.aval.dtype == np.float64 for v in self.program_values() if is_float(v.aval))
+        wide |= bool((np.maximum(-grid.low, grid.high)[:, grid.whole] > 2**24).any())
+        return Problem(
+            *builder.finish(atoms), claim, grid.whole, np.float64 if wide else np.float32
+        )
+
+
+def _apart(a: Array, b: Array, atol: float, rtol: float) -> Array:
+    """`~isclose` for finite values, without the special cases that would swell the clauses."""
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(a, b, jnp.float32)
+    a, b = a.astype(dtype), b.astype(dtype)
+    return ~(jnp.abs(a - b) <= atol + rtol * jnp.abs(b))

@@ -1,0 +1,243 @@
+"""`jfuzz.verify`: checks its arguments, and decides each seed."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._campaign.health import HealthWarning
+from jfuzz._campaign.running import run
+from jfuzz._core import examples
+from jfuzz._core.types import InputError, PyTree, is_float, take
+from jfuzz._findings.locate import Locator
+from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._results.recipe import Recipe
+from jfuzz._results.result import Finding
+from jfuzz._verify.budget import seconds_of
+from jfuzz._verify.grid import Grid
+from jfuzz._verify.proof import PROVED, REAL, REFUTED, UNKNOWN, Proof
+from jfuzz._verify.reals.branching import Search
+from jfuzz._verify.reals.graph import Unsupported
+from jfuzz._verify.subject import Subject
+from jfuzz.domains._space import Space
+from jfuzz.objectives._base import Objective, as_objectives
+
+_FUZZ_EXECUTIONS, _FUZZ_SECONDS = 100_000, 10.0
+_FUZZ_ROOM = 40.0  # With less time left, compiling the fuzzer would starve a proof.
+_ALWAYS_LOCATED = 3  # The findings that a report shows.
+
+
+def verify(
+    fn: Callable[..., Any],
+    seeds: PyTree,
+    *,
+    objective: Any,
+    domain: PyTree,
+    params: PyTree = None,
+    batched: bool = False,
+    max_seconds: float | None = None,
+) -> Proof:
+    """Proves that no input in the domain fails, or finds one that does.
+
+    Args:
+        fn, seeds, params, batched: As for `jfuzz.run`.
+        objective: What counts as a failure, one or a list. `non_finite()` and
+            `non_finite_grad()` are proved in the function's floating point, and the others
+            over the reals.
+        domain: The inputs to cover. Each seed's part of it gets its own verdict.
+        max_seconds: When to give up with "unknown", for all seeds together and with
+            compilation. By default 120.
+
+    >>> from jfuzz import domains, objectives
+    >>> positive = objectives.violates(lambda x, y: y)
+    >>> fn = lambda x: x * x - x + 0.3
+    >>> verify(fn, np.zeros(1), objective=positive, domain=domains.box(-2, 2)).status
+    'proved'
+    """
+    started = time.monotonic()
+    deadline = started + seconds_of(max_seconds)
+    if objective is None or domain is None:
+        raise InputError(
+            "verify has no default objective or domain, since they are the claim to be proved. "
+            "Pass, say, objective=objectives.non_finite() and domain=domains.box(low, high)."
+        )
+    target, objectives = Target.of(fn, params, batched), as_objectives(objective)
+    names, seeds = examples.feature_names(seeds), examples.as_seeds(seeds)
+    space, arrays = Space(domain, examples.one_example(seeds)), arrays_of(params)
+    space.check(seeds)
+    target.output_shapes(arrays, seeds)
+    subjects = [Subject(target, arrays, seeds, one) for one in objectives]
+
+    def fuzz(one: Objective, **budget: Any) -> Any:
+        with warnings.catch_warnings(action="ignore", category=HealthWarning):
+            options = {"params": params, "batched": batched, "domain": domain, "progress": False}
+            return run(fn, seeds, objective=one, per_seed=1, **options, **budget)
+
+    findings: dict[int, Finding] = {}
+    doubts: list[list[str]] = [[] for _ in range(examples.count(seeds))]
+    for left, subject in zip(range(len(subjects), 0, -1), subjects):
+        share = time.monotonic() + (deadline - time.monotonic()) / left
+        attempt = _Attempt(subject, findings, share, fuzz)
+        attempt.decide(space)
+        for seed, reason in attempt.reasons.items():
+            doubts[seed].append(f"{subject.objective.name}: " * (len(subjects) > 1) + reason)
+    return Proof(
+        [REFUTED if n in findings else UNKNOWN if d else PROVED for n, d in enumerate(doubts)],
+        ["" if n in findings else "; ".join(d) for n, d in enumerate(doubts)],
+        [dataclasses.replace(findings[n], feature_names=names) for n in sorted(findings)],
+        _arithmetic(subjects),
+        time.monotonic() - started,
+        target.name,
+        tuple(one.name for one in objectives),
+        repr(domain),
+    )
+
+
+def _arithmetic(subjects: list[Subject]) -> str:
+    """A proof over the reals is the weaker one, so it names a mixture."""
+    if not all(subject.in_floats for subject in subjects):
+        return REAL
+    avals = (value.aval for subject in subjects for value in subject.program_values())
+    return ", ".join(sorted({aval.dtype.name for aval in avals if is_float(aval)}))
+
+
+class _Attempt:
+    """One objective on all seeds. A seed keeps its entry in `reasons` until it is proved."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        findings: dict[int, Finding],
+        deadline: float,
+        fuzz: Callable[..., Any],
+    ) -> None:
+        self.subject, self.findings, self.deadline = subject, findings, deadline
+        self.fuzz, self.may_fuzz = fuzz, True
+        self.reasons = dict.fromkeys(range(examples.count(subject.seeds)), "the time ran out")
+        self.twins = {seed: [seed] for seed in self.reasons}
+        self.locator = Locator(subject.target, [subject.objective])
+
+    @property
+    def open_seeds(self) -> list[int]:
+        return [seed for seed in self.twins if seed in self.reasons and seed not in self.findings]
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def decide(self, space: Space) -> None:
+        subject = self.subject
+        if not self.open_seeds:
+            return
+        try:
+            if not subject.is_provable:
+                raise Unsupported(f"{subject.objective.name} can be refuted, but not proved")
+            grid = Grid(space, subject.seeds)
+            self.twins, self.may_fuzz = grid.twins(subject.baselines), grid.has_room
+            if subject.objective.reference:
+                # Two functions often differ by rounding alone, which the reals don't show.
+                self._fuzz(self.seconds_left / 3)
+            if self.open_seeds:
+                (self._in_floats if subject.in_floats else self._over_reals)(grid)
+        except Unsupported as error:
+            self.reasons = dict.fromkeys(self.reasons, str(error))
+        for seed in self.open_seeds:
+            self._refute(seed, take(subject.seeds, seed), 0)
+        self._fuzz(self.seconds_left)
+
+    def _record(self, seed: int, reason: str) -> None:
+        for twin in self.twins[seed]:
+            self.reasons[twin] = reason
+            if not reason:
+                del self.reasons[twin]
+
+    def _refute(self, seed: int, x: PyTree, execution: int) -> bool:
+        """Confirms `x` for the seed and for those with the same domain."""
+        subject, trial = self.subject, self.subject.trial(seed, x)
+        if trial is None:
+            return False
+        objective = subject.objective
+        recipe = Recipe.of(subject.target, objective)
+        expected = objective.expected(trial)
+        site = None
+        if subject.objective.blame and (
+            len(self.findings) < _ALWAYS_LOCATED or self.seconds_left > 0
+        ):
+            site = self.locator.site(0, subject.arrays, trial, take(subject.seeds, seed))
+        for twin in self.twins[seed]:
+            given, own = jax.tree.map(jnp.asarray, (x, take(subject.seeds, twin)))
+            facts = given, own, twin, trial.output, objective.name, execution, site
+            self.findings.setdefault(twin, Finding(*facts, expected=expected, recipe=recipe))
+        return True
+
+    def _over_reals(self, grid: Grid) -> None:
+        problem, on_edge = self.subject.problem(grid), set()
+
+        def fails(seed: int, point: np.ndarray) -> bool:
+            for x, is_valid in grid.readings(seed, point):
+                if is_valid and self._refute(seed, x, problem.evaluations):
+                    return True
+                if not is_valid and self.subject.trial(seed, x):
+                    on_edge.add(seed)
+            return False
+
+        search = Search(problem, np.array(self.open_seeds, int), (grid.low, grid.high), fails)
+        search.attack(self.deadline, starts=grid.home)
+        search.run(self.deadline, pause_at=time.monotonic() + min(self.seconds_left / 4, 30))
+        if search.open_seeds and self.seconds_left > _FUZZ_ROOM:
+            self._fuzz(self.seconds_left)
+            search.drop(self.findings)
+        search.run(self.deadline)
+        for seed in self.open_seeds:
+            if seed in on_edge:
+                self._record(seed, "an input fails where the domain's bound is rounded outward")
+            elif seed in search.proved:
+                self._record(seed, "")
+            elif not (seed in search.closest and fails(seed, search.closest[seed][1])):
+                self._record(seed, _why_open(search, seed))
+
+    def _in_floats(self, grid: Grid) -> None:
+        from jfuzz._verify.finiteness import Finiteness
+
+        # Half of the time is for the fuzzer, which alone can refute.
+        prover = Finiteness(self.subject, grid, (time.monotonic() + self.deadline) / 2)
+        together = len(self.open_seeds) > 1 and not prover.all_seeds()
+        for seed in self.open_seeds:
+            self._record(seed, "" if together else prover.one_seed(seed))
+
+    def _fuzz(self, seconds: float) -> None:
+        """Once only: a second run would repeat the first."""
+        if not (self.may_fuzz and self.open_seeds and seconds > 0):
+            return
+        self.may_fuzz = False
+        budget = {"max_executions": _FUZZ_EXECUTIONS, "max_seconds": min(seconds, _FUZZ_SECONDS)}
+        result = self.fuzz(self.subject.objective, **budget)
+        first = {twin: seed for seed, twins in self.twins.items() for twin in twins}
+        for found in result.findings:
+            for twin in self.twins[first[found.seed_index]]:
+                own = jax.tree.map(jnp.asarray, take(self.subject.seeds, twin))
+                self.findings.setdefault(
+                    twin, dataclasses.replace(found, seed=own, seed_index=twin)
+                )
+        inputs, seeds = result.failures
+        for row, seed in enumerate(seeds.tolist()):
+            if seed not in self.findings:
+                self._refute(first[seed], take(inputs, row), result.executions)
+        for seed in np.flatnonzero(result.failed_at_start).tolist():
+            if seed not in self.findings:
+                self._refute(first[seed], take(self.subject.seeds, seed), 0)
+
+
+def _why_open(search: Search, seed: int) -> str:
+    if seed in search.undefined:
+        return "bounds can't show that every value is defined and finite, yet none failed"
+    if search.stuck[seed]:
+        return "the margin comes within rounding error of 0, yet no input failed"
+    return "the time ran out"

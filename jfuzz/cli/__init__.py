@@ -1,5 +1,0 @@
-"""The `jfuzz` command. docs/shell.md is its manual."""
-
-from jfuzz.cli.commands import main
-
-__all__ = ["main"]

@@ -1,0 +1,191 @@
+"""Boxes, balls and the domains made from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jfuzz._core.types import InputError, PyTree, is_key
+from jfuzz.domains import _intervals as intervals
+from jfuzz.domains._base import Chart, Domain, Leaf, charts_of, leaves_of, per_leaf
+
+
+def _searchable(leaf: Leaf) -> bool:
+    return not is_key(leaf) and math.prod(leaf.shape) > 0
+
+
+def _in_steps(charts: list[Any], step: PyTree, like: PyTree) -> list[Chart]:
+    if step is None:
+        return charts
+    steps = per_leaf("step", step, like)
+    if not all(((s > 0) & np.isfinite(s)).all() for s in steps):
+        raise InputError(f"step must be positive, not {step!r}. Leave it out for a continuum.")
+    return [intervals.Stepped(c, s) if c.moves else c for c, s in zip(charts, steps)]
+
+
+def _brief(value: Any) -> str:
+    """A number, or the range of several."""
+    try:
+        numbers = np.concatenate([np.ravel(a).astype(float) for a in jax.tree.leaves(value)])
+        return "..".join(f"{end:g}" for end in np.unique([numbers.min(), numbers.max()]))
+    except (TypeError, ValueError):
+        return "..."
+
+
+def _options(**options: Any) -> str:
+    shown = {
+        k: v if isinstance(v, Domain) else _brief(v) for k, v in options.items() if v is not None
+    }
+    return "".join(f", {name}={value}" for name, value in shown.items())
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FromSeeds(Domain):
+    per_element: bool
+
+    def charts(self, like: PyTree) -> list[Chart]:
+        return [
+            intervals.SeedRange(leaf, self.per_element) if _searchable(leaf) else Chart()
+            for leaf in leaves_of(like)
+        ]
+
+    def __repr__(self) -> str:
+        return f"from_seeds({'per_element=True' * self.per_element})"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Box(Domain):
+    low: PyTree
+    high: PyTree
+    step: PyTree
+
+    def charts(self, like: PyTree) -> list[Chart]:
+        ends = per_leaf("low", self.low, like), per_leaf("high", self.high, like)
+        charts = [
+            intervals.Bounded(leaf, low, high) if _searchable(leaf) else Chart()
+            for leaf, low, high in zip(leaves_of(like), *ends)
+        ]
+        return _in_steps(charts, self.step, like)
+
+    def __repr__(self) -> str:
+        return f"box({_brief(self.low)}, {_brief(self.high)}{_options(step=self.step)})"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Neighbourhood(Domain):
+    reach: PyTree
+    relative: bool
+    euclidean: bool
+    within: PyTree
+    step: PyTree
+
+    def charts(self, like: PyTree) -> list[Chart]:
+        what = "fraction" if self.relative else "radius"
+        reaches = per_leaf(what, self.reach, like)
+        if not all(((r >= 0) & np.isfinite(r)).all() for r in reaches):
+            raise InputError(f"{what} must be finite and not negative, but is {self.reach!r}.")
+        charts = [
+            intervals.Around(leaf, reach, self.relative, box) if _searchable(leaf) else Chart()
+            for leaf, reach, box in zip(leaves_of(like), reaches, self._boxes(like))
+        ]
+        charts = _in_steps(charts, self.step, like)
+        if not self.euclidean:
+            return charts
+        sphere = intervals.Euclidean(float(self.reach))
+        return [sphere.constrain(chart) if chart.moves else chart for chart in charts]
+
+    def _boxes(self, like: PyTree) -> list[Any]:
+        if self.within is None:
+            return [None] * len(leaves_of(like))
+        boxes = charts_of(self.within, like)
+        for leaf, box in zip(leaves_of(like), boxes):
+            if _searchable(leaf) and not isinstance(box, intervals.Bounded | intervals.SeedRange):
+                raise InputError("within must be box(low, high) without a step, or from_seeds().")
+        return boxes
+
+    def __repr__(self) -> str:
+        name, norm = "relative" if self.relative else "ball", 2 if self.euclidean else None
+        return (
+            f"{name}({_brief(self.reach)}{_options(norm=norm, within=self.within, step=self.step)})"
+        )
+
+
+class Fixed(Domain):
+    def charts(self, like: PyTree) -> list[Chart]:
+        return [Chart() for _ in leaves_of(like)]
+
+    def __repr__(self) -> str:
+        return "fixed()"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MaskedDomain(Domain):
+    domain: PyTree
+    where: PyTree
+
+    def charts(self, like: PyTree) -> list[Chart]:
+        masks = per_leaf("where", self.where, like)
+        if not all(np.isin(mask, (0, 1)).all() for mask in masks):
+            raise InputError("where must be a bool mask like one example, not a list of indices.")
+        return [
+            intervals.Masked(chart, mask.astype(bool)) if chart.moves else chart
+            for chart, mask in zip(charts_of(self.domain, like), masks)
+        ]
+
+    def __repr__(self) -> str:
+        return f"masked({self.domain!r}, ...)"
+
+
+def from_seeds(*, per_element: bool = False) -> Domain:
+    """Each leaf between the least and greatest value that it has in the seeds.
+
+    With `per_element`, each element gets its own range, which suits tables in mixed units.
+    """
+    return FromSeeds(per_element)
+
+
+def box(low: PyTree, high: PyTree, *, step: PyTree = None) -> Domain:
+    """Every element from `low` to `high`, inclusive; with `step`, only `low + k * step`.
+
+    Each argument is a scalar, an array or a pytree like one example.
+    """
+    return Box(low, high, step)
+
+
+def ball(
+    radius: PyTree, *, norm: str | float = "inf", within: PyTree = None, step: PyTree = None
+) -> Domain:
+    """Within `radius` of a seed in the `"inf"` or the `2` norm, the latter over all leaves.
+
+    `within` is a `box` or `from_seeds()` that holds too. With `step`, only `seed + k * step`.
+    """
+    euclidean = norm in (2, "2", "l2", "L2")
+    if not euclidean and norm not in ("inf", math.inf):
+        raise InputError(f'norm must be "inf" or 2, not {norm!r}.')
+    if euclidean and (isinstance(radius, dict | tuple | list) or np.shape(radius)):
+        raise InputError("An L2 ball has one radius. For one ball per leaf, use a pytree of balls.")
+    return Neighbourhood(radius, False, euclidean, as_box(within), step)
+
+
+def relative(fraction: PyTree, *, within: PyTree = None, step: PyTree = None) -> Domain:
+    """`seed * (1 + n)` for `|n| <= fraction` per element; with `step`, `n` is a multiple of it."""
+    return Neighbourhood(fraction, True, False, as_box(within), step)
+
+
+def fixed() -> Domain:
+    """The leaf stays as it is in its seed. For labels and masks, in a pytree of domains."""
+    return Fixed()
+
+
+def masked(domain: PyTree, where: PyTree) -> Domain:
+    """`domain` for the elements where the bool mask is true; the others stay as in the seed."""
+    return MaskedDomain(domain, where)
+
+
+def as_box(within: PyTree) -> PyTree:
+    is_pair = isinstance(within, tuple | list) and len(within) == 2
+    return box(*within) if is_pair and not isinstance(within[0], Domain) else within

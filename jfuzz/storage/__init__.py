@@ -1,5 +1,0 @@
-"""Campaigns on disk. docs/format.md describes the files."""
-
-from jfuzz.storage.store import Store, load, load_checkpoint, load_identity, require_vacant
-
-__all__ = ["Store", "load", "load_checkpoint", "load_identity", "require_vacant"]
