@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from jfuzz._verify.proof import Proof
     from jfuzz._verify.verification import verify
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Finding",
     "Fuzzer",
@@ -68,4 +70,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

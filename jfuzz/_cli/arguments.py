@@ -6,6 +6,8 @@ import argparse
 import re
 from collections.abc import Sequence
 
+import jfuzz
+
 STRATEGIES = ("guided", "tensorfuzz", "deephunter", "uniform", "seed_noise", "random_walk")
 NAME = "MODULE:NAME"
 _EXIT_CODES = (
@@ -18,6 +20,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="jfuzz", description="Finds inputs that break a JAX function.", epilog=_EXIT_CODES
     )
+    parser.add_argument("--version", action="version", version=f"jfuzz {jfuzz.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:

@@ -16,9 +16,9 @@ from typing import Any
 import jfuzz
 from jfuzz import domains, objectives, references
 from jfuzz._cli import arguments
-from jfuzz._cli.imports import resolve
 from jfuzz._cli.seeds import read_seeds
 from jfuzz._core.types import InputError
+from jfuzz._frontends.imports import resolve
 from jfuzz._results.result import Result
 
 CLEAN, FINDINGS, BAD_INPUT, CRASH, INTERRUPTED = 0, 1, 2, 3, 130

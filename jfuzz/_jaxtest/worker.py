@@ -15,8 +15,8 @@ from typing import Any
 
 import jax
 
-from jfuzz._cli.imports import import_module
 from jfuzz._core.types import InputError
+from jfuzz._frontends.imports import import_module
 from jfuzz._jaxtest import checks, inputs
 from jfuzz._jaxtest.executing import Mismatch
 from jfuzz._jaxtest.programs import LANES, Case

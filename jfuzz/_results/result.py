@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from jfuzz._core.types import PyTree, Site
-from jfuzz._results.recipe import Recipe
+from jfuzz._results.fields import Approach, Failures, FindingFields, Lineage, ResultFields
+from jfuzz._results.report import data, html, outline, regression, text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+__all__ = ["Approach", "Failures", "Finding", "Lineage", "Result"]
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Finding:
+class Finding(FindingFields):
     """An input that failed alone, on the unmodified function under `jax.jit`.
 
     Attributes:
@@ -34,25 +34,12 @@ class Finding:
         transforms: For `image_transforms`, what was done to the seed, in words.
     """
 
-    input: PyTree
-    seed: PyTree
-    seed_index: int
-    output: PyTree
-    objective: str
-    execution: int
-    site: Site | None = None
-    expected: PyTree = None
-    changed_before_shrinking: int = 0
-    feature_names: tuple[str, ...] | None = None
-    recipe: Recipe | None = None
-    transforms: str = ""
-
     def plot(self, *, shape: tuple[int, ...] | None = None) -> Figure:
         """Draws the seed, the failing input and their difference. Needs matplotlib.
 
         `shape`, such as `(8, 8)`, draws a flat leaf of that size as an image.
         """
-        from jfuzz._results.report import figures, finding_plot, outline
+        from jfuzz._results.report import figures, finding_plot
 
         title = outline.title_of(self)
         return figures.shown(lambda figure: finding_plot.draw_finding(figure, self, shape), title)
@@ -77,62 +64,20 @@ class Finding:
             like: Any one example, if the input has pytree nodes that can't be spelled out.
             functions: The objective's `prop`, `reference`, `of` or `scores`.
         """
-        from jfuzz._results.report import regression
-
         return regression.as_test(self, {"fn": fn, "params": params, "like": like, **functions})
 
     def __repr__(self) -> str:
-        from jfuzz._results.report import outline
-
         return f"<Finding {outline.title_of(self)}, from seed {self.seed_index}>"
 
     def __str__(self) -> str:
-        from jfuzz._results.report import text
-
         return text.of_finding(self)
 
     def _repr_html_(self) -> str:
-        from jfuzz._results.report import html
-
         return html.of_finding(self)
 
 
-class Failures(NamedTuple):
-    """Confirmed failing examples, stacked on a leading axis, and the seed of each."""
-
-    inputs: PyTree
-    seed_index: np.ndarray
-
-
-class Lineage(NamedTuple):
-    """The corpus on the device when the search ended, oldest entry first.
-
-    Entries are numbered in order of admission, the seeds first. A seed's `parent` is -1.
-    """
-
-    coverage: np.ndarray  # [entries, dimensions]
-    number: np.ndarray
-    parent: np.ndarray
-    seed_index: np.ndarray
-    execution: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Approach:
-    """How close the search came to one hazard, whose margin is 0 at the fault.
-
-    `margins[i]` is the least margin seen after `executions[i]`. `site` is None for the
-    objective's own margin.
-    """
-
-    hazard: str
-    site: Site | None
-    executions: np.ndarray
-    margins: np.ndarray
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(ResultFields):
     """The outcome of a campaign.
 
     Attributes:
@@ -154,54 +99,27 @@ class Result:
     """
 
     findings: list[Finding]
-    failures: Failures
-    failed_seeds: np.ndarray
-    failed_at_start: np.ndarray
-    executions: int
-    seconds: float
-    compile_seconds: float
-    warnings: list[str]
-    unconfirmed: int
-    stop_reason: str
-    function: str
-    objectives: tuple[str, ...]
-    domain: str
-    strategy: str
-    corpus: Lineage | None = None
-    corpus_size: int = 0
-    approaches: tuple[Approach, ...] = ()
-    seeds_of_failures: PyTree = None
 
     def plot(self) -> Figure:
         """Draws the corpus, and the least margins over time. Needs matplotlib."""
-        from jfuzz._results.report import figures, outline, result_plot
+        from jfuzz._results.report import figures, result_plot
 
         title = outline.headline_of(self)
         return figures.shown(lambda figure: result_plot.draw_result(figure, self), title)
 
     def to_json(self) -> str:
         """The findings and the statistics as standard JSON."""
-        from jfuzz._results.report import data
-
         return data.to_json(self)
 
     def to_html(self) -> str:
         """The report as one self-contained page, with plots if matplotlib is installed."""
-        from jfuzz._results.report import html
-
         return html.page(self)
 
     def __repr__(self) -> str:
-        from jfuzz._results.report import outline
-
         return f"<Result: {outline.headline_of(self)}>"
 
     def __str__(self) -> str:
-        from jfuzz._results.report import text
-
         return text.of_result(self)
 
     def _repr_html_(self) -> str:
-        from jfuzz._results.report import html
-
         return html.of_result(self)

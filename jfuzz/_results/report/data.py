@@ -10,8 +10,8 @@ import numpy as np
 
 from jfuzz._core.trees import children_of
 from jfuzz._core.types import PyTree, Site, is_inexact
+from jfuzz._results.fields import FindingFields, ResultFields
 from jfuzz._results.report import values
-from jfuzz._results.result import Finding, Result
 
 _PLAIN_FIELDS = (
     "function objectives domain strategy stop_reason executions seconds compile_seconds "
@@ -19,7 +19,7 @@ _PLAIN_FIELDS = (
 ).split()
 
 
-def to_json(result: Result) -> str:
+def to_json(result: ResultFields) -> str:
     document = {name: getattr(result, name) for name in _PLAIN_FIELDS} | {
         "seeds": len(result.failed_seeds),
         "failed_seeds": np.flatnonzero(result.failed_seeds).tolist(),
@@ -38,7 +38,7 @@ def to_json(result: Result) -> str:
     return json.dumps(document, allow_nan=False, default=_tree)
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
+def _finding(finding: FindingFields) -> dict[str, Any]:
     return {
         "objective": finding.objective,
         "site": _site(finding.site),

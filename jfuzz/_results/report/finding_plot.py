@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from jfuzz._core.types import InputError
+from jfuzz._results.fields import FindingFields
 from jfuzz._results.report import values
 from jfuzz._results.report.figures import BLUE, GREY, RED, WIDTH, literal, tidy
 from jfuzz._results.report.values import Comparison
-from jfuzz._results.result import Finding
 
 _MOST_LEAVES, _MOST_TABLE_ROWS, _MOST_BARS, _MOST_RINGS = 5, 14, 64, 12
 _MNIST = (28, 28)
 
 
-def draw_finding(figure: Any, finding: Finding, shape: tuple[int, ...] | None = None) -> None:
+def draw_finding(figure: Any, finding: FindingFields, shape: tuple[int, ...] | None = None) -> None:
     leaves = [leaf for leaf in values.compare_with_seed(finding) if leaf.after.size]
     if shape is not None and not any(leaf.after.size == math.prod(shape) for leaf in leaves):
         sizes = ", ".join(f"{leaf.name} has {leaf.after.size}" for leaf in leaves)

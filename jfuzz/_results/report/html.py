@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
+from jfuzz._results.fields import FindingFields, ResultFields
 from jfuzz._results.report import outline
 from jfuzz._results.report.outline import Card, Outline, Row
-from jfuzz._results.result import Finding, Result
 
 _FAILED, _CLEAN, _WARNING = "#e5534b", "#3b8ede", "#c69026"
 _CODE = "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:0.92em;white-space:pre-wrap"
@@ -36,7 +36,7 @@ _PAGE = """<!doctype html>
 """
 
 
-def of_result(result: Result) -> str:
+def of_result(result: ResultFields) -> str:
     return _report(outline.of_result(result))
 
 
@@ -44,11 +44,11 @@ def of_outline(report: Outline) -> str:
     return _report(report)
 
 
-def of_finding(finding: Finding) -> str:
+def of_finding(finding: FindingFields) -> str:
     return _card(outline.of_finding(finding))
 
 
-def page(result: Result) -> str:
+def page(result: ResultFields) -> str:
     report = outline.of_result(result, most_findings=None)
     if importlib.util.find_spec("matplotlib") is None:
         note = Row("plots", ["Install matplotlib to get plots in this page."])

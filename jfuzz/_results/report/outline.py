@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jfuzz._core.types import Operation, Site
+from jfuzz._results.fields import Approach, FindingFields, ResultFields
 from jfuzz._results.report import values
-from jfuzz._results.result import Approach, Finding, Result
 
 MOST_FINDINGS = 10
 _MOST_LINES = 4  # Of one row.
@@ -42,7 +42,7 @@ class Outline(NamedTuple):
     rows: list[Row]
 
 
-def of_result(result: Result, most_findings: int | None = MOST_FINDINGS) -> Outline:
+def of_result(result: ResultFields, most_findings: int | None = MOST_FINDINGS) -> Outline:
     cards = [of_finding(finding) for finding in result.findings[:most_findings]]
     rows = []
     if left_out := len(result.findings) - len(cards):
@@ -57,7 +57,7 @@ def of_result(result: Result, most_findings: int | None = MOST_FINDINGS) -> Outl
     return Outline(headline_of(result), cards, [row for row in rows if row.lines])
 
 
-def headline_of(result: Result) -> str:
+def headline_of(result: ResultFields) -> str:
     if result.strategy == "replay":
         failing, saved = len(result.failures.seed_index), counted(result.executions, "saved input")
         verdict = f"still fails on {failing:,}" if failing else "fails on none"
@@ -66,7 +66,7 @@ def headline_of(result: Result) -> str:
     return f"{found} in {result.function} after {counted(result.executions, 'execution')}"
 
 
-def of_finding(finding: Finding) -> Card:
+def of_finding(finding: FindingFields) -> Card:
     site = finding.site or Site("", "", 0)
     rows = [
         Row("line", [site.source] if site.source else [], is_code=True),
@@ -79,7 +79,7 @@ def of_finding(finding: Finding) -> Card:
     return Card(title_of(finding), [row for row in rows if row.lines])
 
 
-def title_of(finding: Finding) -> str:
+def title_of(finding: FindingFields) -> str:
     if (site := finding.site) is None:
         return finding.objective
     parts = [f"{finding.objective}: {site.primitive} at {place(site.file, site.line)}"]
@@ -149,7 +149,7 @@ def _cause(site: Site) -> list[str]:
     return [", ".join(lines)] if 0 < sum(map(len, lines)) < 70 else lines
 
 
-def _input(finding: Finding) -> list[str]:
+def _input(finding: FindingFields) -> list[str]:
     leaves = values.compare_with_seed(finding)
     changed, size = values.count_changed(leaves)
     if not changed:
@@ -174,7 +174,7 @@ def _input(finding: Finding) -> list[str]:
     return [head, *lines]
 
 
-def _output(finding: Finding) -> list[str]:
+def _output(finding: FindingFields) -> list[str]:
     factory = finding.recipe.factory if finding.recipe else finding.objective
     outputs = values.named_leaves(finding.output, "y")
     outputs.sort(key=lambda named: bool(np.isfinite(values.widen(named[1])).all()))
@@ -186,7 +186,7 @@ def _output(finding: Finding) -> list[str]:
     return _widest_gap(finding, "seed" if factory == "output_changes" else "reference") or lines
 
 
-def _class_change(finding: Finding) -> list[str]:
+def _class_change(finding: FindingFields) -> list[str]:
     was, scores = np.asarray(finding.expected), values.named_leaves(finding.output, "y")[0][1]
     if was.ndim:
         return []
@@ -195,7 +195,7 @@ def _class_change(finding: Finding) -> list[str]:
     return [f"class {values.widen(scores).argmax()}, was {was}"]
 
 
-def _class_disagreement(finding: Finding) -> list[str]:
+def _class_disagreement(finding: FindingFields) -> list[str]:
     leaves = values.compare(finding.expected, finding.output, "y")
     if len(leaves) != 1 or (finding.recipe and "scores" in finding.recipe.functions):
         return ["the reference predicts another class"]
@@ -205,17 +205,17 @@ def _class_disagreement(finding: Finding) -> list[str]:
     return [f"class {ours.flat[at]}{where}, the reference gives class {theirs.flat[at]}"]
 
 
-def _slopes(finding: Finding) -> list[str]:
+def _slopes(finding: FindingFields) -> list[str]:
     claimed, measured = (float(finding.expected[name]) for name in ("gradient", "differences"))
     return [f"along one direction, jax.grad gives {claimed:.4g}, finite differences {measured:.4g}"]
 
 
-def _stall(finding: Finding) -> list[str]:
+def _stall(finding: FindingFields) -> list[str]:
     loss, norm = (float(finding.expected[name]) for name in ("loss", "norm"))
     return [f"the loss is {loss:.4g}, but the norm of its gradient is {norm:.3g}"]
 
 
-def _iterations(finding: Finding) -> list[str]:
+def _iterations(finding: FindingFields) -> list[str]:
     total = f"{np.sum(finding.expected['iterations']):,.0f} iterations"
     limit = f", and the limit is {finding.recipe.values['limit']:,}" if finding.recipe else ""
     return [(f"after {total}" if finding.expected["ended"] else f"none after {total}") + limit]
@@ -230,7 +230,7 @@ _VERDICTS = {
 }
 
 
-def _widest_gap(finding: Finding, other: str) -> list[str]:
+def _widest_gap(finding: FindingFields, other: str) -> list[str]:
     leaves = values.compare(finding.expected, finding.output, "y")
     if any(leaf.before.shape != leaf.after.shape for leaf in leaves):
         return []
@@ -247,7 +247,7 @@ def _at_most(lines: list[str], noun: str) -> list[str]:
     return [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1:,} more {noun}"]
 
 
-def _search(result: Result) -> list[str]:
+def _search(result: ResultFields) -> list[str]:
     seeds = len(result.failed_seeds)
     failed, at_start = int(np.sum(result.failed_seeds)), int(np.sum(result.failed_at_start))
     lines = [
@@ -262,7 +262,7 @@ def _search(result: Result) -> list[str]:
     return lines
 
 
-def _warnings(result: Result) -> list[Row]:
+def _warnings(result: ResultFields) -> list[Row]:
     return [Row("warning", [warning]) for warning in result.warnings]
 
 

@@ -10,10 +10,10 @@ import jax
 
 from jfuzz._core.trees import needs_x64
 from jfuzz._core.types import InputError, PyTree
+from jfuzz._results.fields import FindingFields
 from jfuzz._results.recipe import Recipe, import_path
 from jfuzz._results.report import outline
 from jfuzz._results.report.literals import Source
-from jfuzz._results.result import Finding
 
 _SPLIT_PARAMS = """\
 # Arrays go in as arguments: compiled in as constants, they could round differently.
@@ -71,7 +71,7 @@ for margin in jax.tree.leaves(jax.jit(prop)(x, y)):
 }
 
 
-def as_test(finding: Finding, given: dict[str, Any]) -> str:
+def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
     recipe = finding.recipe
     if recipe is None or recipe.factory not in _CHECKS:
         raise InputError(
@@ -169,7 +169,7 @@ def _number(value: Any) -> str:
     return repr(float(value)).replace("inf", "np.inf")
 
 
-def _header(finding: Finding) -> str:
+def _header(finding: FindingFields) -> str:
     card = outline.of_finding(finding)
     lines = [f"Found by jfuzz. {card.title}"]
     lines += [line for row in card.rows if row.label in ("line", "cause") for line in row.lines]

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from jfuzz._results.fields import Lineage, ResultFields
 from jfuzz._results.report import outline
 from jfuzz._results.report.figures import GREY, RED, WIDTH, literal, say, tidy
-from jfuzz._results.result import Lineage, Result
 
 _MARGIN_COLOURS = ("#3b8ede", "#e0922f", "#3fa55b", "#a97be0", "#2bb5b8")
 
 
-def draw_result(figure: Any, result: Result) -> None:
+def draw_result(figure: Any, result: ResultFields) -> None:
     figure.set_size_inches(WIDTH, 4.2)
     parts: list[Callable[[Any], None]] = []
     if (corpus := result.corpus) is not None and len(corpus.number):
@@ -60,7 +60,7 @@ def _corpus(axes: Any, corpus: Lineage, kept: int) -> None:
     axes.set_ylabel(labels[1], fontsize=8)
 
 
-def _margins(axes: Any, result: Result) -> None:
+def _margins(axes: Any, result: ResultFields) -> None:
     handles, labels, seen = [], [], []
     approaches = [a for a in result.approaches if np.isfinite(a.margins).any()]
     for approach, colour in zip(approaches, _MARGIN_COLOURS):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import textwrap
 
+from jfuzz._results.fields import FindingFields, ResultFields
 from jfuzz._results.report import outline
 from jfuzz._results.report.outline import Row
-from jfuzz._results.result import Finding, Result
 
 _WIDTH = 100
 
 
-def of_result(result: Result) -> str:
+def of_result(result: ResultFields) -> str:
     return of_outline(outline.of_result(result))
 
 
@@ -24,7 +24,7 @@ def of_outline(report: outline.Outline) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def of_finding(finding: Finding) -> str:
+def of_finding(finding: FindingFields) -> str:
     card = outline.of_finding(finding)
     return "\n".join([card.title, *_table(card.rows, indent=3)])
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.types import PyTree, is_float, is_inexact, is_key
-from jfuzz._results.result import Finding
+from jfuzz._results.fields import FindingFields
 
 SHOWN_WHOLE = 10  # Elements. Enough for the logits of ten classes.
 
@@ -61,7 +61,7 @@ def compare(before: PyTree, after: PyTree, root: str) -> list[Comparison]:
     return [Comparison(name, a, b) for (_, a), (name, b) in pairs]
 
 
-def compare_with_seed(finding: Finding) -> list[Comparison]:
+def compare_with_seed(finding: FindingFields) -> list[Comparison]:
     leaves, names = compare(finding.seed, finding.input, "x"), finding.feature_names
     if names and len(leaves) == 1 and leaves[0].after.shape == (len(names),):
         return [dataclasses.replace(leaves[0], feature_names=tuple(names))]

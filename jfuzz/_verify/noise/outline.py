@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jfuzz._results.report.outline import Outline, Row, counted
-from jfuzz._verify.noise.report import Bias, NoiseReport, Sensitivity, Setting
+from jfuzz._verify.noise.fields import BiasFields, NoiseFields, SensitivityFields, Setting
 
 _MOST_LINES = 12
 
@@ -19,7 +19,7 @@ def of(report: Any) -> Outline:
 
 
 @of.register
-def _of_report(report: NoiseReport) -> Outline:
+def _of_report(report: NoiseFields) -> Outline:
     setting, correct = report.setting, ~np.isnan(report.first_flip)
     amount, flipped = setting.amount, np.isfinite(report.first_flip)
     if not correct.any():
@@ -51,7 +51,7 @@ def _of_report(report: NoiseReport) -> Outline:
     )
 
 
-def _weakest(report: NoiseReport) -> list[str]:
+def _weakest(report: NoiseFields) -> list[str]:
     setting, row = report.setting, int(np.nanargmin(report.first_flip))
     noise = report.witnesses[row].ravel()
     names, moved = setting.features, np.flatnonzero(noise)
@@ -63,7 +63,7 @@ def _weakest(report: NoiseReport) -> list[str]:
     ]
 
 
-def _first_flips_by_class(report: NoiseReport, flipped: np.ndarray) -> list[str]:
+def _first_flips_by_class(report: NoiseFields, flipped: np.ndarray) -> list[str]:
     groups: dict[tuple[int, int], list[float]] = {}
     for row in sorted(np.flatnonzero(flipped), key=lambda row: report.first_flip[row]):
         pair = report.labels[row], report.flips_into[row]
@@ -83,7 +83,7 @@ def _flow(setting: Setting, start: int, end: int, count: int, among: int, first:
 
 
 @of.register
-def _of_bias(bias: Bias) -> Outline:
+def _of_bias(bias: BiasFields) -> Outline:
     pairs = sorted(map(tuple, np.argwhere(bias.inputs)), key=lambda pair: bias.first_flip[pair])
     flows = [
         _flow(bias.setting, a, b, bias.inputs[a, b], bias.correct[a], bias.first_flip[a, b])
@@ -100,7 +100,7 @@ def _of_bias(bias: Bias) -> Outline:
     )
 
 
-def ranked(found: Sensitivity, most: int) -> list[int]:
+def ranked(found: SensitivityFields, most: int) -> list[int]:
     """The noisy features in their order; if there are too many, those that flip soonest alone."""
     noisy = np.flatnonzero(found.setting.noisy)
     if len(noisy) > most:
@@ -109,7 +109,7 @@ def ranked(found: Sensitivity, most: int) -> list[int]:
 
 
 @of.register
-def _of_sensitivity(found: Sensitivity) -> Outline:
+def _of_sensitivity(found: SensitivityFields) -> Outline:
     def share(part: int) -> str:
         if not part:
             return "never" if found.complete else "not seen"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jfuzz._results.report.figures import BLUE, RED, WIDTH, Figure, literal, say, tidy
+from jfuzz._verify.noise.fields import BiasFields, NoiseFields, SensitivityFields, Setting
 from jfuzz._verify.noise.outline import ranked
-from jfuzz._verify.noise.report import Bias, NoiseReport, Sensitivity, Setting
 
 _MOST_FEATURES, _MOST_CLASSES = 25, 10
 
@@ -24,7 +24,7 @@ def draw(report: Any, figure: Figure) -> None:
 
 
 @draw.register
-def _draw_report(report: NoiseReport, figure: Figure) -> None:
+def _draw_report(report: NoiseFields, figure: Figure) -> None:
     figure.set_size_inches(WIDTH * 0.7, 3.4)
     axes, setting = figure.subplots(), report.setting
     correct, (factor, unit) = ~np.isnan(report.first_flip), _units(setting)
@@ -51,7 +51,7 @@ def _draw_report(report: NoiseReport, figure: Figure) -> None:
 
 
 @draw.register
-def _draw_bias(bias: Bias, figure: Figure) -> None:
+def _draw_bias(bias: BiasFields, figure: Figure) -> None:
     figure.set_size_inches(WIDTH * 0.5, 3.6)
     axes, (factor, unit) = figure.subplots(), _units(bias.setting)
     if not bias.inputs.any():
@@ -70,7 +70,7 @@ def _draw_bias(bias: Bias, figure: Figure) -> None:
 
 
 @draw.register
-def _draw_sensitivity(found: Sensitivity, figure: Figure) -> None:
+def _draw_sensitivity(found: SensitivityFields, figure: Figure) -> None:
     shown, (factor, unit) = ranked(found, _MOST_FEATURES), _units(found.setting)
     figure.set_size_inches(WIDTH, 1.4 + 0.26 * len(shown))
     signs, alone = figure.subplots(1, 2, sharey=True)

@@ -7,13 +7,17 @@ import dataclasses
 import math
 import numbers
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jfuzz._campaign.progress import Progress
 from jfuzz._core.types import InputError
+from jfuzz._results.report import html, text
+from jfuzz._results.report.outline import Outline
 from jfuzz._verify.budget import seconds_of
+from jfuzz._verify.noise import outline
+from jfuzz._verify.noise.fields import BiasFields, NoiseFields, SensitivityFields, Setting
 from jfuzz._verify.noise.study import Study
 from jfuzz._verify.reals.counting import Tally
 from jfuzz.domains._intervals import whole_steps
@@ -22,38 +26,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Setting(NamedTuple):
-    """What was asked of `analyze_noise`."""
-
-    function: str
-    step: float
-    most_steps: int
-    relative: bool
-    names: tuple[str, ...] | None
-    noisy: np.ndarray
-    classes: int
-    seconds: float
-    progress: bool | None
-
-    def noise(self, steps: Any) -> np.ndarray:
-        """Rounded, so that 35 steps of 0.01 are 0.35."""
-        exact = np.asarray(steps, float) * self.step
-        return np.reshape([float(f"{value:.12g}") for value in exact.ravel()], exact.shape)
-
-    def amount(self, noise: float, sign: str = "") -> str:
-        return f"{100 * noise:{sign}.6g} %" if self.relative else f"{noise:{sign}.6g}"
-
-    @property
-    def features(self) -> tuple[str, ...]:
-        return self.names or tuple(f"x{list(at) or ''}" for at in np.ndindex(self.noisy.shape))
-
-
 class _Shown:
     """Text, HTML and a plot, which `outline` and `plots` make for each class."""
 
-    def _outline(self) -> Any:
-        from jfuzz._verify.noise import outline
-
+    def _outline(self) -> Outline:
         return outline.of(self)
 
     def plot(self) -> Figure:
@@ -67,18 +43,14 @@ class _Shown:
         return f"<{type(self).__name__}: {self._outline().headline}>"
 
     def __str__(self) -> str:
-        from jfuzz._results.report import text
-
         return text.of_outline(self._outline())
 
     def _repr_html_(self) -> str:
-        from jfuzz._results.report import html
-
         return html.of_outline(self._outline())
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Bias(_Shown):
+class Bias(BiasFields, _Shown):
     """Which classes flip into which, with at most `noise`. Matrices are [from, into].
 
     Attributes:
@@ -88,16 +60,9 @@ class Bias(_Shown):
         complete: If False, time ran out and more flips may exist.
     """
 
-    noise: float
-    first_flip: np.ndarray
-    inputs: np.ndarray
-    correct: np.ndarray
-    complete: bool
-    setting: Setting
-
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Sensitivity(_Shown):
+class Sensitivity(SensitivityFields, _Shown):
     """Each feature's part in the flips with at most `noise`. Features are flattened.
 
     Attributes:
@@ -109,17 +74,8 @@ class Sensitivity(_Shown):
         complete: If False, time ran out: the counts are lower bounds, and `alone` upper bounds.
     """
 
-    noise: float
-    features: tuple[str, ...]
-    count: int
-    positive: list[int]
-    negative: list[int]
-    alone: np.ndarray
-    complete: bool
-    setting: Setting
 
-
-class NoiseReport(_Shown):
+class NoiseReport(NoiseFields, _Shown):
     """How much noise a classifier tolerates. A noise of 0.11 is 11 %.
 
     Arrays have a row for each input, which is NaN if it is misclassified without noise.

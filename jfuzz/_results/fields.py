@@ -1,0 +1,88 @@
+"""The plain data of a result. The reports read it, and `result` adds the methods that call them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jfuzz._core.types import PyTree, Site
+from jfuzz._results.recipe import Recipe
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FindingFields:
+    """The fields of a `Finding`, whose docstring explains them."""
+
+    input: PyTree
+    seed: PyTree
+    seed_index: int
+    output: PyTree
+    objective: str
+    execution: int
+    site: Site | None = None
+    expected: PyTree = None
+    changed_before_shrinking: int = 0
+    feature_names: tuple[str, ...] | None = None
+    recipe: Recipe | None = None
+    transforms: str = ""
+
+
+class Failures(NamedTuple):
+    """Confirmed failing examples, stacked on a leading axis, and the seed of each."""
+
+    inputs: PyTree
+    seed_index: np.ndarray
+
+
+class Lineage(NamedTuple):
+    """The corpus on the device when the search ended, oldest entry first.
+
+    Entries are numbered in order of admission, the seeds first. A seed's `parent` is -1.
+    """
+
+    coverage: np.ndarray  # [entries, dimensions]
+    number: np.ndarray
+    parent: np.ndarray
+    seed_index: np.ndarray
+    execution: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Approach:
+    """How close the search came to one hazard, whose margin is 0 at the fault.
+
+    `margins[i]` is the least margin seen after `executions[i]`. `site` is None for the
+    objective's own margin.
+    """
+
+    hazard: str
+    site: Site | None
+    executions: np.ndarray
+    margins: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ResultFields:
+    """The fields of a `Result`, whose docstring explains them."""
+
+    findings: Sequence[FindingFields]
+    failures: Failures
+    failed_seeds: np.ndarray
+    failed_at_start: np.ndarray
+    executions: int
+    seconds: float
+    compile_seconds: float
+    warnings: list[str]
+    unconfirmed: int
+    stop_reason: str
+    function: str
+    objectives: tuple[str, ...]
+    domain: str
+    strategy: str
+    corpus: Lineage | None = None
+    corpus_size: int = 0
+    approaches: tuple[Approach, ...] = ()
+    seeds_of_failures: PyTree = None
