@@ -1,4 +1,7 @@
-"""What a campaign returns: plain data, with no reference to the function or the engine."""
+"""What a campaign returns: plain data, with no reference to the function or the engine.
+
+The reports are imported on first use, to keep `import jfuzz` quick.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jfuzz._results.fields import Approach, Failures, FindingFields, Lineage, ResultFields
-from jfuzz._results.report import data, html, outline, regression, text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +41,7 @@ class Finding(FindingFields):
 
         `shape`, such as `(8, 8)`, draws a flat leaf of that size as an image.
         """
-        from jfuzz._results.report import figures, finding_plot
+        from jfuzz._results.report import figures, finding_plot, outline
 
         title = outline.title_of(self)
         return figures.shown(lambda figure: finding_plot.draw_finding(figure, self, shape), title)
@@ -64,15 +66,23 @@ class Finding(FindingFields):
             like: Any one example, if the input has pytree nodes that can't be spelled out.
             functions: The objective's `prop`, `reference`, `of` or `scores`.
         """
+        from jfuzz._results.report import regression
+
         return regression.as_test(self, {"fn": fn, "params": params, "like": like, **functions})
 
     def __repr__(self) -> str:
+        from jfuzz._results.report import outline
+
         return f"<Finding {outline.title_of(self)}, from seed {self.seed_index}>"
 
     def __str__(self) -> str:
+        from jfuzz._results.report import text
+
         return text.of_finding(self)
 
     def _repr_html_(self) -> str:
+        from jfuzz._results.report import html
+
         return html.of_finding(self)
 
 
@@ -102,24 +112,34 @@ class Result(ResultFields):
 
     def plot(self) -> Figure:
         """Draws the corpus, and the least margins over time. Needs matplotlib."""
-        from jfuzz._results.report import figures, result_plot
+        from jfuzz._results.report import figures, outline, result_plot
 
         title = outline.headline_of(self)
         return figures.shown(lambda figure: result_plot.draw_result(figure, self), title)
 
     def to_json(self) -> str:
         """The findings and the statistics as standard JSON."""
+        from jfuzz._results.report import data
+
         return data.to_json(self)
 
     def to_html(self) -> str:
         """The report as one self-contained page, with plots if matplotlib is installed."""
+        from jfuzz._results.report import html
+
         return html.page(self)
 
     def __repr__(self) -> str:
+        from jfuzz._results.report import outline
+
         return f"<Result: {outline.headline_of(self)}>"
 
     def __str__(self) -> str:
+        from jfuzz._results.report import text
+
         return text.of_result(self)
 
     def _repr_html_(self) -> str:
+        from jfuzz._results.report import html
+
         return html.of_result(self)

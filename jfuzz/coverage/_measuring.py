@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,12 @@ from jfuzz._core import examples
 from jfuzz._core.types import InputError, PyTree, Site, shapes_of, take
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._jaxpr.activations import Network
-from jfuzz._results.report import html, outline, text
 from jfuzz.coverage import _criteria as known
 from jfuzz.coverage._base import Observation
 from jfuzz.coverage._criteria import Criterion, Ranges
+
+if TYPE_CHECKING:
+    from jfuzz._results.report.outline import Outline
 
 _BATCH = 64
 _MOST_LISTED = 12
@@ -42,7 +44,9 @@ class Report:
     dead_units: dict[str, np.ndarray]
     untaken_branches: list[tuple[Site, int]]
 
-    def _outline(self) -> outline.Outline:
+    def _outline(self) -> Outline:
+        from jfuzz._results.report import outline
+
         layers = [
             f"{name}: {outline.counted(len(low), 'unit')}, {len(self.dead_units[name])} dead"
             for name, (low, _) in self.ranges.items()
@@ -57,9 +61,13 @@ class Report:
         return outline.Outline(headline, [], [row for row in rows if row.lines])
 
     def __repr__(self) -> str:
+        from jfuzz._results.report import text
+
         return text.of_outline(self._outline())
 
     def _repr_html_(self) -> str:
+        from jfuzz._results.report import html
+
         return html.of_outline(self._outline())
 
 
