@@ -19,12 +19,14 @@ from jfuzz._verify.floats.arrays import ARRAYS
 UNARY = """neg abs square exp exp2 expm1 log log1p sqrt rsqrt cbrt logistic tanh erf erfc erf_inv
 atan asin acos sinh cosh asinh acosh atanh sin cos lgamma digamma floor ceil round sign
 is_finite"""
+NEWER = "log2 exp2m1 log2p1 asinpi acospi atanpi".split()  # From JAX 0.12.
 BINARY = "add sub mul div rem pow max min atan2 gt lt ge le eq ne"
 ORDER = np.array([3, 0, 0, 2])
 
 
 def elementwise(x, y):
     yield from (getattr(lax, name)(x) for name in UNARY.split())
+    yield from (getattr(lax, name)(x) for name in NEWER if hasattr(lax, name))
     yield from (getattr(lax, name)(x, y) for name in BINARY.split())
     yield from (x**3, x**-2, x**0.5, x * x, lax.clamp(x, y, x + 1), lax.reduce_precision(x, 4, 3))
     yield from (x.astype(dtype) for dtype in (jnp.float16, jnp.bfloat16, jnp.int8, bool))
@@ -140,4 +142,4 @@ def test_ranges_hold_at_sampled_points(group, dtype, drawn, alike):
 
 def test_every_rule_is_sampled():
     used = {node.name for case in CASES for node in prepared(*case)[0].walk()}
-    assert {*ELEMENTWISE, *ARRAYS} <= used
+    assert {*ELEMENTWISE, *ARRAYS} <= used | set(NEWER) - set(dir(lax))

@@ -99,7 +99,7 @@ def _to_integer(node: Node) -> bool:
 
 
 def _to_unsigned(node: Node) -> bool:
-    return _to_integer(node) and node.outputs[0].aval.dtype.kind == "u"
+    return _to_integer(node) and jnp.iinfo(node.outputs[0].aval.dtype).min == 0
 
 
 def _truncates(node: Node) -> bool:
@@ -186,14 +186,16 @@ def _other_branches(op: Op) -> list[Array]:
 
 
 _SUMS = "add sub reduce_sum cumsum"
-_PRODUCTS = "mul square integer_pow dot_general conv_general_dilated reduce_prod cumprod"
+_PRODUCTS = (
+    "mul fma fmuladd square integer_pow dot_general conv_general_dilated reduce_prod cumprod"
+)
 _INDEXING = "gather scatter scatter-add scatter-mul scatter-min scatter-max scatter-sub"
 _CAST = "convert_element_type"
 
 HAZARDS = (
     # Overflow and underflow.
     Hazard("exp expm1", "overflows", lambda op: op.log_max - op.x),
-    Hazard("exp2", "overflows", lambda op: op.log_max - math.log(2) * op.x),
+    Hazard("exp2 exp2m1", "overflows", lambda op: op.log_max - math.log(2) * op.x),
     Hazard("sinh cosh", "overflows", lambda op: op.log_max + math.log(2) - jnp.abs(op.x)),
     Hazard("pow reduce_prod cumprod", "overflows", _overflow, 0.5, True, _to_wide),
     Hazard(f"{_PRODUCTS} {_CAST} div pow", "overflows", _overflow, 1.0, True, _to_half),
@@ -206,18 +208,21 @@ HAZARDS = (
     Hazard(f"sub {_CAST}", "wraps below zero", lambda op: op.result + 1, 0.7, True, _to_unsigned),
     # Poles and edges.
     Hazard("div rem", "divides by zero", lambda op: jnp.abs(op.y), 1.0, True, _always),
-    Hazard("div atan2", "meets 0 / 0", lambda op: jnp.abs(op.x) + jnp.abs(op.y), 0.4),
-    Hazard("log sqrt rsqrt pow", "reaches zero or less", lambda op: op.x),
+    Hazard("div atan2 atan2pi", "meets 0 / 0", lambda op: jnp.abs(op.x) + jnp.abs(op.y), 0.4),
+    Hazard("log log2 sqrt rsqrt pow", "reaches zero or less", lambda op: op.x),
     Hazard("cbrt", "reaches zero", lambda op: jnp.abs(op.x)),
     Hazard(
         "integer_pow",
         "divides by zero",
         lambda op: jnp.abs(op.x) if op.node.params["y"] < 0 else [],
     ),
-    Hazard("log1p", "reaches -1 or less", lambda op: 1 + op.x),
-    Hazard("asin acos atanh erf_inv", "leaves (-1, 1)", lambda op: [1 - op.x, 1 + op.x]),
+    Hazard("log1p log2p1", "reaches -1 or less", lambda op: 1 + op.x),
+    Hazard(
+        "asin acos asinpi acospi atanh erf_inv", "leaves (-1, 1)", lambda op: [1 - op.x, 1 + op.x]
+    ),
     Hazard("acosh zeta", "reaches 1 or less", lambda op: op.x - 1),
     Hazard("tan", "meets a pole", lambda op: jnp.abs(jnp.cos(op.x))),
+    Hazard("tanpi", "meets a pole", lambda op: _off_integer(op.x + 0.5)),
     Hazard("lgamma digamma polygamma", "meets a pole", lambda op: _gamma_pole(op.operands[-1])),
     Hazard("igamma igammac regularized_incomplete_beta", "meets an edge", lambda op: op.operands),
     # Saturation.

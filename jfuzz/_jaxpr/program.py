@@ -14,18 +14,20 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jfuzz._core.types import PyTree, is_key
+from jfuzz._core.types import PyTree, is_inexact, is_key
 from jfuzz._jaxpr.sites import Origin
+from jfuzz._jaxpr.spellings import HIGH_LEVEL, SPELLED, spelled
 
-_CALLS = {
+CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
     "checkpoint": "jaxpr",
     "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
-RULES = {"custom_jvp_call", "custom_vjp_call"}
+RULES = {"custom_jvp_call", "custom_vjp_call", HIGH_LEVEL}
 _PRINTS = {"debug_callback", "debug_print"}  # A million executions must not print a million lines.
 _LARGEST_COMPARED_CONSTANT = 1 << 18
 
@@ -158,11 +160,14 @@ def trace(fn: Callable[..., Any], *args: PyTree, **options: bool) -> tuple[Progr
 def body_of(rule: Node) -> Program:
     """What a call with a custom derivative computes."""
     flattener = _Flattener(_Options(merge=False, opens=True), {})
+    if rule.name == HIGH_LEVEL:
+        avals = [value.aval for value in rule.inputs]
+        return flattener.program(spelled(rule.primitive, rule.params, avals), rule.origin)
     return flattener.program(rule.params["call_jaxpr"], rule.origin)
 
 
 class _Flattener:
-    def __init__(self, options: _Options, primals: dict[int, str]) -> None:
+    def __init__(self, options: _Options, primals: dict[int, tuple[str, Any]]) -> None:
         self.options, self.primals = options, primals
         self.nodes: list[Node] = []
         self.seen: dict[Any, Any] = {}
@@ -184,7 +189,8 @@ class _Flattener:
         for eqn in jaxpr.eqns:
             name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
             # Derivatives inherit the traceback of the operation that they differentiate.
-            primal = self.primals.setdefault(id(eqn.source_info.traceback), name)
+            traceback = eqn.source_info.traceback  # Kept, so that its id stays its own.
+            primal, _ = self.primals.setdefault(id(traceback), (name, traceback))
             origin = Origin(eqn.source_info, parent, primal)
             if call := self.call(eqn, inputs):
                 values.update(zip(eqn.outvars, self.inline(*call, origin)))
@@ -195,8 +201,13 @@ class _Flattener:
     def call(self, eqn: Any, inputs: list[Value]) -> tuple[Any, list[Value]] | None:
         """The jaxpr to put in the equation's place, and its operands."""
         name, params = eqn.primitive.name, eqn.params
-        if _CALLS.get(name) in params and not (self.options.rules and name in RULES):
-            return params[_CALLS[name]], inputs
+        has_slope = name != HIGH_LEVEL or any(is_inexact(var.aval) for var in eqn.outvars)
+        if self.options.rules and name in RULES and has_slope:
+            return None
+        if CALLS.get(name) in params:
+            return params[CALLS[name]], inputs
+        if name in SPELLED:
+            return spelled(eqn.primitive, params, [var.aval for var in eqn.invars]), inputs
         if self.options.opens and name == "custom_linear_solve":
             lengths = params["const_lengths"]
             start = lengths.matvec + lengths.vecmat

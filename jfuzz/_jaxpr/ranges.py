@@ -10,19 +10,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.types import is_bool, is_float, is_integer, is_traced
+from jfuzz._jaxpr.primitives.curves import CURVES, Curve, Ends
+from jfuzz._jaxpr.primitives.facts import MOVES, Role, with_role
 from jfuzz._jaxpr.program import Node, Program, interpret
 
 INF = math.inf
-Ends = tuple[float, float]
-
-# Operations that only move the elements of their first operand about.
-MOVES = {
-    *"broadcast_in_dim copy copy_p dynamic_slice expand_dims gather reshape rev".split(),
-    *"sharding_constraint slice split squeeze stop_gradient tile transpose unstack".split(),
-}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,8 +52,14 @@ def _union(*ranges: Range) -> Ends:
     return min(r.low for r in ranges), max(r.high for r in ranges)
 
 
-def _rising(f: Callable[[float], Any], least: float = -INF) -> Callable[..., Ends]:
-    return lambda node, x: _hull([float(f(max(x.low, least))), float(f(max(x.high, least)))])
+def _rising(f: Callable[[float], Any]) -> Callable[..., Ends]:
+    return lambda node, x: _hull([float(f(x.low)), float(f(x.high))])
+
+
+def _along(curve: Curve) -> Callable[..., Ends]:
+    if not curve.monotonic:
+        return lambda node, x: curve.image
+    return lambda node, x: _hull(curve.exact(np.clip([x.low, x.high], *curve.domain)).tolist())
 
 
 def _product(a: Range, b: Range) -> Ends:
@@ -153,9 +155,9 @@ _RULES: dict[str, Callable[..., Ends]] = {
         [*MOVES, "reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_precision"],
         lambda node, x, *indices: (x.low, x.high),
     ),
-    **dict.fromkeys(["concatenate", "pad", "stack"], lambda node, *parts: _union(*parts)),
+    **dict.fromkeys(with_role(Role.JOINS), lambda node, *parts: _union(*parts)),
     **dict.fromkeys(["add", "add_any"], lambda _, a, b: _hull([a.low + b.low, a.high + b.high])),
-    **dict.fromkeys(["sin", "cos"], lambda node, x: (-1, 1)),
+    **{name: _along(curve) for name, curve in CURVES.items()},
     **dict.fromkeys(["argmax", "argmin"], _index),
     "sub": lambda node, a, b: _hull([a.low - b.high, a.high - b.low]),
     "neg": lambda node, x: (-x.high, -x.low),
@@ -171,15 +173,6 @@ _RULES: dict[str, Callable[..., Ends]] = {
         min(max(x.low, a.low), b.low),
         min(max(x.high, a.high), b.high),
     ),
-    "exp": _rising(np.exp),
-    "log": _rising(np.log, 0),
-    "log1p": _rising(np.log1p, -1),
-    "sqrt": _rising(np.sqrt, 0),
-    "rsqrt": _rising(lambda x: np.float64(x) ** -0.5, 0),
-    "tanh": _rising(np.tanh),
-    "logistic": _rising(lambda x: 1 / (1 + np.exp(-x))),
-    "erf": _rising(math.erf),
-    "atan": _rising(np.arctan),
     "floor": _rising(np.floor),
     "ceil": _rising(np.ceil),
     "round": lambda node, x: (np.ceil(x.low - 0.5), np.floor(x.high + 0.5)),
@@ -271,5 +264,7 @@ def _related(node: Node, args: list[Range], result: Range) -> Range:
 def within_dtype(r: Range, aval: Any) -> Range:
     if not (is_bool(aval) or is_integer(aval)):
         return r
-    least, most = (0, 1) if is_bool(aval) else (np.iinfo(aval.dtype).min, np.iinfo(aval.dtype).max)
+    least, most = (
+        (0, 1) if is_bool(aval) else (jnp.iinfo(aval.dtype).min, jnp.iinfo(aval.dtype).max)
+    )
     return r if least <= r.low and r.high <= most else Range(least, most, r.varies)

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core.types import Array, is_bool, is_float, is_integer
+from jfuzz._jaxpr.primitives.facts import MOVES, Role, with_role
 from jfuzz._jaxpr.program import Node
-from jfuzz._jaxpr.ranges import MOVES
 
 
 class Dual(NamedTuple):
@@ -61,9 +61,8 @@ def screened(x: Array) -> Array:
 
 screened.defvjp(lambda x: (x, None), lambda _, g: (jnp.where(jnp.isfinite(g), g, 0),))
 
-_STEPS = {"floor", "ceil", "round", "reduce_precision", "sign", "stop_gradient"}
-_ARRANGES = {"concatenate", "stack", "pad"}
-_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_STEPS = with_role(Role.STEPS) | {"stop_gradient"}
+_ARRANGES, _COMPARISONS = with_role(Role.JOINS), with_role(Role.COMPARES)
 _ARITHMETIC = {
     *"add sub mul neg abs max min clamp rem div integer_pow square".split(),
     *"reduce_sum reduce_max reduce_min reduce_prod cumsum cumprod cummax cummin".split(),

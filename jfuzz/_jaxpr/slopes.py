@@ -22,6 +22,7 @@ from jfuzz._jaxpr.evaluate import evaluate
 from jfuzz._jaxpr.precision import Retyper, cast, draws_randomly, is_opaque
 from jfuzz._jaxpr.program import RULES, Node, Program, trace
 from jfuzz._jaxpr.ranges import Range, RangePass
+from jfuzz._jaxpr.spellings import HIGH_LEVEL
 
 _DIRECTIONS = 12
 _LADDER = 7.0  # From one step size to the next.
@@ -35,6 +36,8 @@ def is_users_rule(node: Node) -> bool:
 
 def definition_of(rule: Node) -> tuple[str, str]:
     """The name of a function that has a custom derivative, and unless it is JAX's, its line."""
+    if rule.name == HIGH_LEVEL:
+        return rule.origin.called or rule.name, ""
     jaxpr = rule.params["call_jaxpr"]
     name, _, place = str(getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info).partition(" at ")
     return name, "" if "jax/_src/" in place.replace("\\", "/") else place

@@ -10,21 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from jfuzz._core.types import is_bool, is_float, is_inexact, is_integer
-from jfuzz._jaxpr import ranges
 from jfuzz._jaxpr.hazards import BY_PRIMITIVE, Hazard, Op, margins_of
+from jfuzz._jaxpr.primitives.facts import ORDINARY
 from jfuzz._jaxpr.program import Node, Program, trace
 from jfuzz._jaxpr.ranges import INF, Range, RangePass
 
 MOST_HARMFUL, MOST_GUARDS = 160, 48  # Each costs compile time.
-
-_ORDINARY = {
-    *ranges.MOVES,
-    *"""abs acos add add_any and argmax argmin asin atan atan2 atanh ceil clamp concatenate
-    conv_general_dilated convert_element_type cos cumsum div dot_general dynamic_update_slice eq
-    erf erfc exp expm1 floor ge gt integer_pow iota is_finite le log log1p logistic lt max min mul
-    ne neg not or pad pow reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_sum
-    rem round rsqrt scatter-add select_n sign sin sqrt square stack sub tanh top_k xor""".split(),
-}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,7 +104,7 @@ def _traces(transform: Callable[..., Any], node: Node) -> bool:
 
 
 def _differentiable(node: Node) -> bool:
-    if node.name in _ORDINARY or not any(is_inexact(v.aval) for v in node.inputs):
+    if node.name in ORDINARY or not any(is_inexact(v.aval) for v in node.inputs):
         return True
 
     def total(args: list[Any]) -> Any:
@@ -128,7 +119,7 @@ def _differentiable(node: Node) -> bool:
 def unbatchable(program: Program) -> Node | None:
     """The first operation that `vmap` refuses, if any."""
     for node in program.walk():
-        if node.name in _ORDINARY or node.bodies or not node.inputs:
+        if node.name in ORDINARY or node.bodies or not node.inputs:
             continue
 
         def batched(args: list[Any], node: Node = node) -> Any:

@@ -14,20 +14,14 @@ from jfuzz._core.types import Array, choose, is_bool, is_float, is_integer
 from jfuzz._jaxpr import shadows
 from jfuzz._jaxpr.evaluate import Evaluator, run_node, scan_like
 from jfuzz._jaxpr.hazards import Op, margins_of
+from jfuzz._jaxpr.primitives.facts import BOUNDED_SLOPE
 from jfuzz._jaxpr.program import Node, Program, interpret
-from jfuzz._jaxpr.ranges import MOVES
 from jfuzz._jaxpr.shadows import Dual, as_float, follow, with_shadow
 from jfuzz._jaxpr.survey import Survey
 
 WIDEST = 256  # Margins of one hazard; more are pooled by their minimum.
 FAR = np.float32(1e35)  # The greatest margin, which NaN gets too. Infinity marks padding.
 DIFFERENTIATED_ITERATIONS = 12  # Of a `while`, which has no reverse mode.
-
-_BOUNDED_SLOPE = {
-    *MOVES,
-    *"""add add_any sub neg abs max min clamp select_n concatenate stack pad reduce_sum cumsum
-    convert_element_type dynamic_update_slice dot_general conv_general_dilated""".split(),
-}
 
 Taps = dict[int, Array]
 
@@ -74,7 +68,7 @@ class Tapper:
         values = [a.value for a in args]
         if node in self.survey.blocking:
             values = lax.stop_gradient(values)
-        elif node.name not in _BOUNDED_SLOPE and is_float(node.outputs[0].aval):
+        elif node.name not in BOUNDED_SLOPE and is_float(node.outputs[0].aval):
             known = zip(values, self.survey.ranges.operands[node])
             values = [shadows.screened(v) if r.varies and is_float(v) else v for v, r in known]
         results = self._with_slope(node, args, run_node(node, values))

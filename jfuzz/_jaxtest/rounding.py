@@ -15,22 +15,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._jaxpr.primitives.facts import FACTS, Role, Rounding, function_ulps, with_role
 from jfuzz._jaxpr.program import Node, Program, Value, interpret
 from jfuzz._jaxtest import kernels
 from jfuzz._jaxtest.programs import is_float
 
 _SAMPLES = 200
-_ROUNDED_ONCE = {*"add add_any sub mul div sqrt square".split()}
-_ACCUMULATING = {
-    *"reduce_sum reduce_prod cumsum dot_general conv_general_dilated reduce_window_sum "
-    "scatter-add select_and_scatter_add".split()
-}
-_APPROXIMATED = {
-    *"integer_pow pow exp expm1 log log1p rsqrt cbrt sin cos tan sinh cosh tanh asin atan atan2 "
-    "asinh logistic erf lgamma digamma".split()
-}
 _SUMS_OF_LARGER_TERMS = {"lgamma", "digamma"}  # Near their roots, their error stays absolute.
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_COMPARISONS = with_role(Role.COMPARES)
 
 
 def in_numpy(program: Program, args: Sequence[Any]) -> list[np.ndarray]:
@@ -128,7 +120,7 @@ class _Run:
         if not (error := _error(node)):
             return kernels.run(node, args)
         if self.moves_operands:
-            args = [self.move(x, error if node.name in _ACCUMULATING else 1) for x in args]
+            args = [self.move(x, error if _rounding(node) is Rounding.SUMS else 1) for x in args]
         floor = 4 if node.name in _SUMS_OF_LARGER_TERMS else 0
         return [self.move(y, error, floor) for y in kernels.run(node, args)]
 
@@ -165,16 +157,20 @@ class _Run:
         return [*carry, *stacks]
 
 
+def _rounding(node: Node) -> Rounding:
+    return FACTS[node.name].rounding if node.name in FACTS else Rounding.UNKNOWN
+
+
 def _error(node: Node) -> float:
     """The relative error that a primitive may have, in machine epsilons."""
     result = node.outputs[0].aval
     if not is_float(result.dtype):
         return 0
-    if node.name in _ACCUMULATING:
+    if _rounding(node) is Rounding.SUMS:
         return 1 + math.sqrt(_terms(node)) / 2
-    if node.name in _APPROXIMATED:
-        return 4 if result.dtype.itemsize > 2 else 1.5  # Half precision is computed in float32.
-    return node.name in _ROUNDED_ONCE
+    if _rounding(node) is Rounding.APPROXIMATES:  # The usual error, where proofs allow the worst.
+        return max(function_ulps(result.dtype) / 4, 1.5)
+    return _rounding(node) is Rounding.ONCE
 
 
 def _terms(node: Node) -> int:
@@ -185,10 +181,10 @@ def _terms(node: Node) -> int:
             return math.prod(first.shape[axis] for axis in node.params["axes"])
         case "dot_general":
             return math.prod(first.shape[axis] for axis in node.params["dimension_numbers"][0][0])
-        case "cumsum":
+        case "cumsum" | "cumprod":
             return first.shape[node.params["axis"]]
         case "conv_general_dilated":
             return last.size
-        case "scatter-add":
+        case "scatter-add" | "scatter-sub" | "scatter-mul":
             return node.inputs[1].aval.size
     return math.prod(node.params["window_dimensions"])

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from jfuzz._core.types import is_float
+from jfuzz._jaxpr.primitives.facts import UNCHANGED
 from jfuzz._jaxpr.program import Node, Program, interpret
 from jfuzz._verify.floats import ranges, relations, rewrites
 from jfuzz._verify.floats.arithmetic import ELEMENTWISE
 from jfuzz._verify.floats.arrays import ARRAYS
 from jfuzz._verify.floats.ranges import Range
 from jfuzz._verify.reals.graph import check_time
-from jfuzz._verify.reals.moves import UNCHANGED
 
 _MOST_UNROLLED = 300
 
@@ -41,7 +41,7 @@ class Analysis:
             return {"scan": self._scan, "while": self._while, "cond": self._cond}[node.name](
                 node, args
             )
-        if node.name in (*UNCHANGED, "optimization_barrier"):
+        if node.name in UNCHANGED:
             return args
         if same := relations.same_as_operand(node, args):
             return [same]

@@ -9,16 +9,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
 
 from jfuzz._core.types import is_bool, is_float
+from jfuzz._jaxpr.primitives.curves import CURVES
+from jfuzz._jaxpr.primitives.facts import function_ulps
 from jfuzz._jaxpr.program import Node
 from jfuzz._verify.floats.ranges import Range, between, eps_of, rounded
 
 Rule = Callable[..., Range | None]  # None where the rule doesn't apply.
 ELEMENTWISE: dict[str, Rule] = {}
 
-_FUNCTION_ULPS = 16  # XLA's approximations are within a few.
 _INF = math.inf
 
 
@@ -39,8 +39,7 @@ def _extremes(values: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _approximated(low: Any, high: Any, nan: Any, dtype: Any) -> Range:
-    """Narrow floats compute functions in float32, and round once more."""
-    return rounded(low, high, nan, dtype, _FUNCTION_ULPS if eps_of(dtype) < 1e-6 else 2)
+    return rounded(low, high, nan, dtype, function_ulps(dtype))
 
 
 def _clipped(a: Range, least: Any, most: Any) -> Range:
@@ -154,36 +153,11 @@ def _clamp(node: Node, least: Range, a: Range, most: Range) -> Range:
     return between(low, high, least.nan | a.nan | most.nan, a.dtype)
 
 
-# The function, where it is defined, and its range. All are monotonic.
-_MONOTONIC: dict[str, tuple[Any, ...]] = {
-    "exp": (np.exp, -_INF, _INF, 0, _INF),
-    "exp2": (np.exp2, -_INF, _INF, 0, _INF),
-    "expm1": (np.expm1, -_INF, _INF, -1, _INF),
-    "log": (np.log, 0, _INF, -_INF, _INF),
-    "log1p": (np.log1p, -1, _INF, -_INF, _INF),
-    "sqrt": (np.sqrt, 0, _INF, 0, _INF),
-    "rsqrt": (lambda x: 1 / np.sqrt(np.abs(x)), 0, _INF, -_INF, _INF),
-    "cbrt": (np.cbrt, -_INF, _INF, -_INF, _INF),
-    "logistic": (special.expit, -_INF, _INF, 0, 1),
-    "tanh": (np.tanh, -_INF, _INF, -1, 1),
-    "erf": (special.erf, -_INF, _INF, -_INF, _INF),
-    "erfc": (special.erfc, -_INF, _INF, 0, _INF),
-    "erf_inv": (special.erfinv, -1, 1, -_INF, _INF),
-    "atan": (np.arctan, -_INF, _INF, -_INF, _INF),
-    "asin": (np.arcsin, -1, 1, -_INF, _INF),
-    "acos": (np.arccos, -1, 1, 0, _INF),
-    "sinh": (np.sinh, -_INF, _INF, -_INF, _INF),
-    "asinh": (np.arcsinh, -_INF, _INF, -_INF, _INF),
-    "acosh": (np.arccosh, 1, _INF, 0, _INF),
-    "atanh": (np.arctanh, -1, 1, -_INF, _INF),
-}
-_SCALED_INSIDE = ("exp", "exp2", "expm1", "logistic", "erfc", "sinh")
-
-
-@rule(*_MONOTONIC)
+@rule(*(name for name, curve in CURVES.items() if curve.monotonic))
 def _monotonic(node: Node, a: Range) -> Range:
-    fn, start, stop, least, most = _MONOTONIC[node.name]
-    if node.name in _SCALED_INSIDE:  # Their relative error grows with the operand.
+    curve = CURVES[node.name]
+    fn, (start, stop), (least, most) = curve.exact, curve.domain, curve.image
+    if curve.scales:
         a = rounded(a.low, a.high, a.nan, a.dtype, 2)
     inside, invalid = _clipped(a, start, stop), (a.low < start) | (a.high > stop)
     low, high = _extremes([fn(inside.low), fn(inside.high)])
@@ -215,7 +189,7 @@ def _cosh(node: Node, a: Range) -> Range:
 def _wave(node: Node, a: Range) -> Range:
     turns = [end / (2 * math.pi) - (node.name == "sin") / 4 for end in (a.low, a.high)]
     low, high = _extremes([getattr(np, node.name)(end) for end in (a.low, a.high)])
-    far, error = a.magnitude > 1e4, _FUNCTION_ULPS * eps_of(a.dtype) * (1 + a.magnitude)
+    far, error = a.magnitude > 1e4, function_ulps(a.dtype) * eps_of(a.dtype) * (1 + a.magnitude)
     high = np.where(far | (np.floor(turns[1]) >= turns[0]), 1, high + error)
     low = np.where(far | (np.floor(turns[1] - 0.5) >= turns[0] - 0.5), -1, low - error)
     return _clipped(between(low, high, a.nan | a.infinite, a.dtype), -1, 1)

@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core.types import is_bool, is_float
+from jfuzz._jaxpr.primitives.moves import NUMPY_MOVES
 from jfuzz._jaxpr.program import Node
 from jfuzz._verify.floats.ranges import Range, between, eps_of, rounded, union
-from jfuzz._verify.reals.moves import NUMPY_MOVES
 from jfuzz._verify.reals.problem import wide
 
 Rule = Callable[..., Range | list[Range] | None]  # None where the rule doesn't apply.

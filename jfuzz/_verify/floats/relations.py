@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.types import is_float
+from jfuzz._jaxpr.primitives.moves import NUMPY_MOVES
 from jfuzz._jaxpr.program import Node
 from jfuzz._verify.floats.ranges import Peak, Range, between, eps_of
-from jfuzz._verify.reals.moves import NUMPY_MOVES
 
 _FUSED = ("mul", "div", "square", "integer_pow")  # A sum may take these unrounded.
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from jfuzz._jaxpr.primitives.moves import NUMPY_MOVES
 from jfuzz._jaxpr.program import Node
 from jfuzz._verify.floats.arithmetic import over, times
 from jfuzz._verify.floats.ranges import Range, between, eps_of, rounded, union
-from jfuzz._verify.reals.moves import NUMPY_MOVES
 
 
 def widened(node: Node, args: list[Range], out: Range) -> Range:

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jfuzz._core.types import is_bool, is_float
+from jfuzz._jaxpr.primitives.facts import UNCHANGED
+from jfuzz._jaxpr.primitives.moves import NUMPY_MOVES
 from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._verify.reals import patterns
 from jfuzz._verify.reals.builder import Fixed, Operand, Term, is_zero
 from jfuzz._verify.reals.graph import INFINITY, Precision, Unsupported
 from jfuzz._verify.reals.lowering import Lowering
-from jfuzz._verify.reals.moves import NUMPY_MOVES, UNCHANGED
 
 _MOST_COMBINATIONS = 512
 _MOST_ELEMENTS = 1 << 17
@@ -152,7 +153,7 @@ class _Reader:
     def _open(self, node: Node, sign: int) -> np.ndarray | None:
         name, inputs = node.name, node.inputs
         lesser, greater = (_all, _any) if sign > 0 else (_any, _all)
-        if name in UNCHANGED:
+        if name in UNCHANGED and len(inputs) == 1:
             return self.read(inputs[0], sign)
         if name in NUMPY_MOVES:
             return NUMPY_MOVES[name](node, *(self.read(value, sign) for value in inputs))

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jfuzz._core.types import Array
+from jfuzz._jaxpr.primitives.facts import function_ulps
 
 OWN_ROUNDING = 2.0**-40  # Covers the float64 arithmetic of the bounds themselves.
 LARGEST = 1e100
@@ -86,13 +87,15 @@ class Precision:
     least: float = -math.inf
     most: float = math.inf
     whole: bool = False
+    function_ulps: int = 1
 
     @classmethod
     def of(cls, dtype: Any) -> Precision:
         if jnp.issubdtype(dtype, jnp.floating):
             info = jnp.finfo(dtype)
             most = min(float(info.max), LARGEST)
-            return cls(max(float(info.eps), OWN_ROUNDING), float(info.tiny), -most, most)
+            eps = max(float(info.eps), OWN_ROUNDING)
+            return cls(eps, float(info.tiny), -most, most, function_ulps=function_ulps(dtype))
         if jnp.issubdtype(dtype, jnp.bool_):
             return cls(least=0, most=1, whole=True)
         if not jnp.issubdtype(dtype, jnp.integer):

@@ -14,22 +14,22 @@ from jax import lax
 
 from jfuzz._core.types import is_bool, is_float, is_integer
 from jfuzz._jaxpr.evaluate import evaluate
+from jfuzz._jaxpr.primitives.curves import CURVES
+from jfuzz._jaxpr.primitives.facts import UNCHANGED, Role, with_role
+from jfuzz._jaxpr.primitives.moves import keeps_order
 from jfuzz._jaxpr.program import Node, Program, Value, interpret
 from jfuzz._results.report.outline import place
-from jfuzz._verify.reals import curves, kernels, linear, nonlinear, patterns
+from jfuzz._verify.reals import kernels, linear, nonlinear, patterns
 from jfuzz._verify.reals.builder import Builder, Fixed, Operand
 from jfuzz._verify.reals.graph import INFINITY, LARGEST, Precision, Unsupported, call
-from jfuzz._verify.reals.moves import UNCHANGED, keeps_order
 
 Rule = Callable[..., Operand | list[Operand]]
 RULES: dict[str, Rule] = {}
 
 _ALL = slice(None)
 _DATA_OPERANDS = {
-    **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "rev"), _ALL),
-    **dict.fromkeys(("concatenate", "pad", "split", "stack", "unstack", "tile"), _ALL),
-    "gather": slice(1),
-    "dynamic_slice": slice(1),
+    **dict.fromkeys(with_role(Role.MOVES), slice(1)),
+    **dict.fromkeys(with_role(Role.JOINS), _ALL),
     "dynamic_update_slice": slice(2),
     "reduce_sum": _ALL,
     "cumsum": _ALL,
@@ -153,7 +153,7 @@ def _unpromised(node: Node) -> dict[str, Any]:
     return node.params | {"mode": modes.CLIP if node.name == "gather" else modes.FILL_OR_DROP}
 
 
-@rule(*UNCHANGED, "optimization_barrier")
+@rule(*UNCHANGED)
 def _unchanged(b: Builder, node: Node, *args: Operand) -> list[Operand]:
     return list(args)
 
@@ -296,9 +296,9 @@ def _clamp(b: Builder, node: Node, low: Operand, a: Operand, high: Operand) -> O
     return b.minimum(b.maximum(a, low), high)
 
 
-@rule(*curves.SHAPES)
+@rule(*(name for name, curve in CURVES.items() if curve.planes))
 def _curve(b: Builder, node: Node, a: Operand) -> Operand:
-    if node.name == "erfc":  # It squares its operand, so its relative error grows with that.
+    if CURVES[node.name].scales:
         a = b.rounded(a, _precision(node))
     return b.curve(a, node.name, _precision(node))
 

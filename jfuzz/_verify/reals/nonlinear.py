@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 
 import jax.numpy as jnp
 
 from jfuzz._core.types import Array
-from jfuzz._verify.reals import curves
+from jfuzz._jaxpr.primitives import curves
 from jfuzz._verify.reals.graph import (
     LARGEST,
     OWN_ROUNDING,
@@ -20,7 +21,7 @@ from jfuzz._verify.reals.graph import (
     spoil,
 )
 
-_CURVE_ULPS = 4
+_FEW_TURNS = 1e6  # Beyond it, float64 places the peaks of a wave too coarsely.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +69,40 @@ class Max(Nonlinear):
 
 @dataclasses.dataclass(frozen=True)
 class Curve(Nonlinear):
-    """A function in `curves.SHAPES` by its name, or a power by its exponent."""
+    """A function in `curves.CURVES` by its name, or a power by its exponent."""
 
     kind: str | float
     precision: Precision
 
     @property
-    def curve(self) -> curves.Shape:
-        return curves.SHAPES[self.kind] if isinstance(self.kind, str) else curves.power(self.kind)
+    def curve(self) -> curves.Planes:
+        if not isinstance(self.kind, str):
+            return curves.power(self.kind)
+        planes = curves.CURVES[self.kind].planes
+        assert planes
+        return planes
+
+    @property
+    def image(self) -> curves.Ends:
+        if isinstance(self.kind, str):
+            return curves.CURVES[self.kind].image
+        return -math.inf if self.kind % 2 == 1 else 0, math.inf
+
+    @property
+    def _ulps(self) -> float:
+        """A whole power is repeated products."""
+        if isinstance(self.kind, str) or self.kind % 1:
+            return self.precision.function_ulps
+        return abs(self.kind) + 1
+
+    def _defined(self, low: Array, high: Array) -> Array:
+        size = jnp.maximum(-low, high)
+        if isinstance(self.kind, str):
+            curve = curves.CURVES[self.kind]
+            return (low > curve.domain[0]) & (size <= (LARGEST if curve.monotonic else _FEW_TURNS))
+        whole = self.kind % 1 == 0
+        inside = (low > 0) | (high < 0) & whole if self.kind < 0 else (low >= 0) | whole
+        return inside & (size <= LARGEST)
 
     @property
     def sloped(self) -> tuple[int, ...]:
@@ -94,9 +121,9 @@ class Curve(Nonlinear):
     def span(self, *args: Span) -> Span:
         (x,) = args
         exact = Span.between(*self._extremes(x, jnp.zeros_like(x.low)))
-        ends = self.precision.outward(exact, _CURVE_ULPS)
-        low, high = (jnp.clip(end, self.curve.least, self.curve.most) for end in ends)
-        return Span.between(*self.precision.settle(low, high, ~self.curve.defined(*x[:2])))
+        ends = self.precision.outward(exact, self._ulps)
+        low, high = (jnp.clip(end, *self.image) for end in ends)
+        return Span.between(*self.precision.settle(low, high, ~self._defined(*x[:2])))
 
     def lines(self, own: Span, *args: Span) -> tuple[Line, Line]:
         (x,) = args
@@ -104,7 +131,7 @@ class Curve(Nonlinear):
         slopes = (self.curve.f(x.middle + reach) - self.curve.f(x.middle - reach)) / (2 * reach)
         slopes = jnp.where(jnp.isfinite(slopes), slopes, 0)  # The chord, and nearly the tangent.
         both = Span(*(jnp.broadcast_to(part, slopes.shape) for part in x))
-        error = _CURVE_ULPS * self.precision.eps * own.magnitude + self.precision.tiny
+        error = self._ulps * self.precision.eps * own.magnitude + self.precision.tiny
 
         def closest(offsets: Array, side: int) -> Line:
             heights = side * (slopes * x.middle + offsets)

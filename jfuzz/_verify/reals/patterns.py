@@ -8,11 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._jaxpr.primitives.moves import keeps_order
 from jfuzz._jaxpr.program import Node, Value
 from jfuzz._verify.reals import linear, nonlinear
 from jfuzz._verify.reals.builder import Builder, Fixed, Operand, Term, is_zero
 from jfuzz._verify.reals.graph import call
-from jfuzz._verify.reals.moves import keeps_order
 
 _SAME_ORDER = ("reshape", "squeeze", "broadcast_in_dim", "slice", "stop_gradient")
 

@@ -9,8 +9,6 @@ import numpy as np
 
 from jfuzz._jaxpr.program import Node
 
-UNCHANGED = ("stop_gradient", "copy", "name", "sharding_constraint", "reshard")
-
 
 def _broadcast(node: Node, a: np.ndarray) -> np.ndarray:
     shape, places = node.params["shape"], node.params["broadcast_dimensions"]
