@@ -1,0 +1,28 @@
+"""The searches whose files, saved by release 0.1.0, are in tests/data/released."""
+
+import jax.numpy as jnp
+import numpy as np
+
+import jfuzz
+from jfuzz import domains, strategies
+
+SEEDS = {"x": np.float32([[0, 0, 0], [0.1, 0, 0.2], [0, -0.3, 0]]), "n": np.int32([1, 2, 3])}
+DOMAIN = {"x": domains.ball(1.0), "n": domains.box(0, 9)}
+LIMIT = np.float32(2)
+STRATEGIES = {
+    "guided": strategies.guided(corpus_size=16),
+    "tensorfuzz": strategies.tensorfuzz(corpus_size=16),
+}
+
+
+def model(limit, example):
+    return jnp.log(limit - example["x"].sum()) + jnp.sqrt(example["n"] + example["x"][0] + 0.95)
+
+
+def fuzzer(name):
+    return jfuzz.Fuzzer(model, domain=DOMAIN, strategy=STRATEGIES[name], batch_size=16)
+
+
+def run(name, **options):
+    given = dict(params=LIMIT, domain=DOMAIN, strategy=STRATEGIES[name], batch_size=16)
+    return jfuzz.run(model, SEEDS, **given, **options)
