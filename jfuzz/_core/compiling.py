@@ -1,18 +1,77 @@
-"""Trades run time for compile time on the CPU, where compiling takes most of a short search."""
+"""The one cache of executables, and options that trade their run time for compile time.
+
+A function is traced every time, and its executable is looked up by what it computes. So an edited
+function or closure never gets an old answer, and an unchanged one is never compiled twice.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
-from typing import Any
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import cachetools
 import jax
 import numpy as np
 
-_OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
-HASTY = {"xla_backend_optimization_level": 0, **_OLD_EMITTERS}
-BRISK = _OLD_EMITTERS
-UNFUSED = {**HASTY, "xla_disable_hlo_passes": "fusion"}
+from jfuzz._core.fingerprints import Fingerprint
+from jfuzz._core.types import Array, PyTree, is_traced
+
+Options = Mapping[str, Any]  # JAX declares strings and bools, but takes integers too.
+
+USUAL: Options = {}
+# The others are for the CPU, where compiling takes most of a short search.
+BRISK: Options = {"xla_cpu_use_fusion_emitters": False}
+HASTY: Options = {**BRISK, "xla_backend_optimization_level": 0}
+UNFUSED: Options = {**HASTY, "xla_disable_hlo_passes": "fusion"}
+
+_CACHE_BYTES = 256 << 20
+_EXECUTABLE_BYTES = 4 << 20  # A generous charge for code, so that 64 small programs fill the cache.
+
+
+class _Entry(NamedTuple):
+    executable: jax.stages.Compiled
+    size: int
+
+
+_cache: cachetools.LRUCache[Hashable, _Entry] = cachetools.LRUCache(
+    _CACHE_BYTES, lambda entry: entry.size
+)
+_cache_lock = threading.Lock()
+
+
+class Stopwatch:
+    """The seconds that this thread has spent tracing and compiling, while it is `running`."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        token = _stopwatch.set(self)
+        try:
+            yield
+        finally:
+            _stopwatch.reset(token)
+
+
+_stopwatch: contextvars.ContextVar[Stopwatch | None] = contextvars.ContextVar("", default=None)
+
+
+@contextlib.contextmanager
+def timed() -> Iterator[None]:
+    """Books the block as compilation, once however deeply it nests."""
+    stopwatch, started, token = _stopwatch.get(), time.perf_counter(), _stopwatch.set(None)
+    try:
+        yield
+    finally:
+        _stopwatch.reset(token)
+        if stopwatch:
+            stopwatch.seconds += time.perf_counter() - started
 
 
 @functools.cache
@@ -24,12 +83,62 @@ def _exists(option: str, value: Any) -> bool:
     return True
 
 
-def usable(options: dict[str, Any]) -> dict[str, Any]:
+def usable(options: Options) -> dict[str, Any]:
     """The options that this version of XLA has. Other back ends get none."""
     if jax.default_backend() != "cpu":
         return {}
     return {name: value for name, value in options.items() if _exists(name, value)}
 
 
-def jit(fn: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-    return jax.jit(fn, compiler_options=usable(options) or None)
+def _signature(args: PyTree) -> Hashable:
+    """What an executable requires of its arguments."""
+    leaves, structure = jax.tree.flatten(args)
+    return structure, *map(jax.typeof, leaves), *map(_place, leaves)
+
+
+def _place(leaf: Array) -> jax.sharding.Sharding | None:
+    return getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
+
+
+class Jitted:
+    """Like `jax.jit(fn)`, but it shares its executables with every equal program."""
+
+    def __init__(self, fn: Callable[..., PyTree], options: Options, donates: bool) -> None:
+        self._options, self._donates = options, donates
+        # A new function object, since JAX would answer for an old one from its cache of traces.
+        self._jitted = jax.jit(lambda *args: fn(*args), donate_argnums=[0] if donates else [])
+        self._executables: dict[Hashable, jax.stages.Compiled] = {}
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        return self._jitted(*args) if is_traced(args) else self.executable(*args)(*args)
+
+    def executable(self, *args: PyTree) -> Callable[..., PyTree]:
+        """For arguments like these. Calling it saves a hot loop the look-up."""
+        signature = _signature(args)
+        if signature not in self._executables:
+            with timed():
+                traced = self._jitted.trace(*args)
+                if len(traced.jaxpr.in_avals) != len(jax.tree.leaves(args)):
+                    return self._jitted  # It closes over a Ref, or values of the caller's trace.
+                self._executables[signature] = self._look_up(traced, signature)
+        return self._executables[signature]
+
+    def _look_up(self, traced: jax.stages.Traced, signature: Hashable) -> jax.stages.Compiled:
+        program, options = Fingerprint(traced.jaxpr), usable(self._options)
+        settings = repr(jax.config.values), jax.sharding.get_abstract_mesh()
+        results = jax.tree.structure(traced.out_info)
+        key = program.key, signature, results, settings, self._donates, *options.items()
+        with _cache_lock:
+            entry = _cache.get(key)
+        if entry is None:
+            size = _EXECUTABLE_BYTES + program.constant_bytes
+            entry = _Entry(traced.lower().compile(options), size)
+            if size <= _CACHE_BYTES:
+                with _cache_lock:
+                    _cache[key] = entry
+        return entry.executable
+
+
+def jit(fn: Callable[..., PyTree], options: Options = USUAL, *, donates: bool = False) -> Jitted:
+    """With `donates`, the first argument's buffers are reused for the results."""
+    return Jitted(fn, options, donates)

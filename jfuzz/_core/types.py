@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 PyTree = Any
 Array = Any  # A JAX or a NumPy array: the host and the device share their records.
@@ -104,11 +106,20 @@ def take(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda a: a[index], tree)
 
 
+def namespace(*arrays: Array) -> ModuleType:
+    """`jax.numpy` if any of the arrays is JAX's, and else `numpy`."""
+    for a in arrays:
+        if type(a) is not np.ndarray and isinstance(a, jax.Array):
+            return jnp
+    return np
+
+
 def choose(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
     """`where` over whole rows of two pytrees."""
 
     def pick(a: Array, b: Array) -> Array:
-        return jnp.where(jnp.expand_dims(mask, range(mask.ndim, jnp.ndim(a))), a, b)
+        rows = mask.reshape(mask.shape + (1,) * (max(np.ndim(a), np.ndim(b)) - mask.ndim))
+        return namespace(mask, a, b).where(rows, a, b)
 
     return jax.tree.map(pick, chosen, other)
 
