@@ -134,6 +134,10 @@ def _gamma_pole(x: Array) -> Array:
     return jnp.where(x > 0, x, _off_integer(x))
 
 
+def _off_tangent_pole(op: Op) -> Array:
+    return jnp.abs(jnp.cos(op.x if op.node.name == "tan" else math.pi * op.x))
+
+
 def _diagonal(matrix: Array) -> Array:
     return jnp.abs(jnp.diagonal(matrix, axis1=-2, axis2=-1))
 
@@ -221,8 +225,7 @@ HAZARDS = (
         "asin acos asinpi acospi atanh erf_inv", "leaves (-1, 1)", lambda op: [1 - op.x, 1 + op.x]
     ),
     Hazard("acosh zeta", "reaches 1 or less", lambda op: op.x - 1),
-    Hazard("tan", "meets a pole", lambda op: jnp.abs(jnp.cos(op.x))),
-    Hazard("tanpi", "meets a pole", lambda op: _off_integer(op.x + 0.5)),
+    Hazard("tan tanpi", "meets a pole", _off_tangent_pole),
     Hazard("lgamma digamma polygamma", "meets a pole", lambda op: _gamma_pole(op.operands[-1])),
     Hazard("igamma igammac regularized_incomplete_beta", "meets an edge", lambda op: op.operands),
     # Saturation.
