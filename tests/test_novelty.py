@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist, pdist
 
 import jfuzz
 from jfuzz import domains, strategies
-from jfuzz._campaign import neighbours
+from jfuzz._campaign import index_process, neighbours
 from jfuzz._core.codes import Code, Points
 from jfuzz._engine import corpus
 from jfuzz.coverage._base import Measured
@@ -75,37 +75,88 @@ def test_the_archive_remembers_what_the_device_forgot():
     assert 100 < kept(None) < 300 < kept(False)  # About 230 such points fit in the square.
 
 
-@pytest.mark.slow
-def test_the_index_agrees_with_exact_search(monkeypatch):
-    monkeypatch.setattr(neighbours, "SEGMENT", 2048)
-    said = []
-    store = neighbours.Neighbours(8, 512, said.append)
-    rows = np.float32(500 + RNG.normal(size=(6000, 8)))
-    rows[100:900] = rows[100]
+@pytest.mark.parametrize("scale", [1e-30, 1e-22, 1, 1e19, 1e30])
+@pytest.mark.parametrize("dimensions", [1, 8])
+def test_the_hosts_search_is_exact_at_the_threshold(scale, dimensions):
+    offsets = RNG.choice([0, 1e3, -1e5], (2600, 1))  # No one centre suits them all.
+    rows, queries = np.split(
+        np.float32(scale * (offsets + RNG.normal(size=(2600, dimensions)))), [2500]
+    )
+    least = cdist(queries, rows).min(1)
+    for threshold in np.sort(least)[[10, 50, 90]] * (1 + 1e-12):
+        found = neighbours.search_exactly(rows, queries, threshold)
+        np.testing.assert_array_equal(found, least <= threshold)
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Gives the index's process another pynndescent, as the real one compiles for minutes."""
+    monkeypatch.setattr(neighbours, "SEGMENT", 1024)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    return (tmp_path / "pynndescent.py").write_text
+
+
+BRUTE_FORCE = """
+class NNDescent:
+    def __init__(self, rows, **options): self.rows = rows
+    def query(self, x, **options): return [((x[:, None] - self.rows) ** 2).sum(2).argsort(1)]
+"""
+
+
+def filled_store(wait_seconds):
+    """It has forgotten its oldest rows, and answers as brute force does over the others."""
+    store, rows = neighbours.Neighbours(8, 0), np.float32(500 + RNG.normal(size=(6000, 8)))
+    rows[1100:1900] = rows[1100]
+    queries = np.vstack([np.float32(500 + RNG.normal(size=(300, 8))), rows[::100]])
     for part in np.split(rows, 12):
         store.add(np.vstack([part, np.full((1, 8), np.nan), np.full((1, 8), np.inf)]))
-    assert [index.count for index in store.indexes] == [2048, 2048] and "warming up" in said[0]
-    queries = np.vstack([np.float32(500 + RNG.normal(size=(300, 8))), rows[100:101]])
-    found, exact = store.distance(queries), cdist(queries, rows).min(1)
-    assert (found >= exact - 1e-6).all() and np.mean(found <= exact + 1e-6) > 0.9
-    assert found[-1] == 0
-    assert np.isnan(store.distance(np.full((1, 8), np.nan, np.float32))).all()
+        is_ready = store.index(wait_seconds)
+        expected = cdist(queries, store.rows).min(1) <= 1.2
+        np.testing.assert_array_equal(store.knows(queries, 1.2), expected)
+    np.testing.assert_array_equal(store.rows, rows[1024:])
+    assert not store.knows(np.full((1, 8), np.nan, np.float32), np.inf).any()
+    return is_ready, store.known_by_index(queries, 1.2)[expected].mean()
+
+
+def test_an_index_settles_most_known_rows(stand_in):
+    stand_in(BRUTE_FORCE)
+    is_ready, share = filled_store(60)
+    assert is_ready and share > 0.75  # The newest fifth of the rows has no index.
+
+
+@pytest.mark.slow
+def test_pynndescent_settles_most_known_rows(monkeypatch):
+    monkeypatch.setattr(neighbours, "SEGMENT", 1024)
+    is_ready, share = filled_store(1200)
+    assert is_ready and share > 0.7
+
+
+@pytest.mark.parametrize("source", ["import time; time.sleep(600)", "import os; os._exit(1)"])
+def test_an_index_that_never_gets_ready_changes_no_answer(stand_in, source):
+    stand_in(source)
+    assert filled_store(0) == (False, 0)
+
+
+@pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
+def test_the_index_ends_with_the_process_that_started_it(stand_in, ending):
+    stand_in("import time; time.sleep(600)")
+    script = (
+        f"import os, runpy, time; module = runpy.run_path({index_process.__file__!r});"
+        "process = module['IndexProcess'](); process.build(module['Build']([[0]], 0, 0));"
+        f"time.sleep(0.2); {ending}"
+    )
+    # The index shares the standard error, so this waits for both processes.
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 @pytest.mark.parametrize("rows", [np.zeros((0, 3)), np.ones((2, 3)), np.ones((2000, 3))])
-def test_tiny_and_all_equal_data(rows):
-    store = neighbours.Neighbours(3, 1, lambda text: None)
+def test_tiny_and_all_equal_data(stand_in, rows):
+    stand_in("")
+    store = neighbours.Neighbours(3, 0)
     store.add(rows)
-    assert store.distance(np.float32([[1, 1, 3]])) == (2 if len(rows) else np.inf)
-
-
-def test_the_archive_forgets_its_oldest_rows(monkeypatch):
-    monkeypatch.setattr(neighbours, "SEGMENT", 16)
-    store = neighbours.Neighbours(1, 16, lambda text: None)
-    for start in range(0, 400, 10):
-        store.add(np.arange(start, start + 10.0)[:, None])
-    assert len(store.rows) < 80
-    assert store.distance(np.float32([[399], [340], [0]])).tolist() == [0, 0, store.rows[0, 0]]
+    assert store.index(60)
+    assert store.knows(np.float32([[1, 1, 3], [1, 1, 4]]), 2).tolist() == [len(rows) > 0, False]
 
 
 def test_a_short_run_imports_nothing_heavy_and_says_nothing():

@@ -18,8 +18,8 @@ _HANDED_BACK = 1 / 16  # Of the device corpus, at each exchange.
 
 class Archive:
     def __init__(self, corpus: Corpus, eager: bool, announce: Callable[[str], None]) -> None:
-        first_index = 512 if eager else neighbours.SEGMENT
-        self.neighbours = neighbours.Neighbours(corpus.coverage.shape[1], first_index, announce)
+        first_index = 0 if eager else neighbours.SEGMENT
+        self.neighbours = neighbours.Neighbours(corpus.coverage.shape[1], first_index)
         row_bytes = sum(a.nbytes for a in jax.tree.leaves(corpus[:4])) // corpus.capacity
         room = max(PARENT_BYTES // row_bytes, 1)
         self.parents = jax.tree.map(lambda a: np.zeros((room, *a.shape[1:]), a.dtype), corpus[:4])
@@ -30,12 +30,12 @@ class Archive:
     def exchange(self, corpus: Corpus, agreed: Callable[[np.ndarray], np.ndarray]) -> Corpus:
         """Takes in the new entries of a host copy; old parents replace those already known.
 
-        `agreed` makes an answer the same in all processes, whose indexes may differ.
+        `agreed` makes an answer the same in all processes, whose processors may round differently.
         """
         entries, room = corpus[:4], len(self.parents[1])
         rng = np.random.default_rng(self.due_at)
         new = np.flatnonzero(corpus.points.ancestor[: corpus.size] >= self.known_below)
-        known = agreed(self.neighbours.distance(corpus.coverage[new]) <= corpus.threshold)
+        known = agreed(self.neighbours.knows(corpus.coverage[new], float(corpus.threshold)))
         if self.kept:
             extra = rng.choice(int(corpus.size), int(corpus.size * _HANDED_BACK), replace=False)
             slots = np.union1d(new[known], extra)
@@ -51,6 +51,9 @@ class Archive:
         self.known_below = int(corpus.admitted)
         self.due_at = self.known_below + self.period
         return corpus
+
+    def close(self) -> None:
+        self.neighbours.close()
 
     def to_arrays(self) -> list[np.ndarray]:
         counts = np.array([self.due_at, self.known_below, self.kept, self.dropped])

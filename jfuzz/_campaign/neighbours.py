@@ -1,103 +1,108 @@
-"""Nearest neighbours on the host: pynndescent indexes for old rows, exact search for the rest."""
+"""Whether the host remembers a row near a query.
+
+The answer is exact. An index only finds a near row sooner, and what it doesn't settle is searched
+in full. So it doesn't matter when an index gets ready, and the search never waits for one.
+"""
 
 from __future__ import annotations
 
-import time
-import warnings
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
+
+from jfuzz._campaign.index_process import FEWEST_INDEXED, Build, IndexProcess
 
 SEGMENT = 65_536  # Rows per index. An index can't grow cheaply, so a full one is left alone.
 MOST_SEGMENTS = 4  # Beyond this, the oldest is forgotten.
-_FEWEST_INDEXED = 512  # pynndescent is unreliable on tiny data.
-
-
-def exact_distance(rows: np.ndarray, queries: np.ndarray) -> np.ndarray:
-    least = np.full(len(queries), np.inf)
-    centre = np.median(queries, 0)
-    centred = -2 * (queries - centre)
-    for start in range(0, len(rows), 1024):
-        block = rows[start : start + 1024] - centre
-        scores = centred @ block.T
-        scores += np.einsum("ij,ij->i", block, block)
-        least = np.minimum(least, _distance(rows[start + scores.argmin(1)], queries))
-    return least
-
-
-def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(np.float64(a) - b, axis=-1)
-
-
-class _Index:
-    def __init__(self, rows: np.ndarray) -> None:
-        self.count = len(rows)
-        self.rows = np.unique(rows, axis=0)  # Duplicates cut the neighbour graph into islands.
-        self.graph: Any = None
-        if len(self.rows) >= _FEWEST_INDEXED:
-            import pynndescent  # Ten seconds, so only when needed.
-
-            self.centre = np.median(self.rows, 0)
-            self.scale = np.abs(self.rows - self.centre).mean()
-            with warnings.catch_warnings(action="ignore"):
-                self.graph = pynndescent.NNDescent(
-                    self._scaled(self.rows), n_neighbors=20, random_state=0
-                )
-                self.graph.prepare()
-
-    def _scaled(self, rows: np.ndarray) -> np.ndarray:
-        return np.clip((rows - self.centre) / self.scale, -1e15, 1e15).astype(np.float32)
-
-    def distance(self, queries: np.ndarray) -> np.ndarray:
-        if self.graph is None:
-            return exact_distance(self.rows, queries)
-        found = self.graph.query(self._scaled(queries), k=8, epsilon=0.15)[0][:, 0]
-        distance = _distance(self.rows[found], queries)
-        if (lost := found < 0).any():
-            distance[lost] = exact_distance(self.rows, queries[lost])
-        return distance
+_BLOCK = 1024  # Rows per matrix product, whose result then stays in the processor's cache.
 
 
 class Neighbours:
-    """Indexes once there are `first_index` rows. An index may overstate a distance, never less."""
+    """Indexes once there are `first_index` rows."""
 
-    def __init__(
-        self, dimensions: int, first_index: float, announce: Callable[[str], None]
-    ) -> None:
+    warm_up_seconds = 0.0  # Indexes are built beside the search.
+
+    def __init__(self, dimensions: int, first_index: int) -> None:
         self.rows = np.zeros((0, dimensions), np.float32)
-        self.first_index, self.announce = first_index, announce
-        self.indexes: list[_Index] = []
-        self.warm_up_seconds, self._largest = 0.0, 0
+        self._first_index, self._forgotten = max(first_index, FEWEST_INDEXED), 0
+        self._process: IndexProcess | None = None
+        self._indexed: dict[int, int] = {}  # From the number of an index's first row to its count.
 
     def add(self, rows: np.ndarray) -> None:
         self.rows = np.concatenate([self.rows, np.float32(rows[np.isfinite(rows).all(1)])])
         while len(self.rows) >= (MOST_SEGMENTS + 1) * SEGMENT:
-            self.rows, self.indexes = self.rows[SEGMENT:], self.indexes[1:]
-        for number, start in enumerate(range(0, len(self.rows), SEGMENT)):
-            filled = min(len(self.rows) - start, SEGMENT)
+            self._indexed.pop(self._forgotten, None)
+            self.rows, self._forgotten = self.rows[SEGMENT:], self._forgotten + SEGMENT
+        self.index()
+
+    def index(self, wait_seconds: float = 0.0) -> bool:
+        """Starts the indexes that are due, waiting this long for each. Says if all are ready."""
+        for offset in range(0, len(self.rows), SEGMENT):
+            filled, start = min(len(self.rows) - offset, SEGMENT), self._forgotten + offset
             count = 1 << (filled.bit_length() - 1)  # The first is rebuilt each time it doubles.
-            due = count >= self.first_index and (number == 0 or count == SEGMENT)
-            if due and [index.count for index in self.indexes[number : number + 1]] != [count]:
-                self.indexes[number:] = [self._build(self.rows[start : start + count])]
+            is_due = count >= self._first_index and (start == 0 or count == SEGMENT)
+            if is_due and self._indexed.get(start) != count:
+                self._process = self._process or IndexProcess()
+                if not self._process.is_idle(wait_seconds):
+                    return False
+                rows = self.rows[offset : offset + count].copy()
+                self._process.build(Build(rows, start, self._forgotten))
+                self._indexed[start] = count
+        return self._process is None or self._process.is_idle(wait_seconds)
 
-    def _build(self, rows: np.ndarray) -> _Index:
-        if len(rows) <= self._largest:  # pynndescent compiles other code for larger data.
-            return _Index(rows)
-        self.announce("warming up the archive")
-        started = time.perf_counter()
-        index, self._largest = _Index(rows), len(rows)
-        index.distance(rows[:2])
-        self.warm_up_seconds += time.perf_counter() - started
-        self.announce("")
-        return index
+    def close(self) -> None:
+        """Drops the indexes, and with them their process."""
+        self._process, self._indexed = None, {}
 
-    def distance(self, queries: np.ndarray) -> np.ndarray:
-        """To the nearest row: infinite if there is none, and NaN for a non-finite query."""
-        finite = np.isfinite(queries).all(1)
-        distance = np.full(len(queries), np.nan)
-        if finite.any():
-            rest = self.rows[sum(index.count for index in self.indexes) :]
-            found = [index.distance(queries[finite]) for index in self.indexes]
-            distance[finite] = np.min([*found, exact_distance(rest, queries[finite])], 0)
-        return distance
+    def knows(self, queries: np.ndarray, threshold: float) -> np.ndarray:
+        """Per query: some row is at most `threshold` away. False for a non-finite query."""
+        known = np.zeros(len(queries), bool)
+        finite = np.flatnonzero(np.isfinite(queries).all(1))
+        known[finite] = self.known_by_index(queries[finite], threshold)
+        unsettled = finite[~known[finite]]
+        known[unsettled] = search_exactly(self.rows, queries[unsettled], threshold)
+        return known
+
+    def known_by_index(self, queries: np.ndarray, threshold: float) -> np.ndarray:
+        found = self._process.nearest(queries) if self._process and len(queries) else None
+        if found is None:
+            return np.zeros(len(queries), bool)
+        candidates = self.rows[np.maximum(found - self._forgotten, 0)]
+        return np.logical_or.reduce(_is_near(candidates, queries, threshold))
+
+
+def search_exactly(rows: np.ndarray, queries: np.ndarray, threshold: float) -> np.ndarray:
+    """A float32 matrix product rules out what is surely far, and `_is_near` judges the rest."""
+    known, left = np.zeros(len(queries), bool), np.arange(len(queries))
+    if not len(queries):
+        return known
+    # Lessening both squared norms by this share covers all rounding in |q|² + |r|² - 2 q·r.
+    kept = 1 - 4 * (rows.shape[1] + 4) * float(np.finfo(np.float32).eps)
+    with np.errstate(all="ignore"):
+        centre = np.median(np.float64(queries), 0).astype(np.float32)
+        centred = queries - centre
+        # The last column adds |r|² within the product.
+        factors = np.column_stack([-2 * centred, np.ones(len(queries), np.float32)])
+        limits = float(threshold) ** 2 / kept - kept * np.square(np.float64(centred)).sum(1)
+        limits += np.finfo(np.float32).tiny * rows.shape[1]  # What underflow can lose.
+        limits[~np.isfinite(np.square(4 * centred).sum(1))] = np.inf  # The product may overflow.
+        for end in range(len(rows), 0, -_BLOCK):  # The newest rows are the likeliest to be near.
+            block = rows[max(end - _BLOCK, 0) : end]
+            moved = block - centre
+            norms = np.einsum("ij,ij->i", moved, moved)
+            norms[~np.isfinite(norms)] = np.nan  # Nothing is ruled out by a NaN.
+            scores = factors[left] @ np.column_stack([moved, kept * norms]).T
+            best = scores.argmin(1)
+            doubted = np.flatnonzero(~(scores[np.arange(len(left)), best] > limits[left]))
+            near = _is_near(block[best[doubted]], queries[left[doubted]], threshold)
+            known[left[doubted[near]]] = True
+            if len(unsure := left[doubted[~near]]):
+                from scipy.spatial.distance import cdist  # Slow to import, and seldom needed.
+
+                best = cdist(queries[unsure], block, "sqeuclidean").argmin(1)
+                known[unsure] = _is_near(block[best], queries[unsure], threshold)
+            if not len(left := left[~known[left]]):
+                break
+    return known
+
+
+def _is_near(rows: np.ndarray, queries: np.ndarray, threshold: float) -> np.ndarray:
+    return np.linalg.norm(np.float64(rows) - queries, axis=-1) <= threshold
