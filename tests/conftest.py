@@ -1,5 +1,17 @@
 import jax
+import platformdirs
+import pytest
 
 # The answers come from NumPy, and a GPU's or TPU's products are coarser unless told otherwise.
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_outside_the_home(tmp_path_factory):
+    """For the `jfuzz` command, in this process and in those that it starts."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(platformdirs, "user_cache_path", lambda *_, **__: folder / "jfuzz")
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "started"))
+        yield

@@ -1,5 +1,7 @@
 """Seeds from files, as people really save them."""
 
+import zipfile
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,6 +23,11 @@ WITH_HEADER = {
     "quotes and thousands": '"a", "b", "c"\n"1.5", "\u22122", "1,234.5"\n2.5e-1, +3, 7.\n',
     "quoted decimal commas": 'a,b,c\n"1,5",-2,"1234,5"\n"0,25",3,7\n',
     "pandas's index": pd.DataFrame(VALUES, columns=list("abc")).to_csv(),
+    "saved twice": ",Unnamed: 0,a,b,c\n0,0,1.5,-2,1234.5\n1,1,0.25,3,7\n",
+    "two levels of index": ",,a,b,c\n0,5,1.5,-2,1234.5\n0,6,0.25,3,7\n",
+    "R's write.table": '"a" "b" "c"\n"1" 1.5 -2 1234.5\n"2" 0.25 3 7\n',
+    "spaces and decimal commas": "a   b  c\n1,5  -2  1234,5\n0,25  3  7\n",
+    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
     "savetxt's header": "# a b c\n1.5 -2 1234.5\n# a comment\n0.25   3 7\n",
     "two files joined": "a,b,c\n1.5,-2,1234.5\na,b,c\n0.25,3,7\n",
 }
@@ -57,6 +64,17 @@ def test_without_a_header_the_first_row_is_a_seed(read, title):
         ('"1,234",5,6\n', "may mean 1234 or 1.234", {"decimal": "."}, [[1234, 5, 6]]),
         ("0,1,2\n4,5,6\n", "line 1: .*pandas's header", {"header": True}, [[4, 5, 6]]),
         ("0,1,2\n4,5,6\n", "pandas's header", {"header": False}, [[0, 1, 2], [4, 5, 6]]),
+        ("0\n1.5\n2.5\n", "line 1: 0 may be a seed", {"header": True}, [[1.5], [2.5]]),
+        ("2020;2021\n1500;3000\n", "may be a seed", {"header": True}, [[1500, 3000]]),
+        ("7;3\n1.5;1\n2.5;2\n", "may be a seed", {"header": True}, [[1.5, 1], [2.5, 2]]),
+        ("0.1;0.9\n20;40\n30;50\n", "may be a seed", {"header": True}, [[20, 40], [30, 50]]),
+        ("False;True\n2;4\n3;5\n", "may be a seed", {"header": True}, [[2, 4], [3, 5]]),
+        ("0,1.5,7\n1,2.5,8\n", "as row labels do", {"drop": ["1"]}, [[1.5, 7], [2.5, 8]]),
+        ("x\n5,5e-1\n", "one number or two", {"decimal": ","}, [[0.55]]),
+        ("x\n1,234.5\n", "one number or several", {"delimiter": "none"}, [[1234.5]]),
+        ("1 234\n5 678\n", "or several", {"delimiter": "space"}, [[1, 234], [5, 678]]),
+        ("1:2\n", "name its --delimiter", {"delimiter": ":"}, [[1, 2]]),
+        ("1;2\n".encode("cp037"), "--encoding", {"encoding": "cp037"}, [[1, 2]]),
         ("id,2020,2021\n4,5,6\n", "line 1: .*pass --header", {"header": True}, [[4, 5, 6]]),
         ("Seeds, new\n4,5,6\n", "2 names stand above 3", {"header": False}, [[4, 5, 6]]),
         ("a,kind\n4,rose\n", "line 2: column 'kind' holds 'rose'", {"drop": ["kind"]}, [[4]]),
@@ -83,6 +101,8 @@ def test_doubt_gets_a_message_and_a_flag_settles_it(read, content, message, opti
         ("a,b\n1,2\n3,4\n5,6,7\n", "line 4: it has 3 cells"),
         ("a,b\n1,5,2,5\n", "2 names stand above 4 columns"),
         ("a;b\n1,5;2\n3.5;4\n", "line 2: '1,5' has a decimal comma, but '3.5' on line 3"),
+        (",a\nx,1\ny,2\nTotal,3\n", "line 4: 'Total' marks a summary"),
+        (",a,a\n,2020,2021\n0,1,2\n", "line 2: .*second line of names"),
         (b"PK\x03\x04", "is a spreadsheet"),
         (b"\x93NUMPY\x01\x00", "not text"),
     ],
@@ -90,6 +110,29 @@ def test_doubt_gets_a_message_and_a_flag_settles_it(read, content, message, opti
 def test_a_bad_table_is_named_with_its_line(read, content, message):
     with pytest.raises(jfuzz.InputError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+def test_names_survive_each_encoding(read, encoding):
+    assert read("°C,µm\n1,2\n".encode(encoding)).columns == ["°C", "µm"]
+
+
+def test_ordinary_tables_of_integers_raise_no_doubt(read):
+    assert read("1,2,3\n4,5,6\n7,8,9\n").tolist() == [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
+    assert read(",2020,2021\n0,1,2\n1,3,4\n").values.tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("descr, shape", [("<f4", (10**13,)), ("|V0", (10**13,)), ("<f4", (3, 1))])
+def test_an_array_that_claims_more_than_it_holds_is_refused(descr, shape, tmp_path):
+    with open(tmp_path / "x.npy", "wb") as file:
+        header = {"descr": descr, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.write(bytes(8))
+    with zipfile.ZipFile(tmp_path / "x.npz", "w") as archive:
+        archive.write(tmp_path / "x.npy", "x.npy")
+    for name in "x.npy", "x.npz":
+        with pytest.raises(jfuzz.InputError, match="header claims"):
+            read_seeds(str(tmp_path / name))
 
 
 def test_dtype_converts_only_without_loss(read):

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import pathlib
+import socket
 import subprocess
 import sys
 import zipfile
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 
 import jfuzz
-from jfuzz._results.storage import Store, load_checkpoint, load_identity
+from jfuzz._results.storage import Store, load_checkpoint, load_identity, locking
 
 VERSION_1 = pathlib.Path(__file__).parent / "data" / "campaign_v1"
 Pair = collections.namedtuple("Pair", "left right")
@@ -212,6 +213,51 @@ def test_a_live_writer_keeps_others_out_and_a_killed_one_does_not(tmp_path):
     with pytest.raises(jfuzz.InputError, match="Another run is saving"):
         Store.open(path)
     store.close()
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+@pytest.mark.parametrize("left", ["by another host", "empty"])
+def test_without_flock_a_killed_writers_lock_expires(tmp_path, monkeypatch, number, left):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    monkeypatch.setattr(locking, "LEASE_SECONDS", 0.4)
+    store, lease = Store.create(tmp_path, handmade.result()), tmp_path / ".jfuzz.lock.lease"
+    record = lease.read_text().replace(socket.gethostname(), "elsewhere")
+    store.close()
+    lease.write_text("" if left == "empty" else record)
+    (tmp_path / ".jfuzz.lock").write_text("1\nelsewhere\n")  # As the first release left it.
+    store = Store.open(tmp_path)
+    store.save_result(handmade.full_result())
+    store.close()
+    assert len(jfuzz.load(tmp_path).findings) == 1
+
+
+def test_without_flock_a_live_writer_keeps_others_out(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    monkeypatch.setattr(locking, "LEASE_SECONDS", 1.5)
+    store = Store.create(tmp_path, handmade.result())
+    with pytest.raises(jfuzz.InputError, match="Another run is saving"):
+        Store.open(tmp_path)
+    store.close()
+
+
+def test_an_array_that_claims_more_than_it_holds_is_refused(tmp_path):
+    file = saved(tmp_path, handmade.full_result()) / "result.npz"
+    with zipfile.ZipFile(file) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in members.keys() - {"0.npy"}:
+            archive.writestr(name, members[name])
+        with archive.open("0.npy", "w") as member:
+            header = {"descr": "<f4", "fortran_order": False, "shape": (10**13,)}
+            np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(jfuzz.InputError, match="damaged.*header claims"):
+        jfuzz.load(file.parent)
 
 
 def test_a_full_disk_leaves_the_earlier_files_and_no_litter(tmp_path, monkeypatch):

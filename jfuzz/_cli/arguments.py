@@ -76,6 +76,8 @@ def _seeds(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     flag("--decimal", choices=(".", ","), metavar="MARK", help="a CSV's decimal mark, . or ,")
     flag("--header", action=argparse.BooleanOptionalAction, help="whether a CSV names its columns")
+    flag("--delimiter", metavar="MARK", help="what parts a CSV's cells: a character, tab or none")
+    flag("--encoding", metavar="NAME", help="a CSV's encoding, such as cp1251")
 
 
 def _objectives(parser: argparse.ArgumentParser) -> None:

@@ -17,6 +17,7 @@ import jfuzz
 from jfuzz import domains, objectives, references
 from jfuzz._cli import arguments
 from jfuzz._cli.seeds import read_seeds
+from jfuzz._core import disk_cache
 from jfuzz._core.types import InputError
 from jfuzz._frontends.imports import resolve
 from jfuzz._results.result import Result
@@ -42,7 +43,8 @@ def _dispatch(args: argparse.Namespace) -> int:
     if args.command == "demo":
         from jfuzz._cli import demo
 
-        demo.main()
+        with disk_cache.turned_on():
+            demo.main()
         return CLEAN
     if args.command == "compiler":
         from jfuzz._jaxtest import command
@@ -70,20 +72,20 @@ def _dispatch(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace) -> Result:
-    seeds = read_seeds(
-        args.seeds, dtype=args.dtype, drop=args.drop, decimal=args.decimal, header=args.header
-    )
+    flags = "dtype", "drop", "decimal", "header", "delimiter", "encoding"
+    seeds = read_seeds(args.seeds, **{name: getattr(args, name) for name in flags})
     passed_on = (
         "max_executions max_seconds max_findings per_seed batch_size key save_to resume progress"
     )
-    return jfuzz.run(
-        resolve(args.function),
-        seeds,
-        domain=_domain(args),
-        strategy=getattr(jfuzz.strategies, args.strategy)() if args.strategy else None,
+    fn = resolve(args.function)
+    options = {
+        "domain": _domain(args),
+        "strategy": getattr(jfuzz.strategies, args.strategy)() if args.strategy else None,
         **_call_options(args),
         **{name: getattr(args, name) for name in passed_on.split()},
-    )
+    }
+    with disk_cache.turned_on():  # Only now, since the user's modules may set up their own cache.
+        return jfuzz.run(fn, seeds, **options)
 
 
 def _show(args: argparse.Namespace) -> Result:
@@ -93,7 +95,9 @@ def _show(args: argparse.Namespace) -> Result:
 def _replay(args: argparse.Namespace) -> Result:
     fn = resolve(args.function)  # First, because importing it may switch on 64-bit types.
     result = jfuzz.load(args.campaign, like=resolve(args.like) if args.like else None)
-    return jfuzz.replay(fn, result, **_call_options(args))
+    options = _call_options(args)
+    with disk_cache.turned_on():
+        return jfuzz.replay(fn, result, **options)
 
 
 def _call_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -8,12 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jfuzz._cli.csv_numbers import is_missing
-from jfuzz._cli.csv_rows import Row, read_rows, usual_width
+from jfuzz._cli import csv_doubts
+from jfuzz._cli.csv_numbers import is_missing, read_number
+from jfuzz._cli.csv_rows import Format, Row, read_rows, usual_width
 from jfuzz._core.types import InputError
 
 _SAY_HEADER = "Say whether it names the columns, with --header or --no-header."
 _SAY_DECIMAL = "Name the decimal mark with --decimal . or --decimal ,"
+_SAY_FORMAT = "Give one seed on each line. If it has that, name its --delimiter or --encoding."
+_ROW_LABELS = re.compile(r"(Unnamed: \d+(\.\d+)*|\.\.\.\d+)?")  # As pandas and R name them.
 _MISTYPED = re.compile(r"(?<!\w)\d|^#[A-Z]")  # As "about 3" or "#DIV/0!".
 
 
@@ -23,13 +26,13 @@ class _LineError(Exception):
 
 
 def read_csv(
-    file: pathlib.Path, *, drop: Sequence[str], decimal: str | None, header: bool | None
+    file: pathlib.Path, given: Format, drop: Sequence[str]
 ) -> tuple[list[str] | None, np.ndarray]:
     """The names of the columns, if it has any, and a float64 array with one row per seed."""
-    rows, delimiter = read_rows(file, decimal)
+    (rows, delimiter), decimal, header = read_rows(file, given), given.decimal, given.header
     if not (width := usual_width(rows)):
         example = f" Its last line starts with {rows[-1].cells[0]!r}." if rows else ""
-        raise InputError(f"{file} holds no numbers.{example} Give one seed on each line.")
+        raise InputError(f"{file} holds no numbers.{example} {_SAY_FORMAT}")
     try:
         names, rows = _split_header(rows, width, header)
         columns = _columns(names, rows, width, drop)
@@ -37,8 +40,11 @@ def read_csv(
             raise InputError(f"--drop leaves no column of {file}.")
         for row in rows:
             _require_numbers(row, names, columns, len(names or range(width)))
-        if decimal is None and names is None and delimiter == ",":
-            _refuse_split_decimals(rows)
+        if names is None and given.delimiter is None:
+            _refuse_split_numbers(rows, delimiter, decimal)
+        if names is None and header is None:
+            _refuse_what_may_be_labels(rows, columns)
+        _refuse_rows_that_are_no_seeds(rows, names, columns)
         values = _values(rows, columns, decimal or _decimal_mark(rows, columns, delimiter))
     except _LineError as error:
         raise InputError(f"{file}, {error}") from None
@@ -51,7 +57,6 @@ def _split_header(
     """The names, and the rows of data. Titles above them and comments are left out."""
     most = max(row.numbers for row in rows if len(row.cells) == width)
     start = next(i for i, r in enumerate(rows) if len(r.cells) == width and r.numbers == most)
-    first = rows[start]
     wordy = [i for i in range(start) if _is_words(rows[i])]
     fitting = [i for i in wordy if len(rows[i].cells) == width]
     at = None
@@ -59,9 +64,11 @@ def _split_header(
         at = fitting[0]
         if width == 1:  # A title is as wide as the header here, and so is a mistyped first value.
             at = max((i for i in fitting if not _MISTYPED.search(rows[i].cells[0])), default=at)
+    elif header is not False and _lacks_a_name_for_row_numbers(rows[start - 1 :] * (start > 0)):
+        return ["", *rows[start - 1].cells], rows[start:]
     elif header:
         at = next(i for i, row in enumerate(rows) if len(row.cells) >= width)
-    elif header is None and start and _is_frame_header(rows[start - 1], width):
+    elif header is None and start and _is_frame_header(rows[start - 1 :], width):
         at = start - 1
     elif header is None and wordy and (above := rows[wordy[-1]]).cells[1:] and not above.is_comment:
         raise _LineError(
@@ -69,8 +76,6 @@ def _split_header(
             f"{len(above.cells)} names stand above {width} columns. Give every column a name and "
             "values, or if this line is a title, pass --no-header.",
         )
-    elif header is None and width > 1 and first.cells == [*map(str, range(width))]:
-        raise _LineError(first, f"0, 1, ... may be a seed, or pandas's header. {_SAY_HEADER}")
 
     if at is None:
         names = None
@@ -87,9 +92,19 @@ def _is_words(row: Row) -> bool:
     return not row.numbers and not all(map(is_missing, row.cells))
 
 
-def _is_frame_header(row: Row, width: int) -> bool:
-    """Whether pandas wrote it for an array, with its index."""
-    return row.cells == ["", *map(str, range(width - 1))]
+def _is_frame_header(rows: list[Row], width: int) -> bool:
+    """Whether the first row is numbers that pandas wrote as names, with its index."""
+    names = rows[0].cells
+    if len(names) != width or names[0]:
+        return False
+    return names[1:] == [*map(str, range(width - 1))] or csv_doubts.is_numbering(rows[1:], (0,))
+
+
+def _lacks_a_name_for_row_numbers(rows: list[Row]) -> bool:
+    """Whether R's write.table wrote it."""
+    if len(rows) < 3 or rows[0].is_comment or not _is_words(rows[0]):
+        return False
+    return 1 < len(rows[0].cells) == len(rows[1].cells) - 1 and csv_doubts.is_numbering(rows[1:])
 
 
 def _columns(
@@ -100,8 +115,8 @@ def _columns(
 
     everything = range(len(names) if names else width)
     columns = [c for c in everything if (names and names[c]) or has_values(c)]
-    if names and len(columns) > 1 and names[columns[0]] in ("", "Unnamed: 0"):
-        del columns[0]  # The row labels of pandas and R.
+    while names and len(columns) > 1 and _ROW_LABELS.fullmatch(names[columns[0]]):
+        del columns[0]
     for label in drop:
         matching = [c for c in everything if names and names[c] == label]
         matching = matching or [c for c in everything if str(c + 1) == label]
@@ -124,6 +139,8 @@ def _require_numbers(row: Row, names: list[str] | None, columns: list[int], widt
         label = repr(names[column]) if names and names[column] else str(column + 1)
         problem = "has no value" if is_missing(cell) else f"holds {cell!r}, which is not a number"
         hint = "" if names or is_missing(cell) else " If the line names the columns, pass --header."
+        if re.search(r"\d[\t;|, ]+[-+]?\d", cell):
+            hint += " If it is several cells, name the --delimiter."
         raise _LineError(
             row,
             f"column {label} {problem}. Correct it, delete the line, or leave the column out with "
@@ -131,10 +148,46 @@ def _require_numbers(row: Row, names: list[str] | None, columns: list[int], widt
         )
 
 
-def _refuse_split_decimals(rows: list[Row]) -> None:
-    if all(re.fullmatch(r"[-+]?\d+(,\d+)?", ",".join(row.cells)) for row in rows):
-        if pair := next((row for row in rows if len(row.cells) == 2), None):
-            raise _LineError(pair, f"{','.join(pair.cells)} is one number or two. {_SAY_DECIMAL}")
+def _refuse_split_numbers(rows: list[Row], delimiter: str, decimal: str | None) -> None:
+    lines = [delimiter.join(row.cells) for row in rows]
+    split = next((n for n, row in enumerate(rows) if len(row.cells) > 1), None)
+    if delimiter not in ", " or split is None:
+        return
+    readings, row, line = [*map(read_number, lines)], rows[split], lines[split]
+    if delimiter == "," and decimal is None and all(r.comma is not None for r in readings):
+        raise _LineError(row, f"{line} is one number or two. {_SAY_DECIMAL}")
+    # With `--decimal .`, a lone comma between integers is taken to part two cells.
+    is_settled = decimal == "." and all(re.fullmatch(r"[-+]?\d+(,\d+)?", text) for text in lines)
+    if not is_settled and all(reading.is_number for reading in readings):
+        raise _LineError(
+            row,
+            f"{line} is one number or several. Say which with --delimiter none or "
+            f"--delimiter {delimiter.strip() or 'space'}",
+        )
+
+
+def _refuse_what_may_be_labels(rows: list[Row], columns: list[int]) -> None:
+    if csv_doubts.may_be_names(rows, columns):
+        start = ", ".join(rows[0].cells[c] for c in columns[:3]) + ", ..." * (len(columns) > 3)
+        raise _LineError(
+            rows[0], f"{start} may be a seed, or names, as in pandas's header. {_SAY_HEADER}"
+        )
+    if columns[0] == 0 and csv_doubts.may_be_numbered(rows):
+        raise _LineError(
+            rows[0],
+            "column 1 counts 0, 1, ..., as row labels do. Leave it out with --drop 1, or keep it "
+            "with --no-header.",
+        )
+
+
+def _refuse_rows_that_are_no_seeds(
+    rows: list[Row], names: list[str] | None, columns: list[int]
+) -> None:
+    is_labelled = names and not names[0] and rows[1:] and all(row.cells[0] for row in rows[1:])
+    if is_labelled and not rows[0].cells[0]:
+        raise _LineError(rows[0], "it has no row label, like a second line of names. Delete it.")
+    if label := csv_doubts.total_label(rows, columns):
+        raise _LineError(rows[-1], f"{label!r} marks a summary, not a seed. Delete or rename it.")
 
 
 def _decimal_mark(rows: list[Row], columns: list[int], delimiter: str) -> str:

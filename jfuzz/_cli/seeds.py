@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import pathlib
 import zipfile
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._cli.csv_rows import Format
 from jfuzz._cli.csv_table import read_csv
+from jfuzz._core.array_files import read_array
 from jfuzz._core.types import InputError, is_float
 
 _TEXT = (".csv", ".tsv", ".txt")
@@ -36,6 +38,8 @@ def read_seeds(
     drop: Sequence[str] = (),
     decimal: str | None = None,
     header: bool | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
 ) -> Any:
     """An array; a dict of them for an .npz with several; a `Table` for a CSV with a header."""
     file = pathlib.Path(path)
@@ -44,11 +48,14 @@ def read_seeds(
         raise InputError(f"Seeds come from a .npy, .npz or .csv file. Save {path} as one of those.")
     try:
         if suffix in _TEXT:
-            names, values = read_csv(file, drop=drop, decimal=decimal, header=header)
+            names, values = read_csv(file, Format(decimal, header, delimiter, encoding), drop)
             values = _converted(values, dtype)
             return Table(names, values) if names else values
-        if decimal is not None or header is not None or (drop and suffix == ".npy"):
-            raise InputError(f"--decimal, --header and --drop are for a CSV, but {path} isn't one.")
+        if {decimal, header, delimiter, encoding} != {None} or (drop and suffix == ".npy"):
+            raise InputError(
+                "--decimal, --header, --delimiter, --encoding and --drop are for a CSV, but "
+                f"{path} isn't one."
+            )
         arrays = _read_numpy(file, drop)
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from error
@@ -57,14 +64,21 @@ def read_seeds(
 
 
 def _read_numpy(file: pathlib.Path, drop: Sequence[str]) -> dict[str, np.ndarray]:
+    content = file.read_bytes()
     try:
-        with file.open("rb") as stream:
-            content = np.load(stream, allow_pickle=False)
-            found = {"": content} if isinstance(content, np.ndarray) else dict(content)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if content.startswith(np.lib.format.MAGIC_PREFIX):
+            found = {"": read_array(content)}
+        else:
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+                found = {
+                    name: np.empty(0) if name in drop else read_array(archive.read(member))
+                    for name, member in members.items()
+                }
+    except Exception as error:  # A flipped bit can make zipfile raise almost anything.
         raise InputError(
-            f"{file} is damaged, or holds Python objects, which jfuzz never unpickles. Write "
-            "arrays of numbers with numpy.save or numpy.savez."
+            f"{file} is damaged, or holds Python objects, which jfuzz never unpickles ({error}). "
+            "Write arrays of numbers with numpy.save or numpy.savez."
         ) from error
     if unknown := [name for name in drop if name not in found]:
         raise InputError(f"{file} has no array {unknown[0]!r}, only {', '.join(found)}.")

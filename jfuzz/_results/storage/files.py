@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import json
 import os
 import pathlib
@@ -15,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core.array_files import read_array
 from jfuzz._core.types import InputError, is_key
 
 VERSION = 1
@@ -62,8 +62,7 @@ class Reader:
 
     def array(self, entry: Json) -> Any:
         # The member is read to its end first, because only then is its checksum compared.
-        content = io.BytesIO(self._archive.read(entry["array"]))
-        array = np.lib.format.read_array(content, allow_pickle=False)
+        array = read_array(self._archive.read(entry["array"]))
         if array.dtype.name != entry["dtype"]:
             array = array.view(jnp.dtype(entry["dtype"]))
         if "key" in entry:

@@ -14,11 +14,12 @@ import numpy as np
 
 from jfuzz._core.types import InputError, PyTree
 from jfuzz._results.result import Result
-from jfuzz._results.storage import records
+from jfuzz._results.storage import locking, records
 from jfuzz._results.storage.files import Writer, partial_name, reading, sync_directory
 
-RESULT, CHECKPOINT, LOCK = "result.npz", "checkpoint.npz", ".jfuzz.lock"
-_LEFTOVERS = {LOCK, partial_name(RESULT)}  # Of a process killed before its first save was whole.
+RESULT, CHECKPOINT = "result.npz", "checkpoint.npz"
+# How the names start of what a process leaves if it is killed before its first save is whole.
+_LEFTOVERS = (locking.LOCK, partial_name(RESULT))
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 Path = str | os.PathLike[str]
@@ -33,10 +34,8 @@ class Store:
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path.absolute()  # The working directory may change during a run.
         self._identity: dict[str, Any] = {}
-        # The system drops this lock when its process dies, so a kill leaves none behind.
-        self._lock = filelock.FileLock(self.path / LOCK, thread_local=False)
         try:
-            self._lock.acquire(blocking=False)
+            self._lock = locking.acquire(self.path)
         except filelock.Timeout:
             raise InputError(
                 f"Another run is saving to {path}. Wait for it to end, or use another directory."
@@ -63,7 +62,7 @@ class Store:
             store.close()
             if not (directory / RESULT).exists():
                 with contextlib.suppress(OSError):
-                    (directory / LOCK).unlink(missing_ok=True)
+                    (directory / locking.LOCK).unlink(missing_ok=True)
                     if is_new:
                         directory.rmdir()
             raise
@@ -83,11 +82,13 @@ class Store:
     def save_result(self, result: Result) -> None:
         writer = Writer()
         document = {"identity": self._identity, "result": records.encode(result, writer)}
+        locking.require_held(self._lock)
         writer.save(self.path / RESULT, document)
 
     def save_checkpoint(self, meta: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
         writer = Writer()
         entries = {name: writer.array(array) for name, array in arrays.items()}
+        locking.require_held(self._lock)
         writer.save(self.path / CHECKPOINT, {"meta": meta, "arrays": entries})
 
     def close(self) -> None:
@@ -152,7 +153,7 @@ def require_vacant(path: Path) -> None:
 
 def _require_vacant(directory: pathlib.Path) -> None:
     if directory.is_dir():
-        names = set(os.listdir(directory)) - _LEFTOVERS
+        names = {name for name in os.listdir(directory) if not name.startswith(_LEFTOVERS)}
         if RESULT in names:
             raise InputError(
                 f"{directory} already holds a campaign, and jfuzz never overwrites one. "
