@@ -55,7 +55,7 @@ def compare_with_exact_search(store):
     queries = queries + np.float32(rng.normal(0, THRESHOLD / 10, queries.shape))
     searches = {
         "the index alone": store.known_by_index,
-        "exact search": lambda *query: neighbours.search_exactly(store.rows, *query),
+        "exact search": store.table.has_near,
     }
     for name, search in searches.items():
         started = time.perf_counter()

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist, pdist
 
 import jfuzz
 from jfuzz import domains, strategies
-from jfuzz._campaign import index_process, neighbours
+from jfuzz._campaign import exact_search, index_process, neighbours
 from jfuzz._core.codes import Code, Points
 from jfuzz._engine import corpus
 from jfuzz.coverage._base import Measured
@@ -84,7 +84,7 @@ def test_the_hosts_search_is_exact_at_the_threshold(scale, dimensions):
     )
     least = cdist(queries, rows).min(1)
     for threshold in np.sort(least)[[10, 50, 90]] * (1 + 1e-12):
-        found = neighbours.search_exactly(rows, queries, threshold)
+        found = exact_search.Table(rows).has_near(queries, threshold)
         np.testing.assert_array_equal(found, least <= threshold)
 
 
