@@ -1,3 +1,8 @@
+import functools
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +15,8 @@ from jfuzz import domains, objectives
 from jfuzz._findings.confirm import Confirmer
 from jfuzz._findings.locate import Locator
 from jfuzz._frontends.target import Target
+from jfuzz._jaxpr import errors
+from jfuzz.objectives._runtime import checked_program
 
 TABLE = jnp.arange(1.0, 6.0)
 
@@ -75,6 +82,127 @@ def test_what_is_masked_or_meant_is_no_error():
     assert cause(harmless, np.int32(7)) is None
     ignoring = objectives.runtime_error(ignore=["index", "check"])
     assert cause(lambda i: TABLE[checked(i)], np.int32(7), ignoring) is None
+
+
+def happened(fn, x):
+    """The kinds of error that happen on `x` and reach an output."""
+    program = checked_program(Target.of(fn, None, False), [], x, False)
+    risks = errors.risks_of(program, errors.KINDS)
+    if not risks:
+        return set()
+    watch = jax.jit(lambda x: errors.watch(program, [x], risks, np.ones(len(risks), bool)))
+    seen, matters = watch(x)
+    return {risk.kind for risk, is_seen in zip(risks, seen) if is_seen and matters}
+
+
+def lines_at_fault(functions, x):
+    """Where an error happens on `x`, with one compilation for all the functions."""
+    together = lambda x: [fn(x) for fn in functions]
+    program = checked_program(Target.of(together, None, False), [], x, False)
+    risks = errors.risks_of(program, errors.KINDS)
+    seen, _ = jax.jit(lambda x: errors.watch(program, [x], risks, np.zeros(len(risks), bool)))(x)
+    return {risk.node.origin.location[1] for risk, is_seen in zip(risks, seen) if is_seen}
+
+
+def lines_of(functions):
+    return {fn.__code__.co_firstlineno for fn in functions}
+
+
+WRAPS = [  # On [-128, 100, 100, -1] in int8, but not on [1, 2, 3, 2].
+    lambda a: a << 1,
+    lambda a: a[3] << a,
+    lambda a: -a,
+    lambda a: abs(a),
+    lambda a: a**3,
+    lambda a: a // a[3],
+    lambda a: a.at[1].add(a[2]),
+    lambda a: a.at[0].subtract(a[2]),
+    lambda a: a.at[1].multiply(a[2]),
+    lambda a: lax.cumsum(a[1:]),
+    lambda a: lax.cumprod(a),
+    lambda a: lax.reduce_window(a, np.int8(0), lax.add, (2,), (1,), "VALID"),
+    lambda a: lax.reduce_window(a, np.int8(1), lax.mul, (2,), (1,), "VALID"),
+    lambda a: lax.reduce(a[1:], np.int8(0), lambda p, q: p + q, (0,)),
+    lambda a: a @ a,
+    lambda a: lax.conv(a[None, None], a[None, None, :2], (1,), "VALID"),
+    lambda a: a.astype(jnp.uint32),
+    lambda a: (abs(a[1]).astype(jnp.uint32) + 50).astype(jnp.int8),
+    lambda a: -(a[1] // 50).astype(jnp.uint32),
+]
+
+
+def test_every_integer_operation_that_wraps_is_seen():
+    assert lines_at_fault(WRAPS, np.int8([-128, 100, 100, -1])) == lines_of(WRAPS)
+    assert lines_at_fault(WRAPS, np.int8([1, 2, 3, 2])) == set()
+
+
+def test_a_power_wraps_only_if_its_result_does():
+    power = lambda a: a[0] ** a[1]
+    assert [happened(power, np.int8([5, n])) for n in (3, 4)] == [set(), {"overflow"}]
+
+
+PADDED = functools.partial(jnp.take, mode="fill")
+DROP = {"mode": "drop"}
+put = jax.jit(lambda i, mode: TABLE.at[i].set(0, mode=mode), static_argnums=1)
+UNSTATED = [
+    lambda i: jax.vmap(lambda n: TABLE[n])(i),
+    lambda i: jax.vmap(jax.jit(lambda n: lax.dynamic_slice(TABLE, (n,), (2,))))(i),
+    lambda i: jax.vmap(lambda n: lax.dynamic_update_slice(TABLE, TABLE[:2], (n,)))(i),
+    lambda i: jax.vmap(jax.vmap(lambda n: lax.dynamic_index_in_dim(TABLE, n)))(i[None]),
+    lambda i: jax.vmap(lambda n: TABLE.at[n].add(1))(i),
+    lambda i: jax.vmap(lambda n: jnp.take(TABLE, n))(i),
+    lambda i: jax.grad(lambda t: jax.vmap(lambda n: t[n])(i).sum())(TABLE),
+    lambda i: jnp.take(TABLE, i, mode=None),
+    lambda i: jnp.take_along_axis(TABLE, i, 0),
+]
+STATED = [
+    lambda i: PADDED(TABLE, i),
+    lambda i: jnp.take(TABLE, i, None, None, "fill"),
+    lambda i: jnp.take(TABLE, i, fill_value=jnp.nan),
+    lambda i: jnp.take_along_axis(TABLE, i, 0, "fill"),
+    lambda i: TABLE.at[i].set(0, **DROP),
+    lambda i: put(i, "drop"),
+    lambda i: TABLE.at[i[1]].get(mode="clip"),
+    lambda i: jax.vmap(lambda n: TABLE.at[n].get(mode="clip"))(i),
+    lambda i: jax.vmap(lambda n: TABLE.at[n].set(0, mode="clip"))(i),
+    lambda i: jax.grad(lambda t: PADDED(t, i, fill_value=0).sum())(TABLE),
+    lambda i: lax.map(lambda n: TABLE.at[n].add(1, mode="drop"), i),
+    lambda i: jax.ops.segment_sum(TABLE[:2], i, 3, mode="drop"),
+]
+
+
+def test_an_index_counts_under_vmap_and_not_with_a_mode_however_it_is_passed():
+    i = np.int32([1, 7])
+    put(i, "drop")  # JAX now has a trace of it.
+    assert lines_at_fault(UNSTATED + STATED, i) == lines_of(UNSTATED)
+    assert happened(lambda i: put(i, None), i) == {"index"}
+    handed_on = lambda i, fill_value: jnp.take(TABLE, i) + fill_value
+    assert happened(lambda i: jax.vmap(handed_on)(i, fill_value=i), i) == {"index"}
+    assert happened(UNSTATED[6], i) == {"index"}
+
+
+def test_a_lane_that_is_masked_out_is_no_error():
+    def write(n):
+        return jnp.where(n < 5, lax.dynamic_update_slice(TABLE, TABLE[:1], (n,)) + TABLE[n], 0)
+
+    assert happened(jax.vmap(write), np.int32([1, 7])) == set()
+
+
+@pytest.mark.slow
+def test_where_jax_is_installed_changes_nothing(tmp_path):
+    folder = tmp_path / "sparse-autoencoder"
+    folder.mkdir()
+    (folder / "jax").symlink_to(os.path.dirname(jax.__file__))
+    (folder / "model.py").write_text(
+        "import jax, jfuzz\n"
+        "fn = lambda i: jax.numpy.arange(3.0)[i]\n"
+        "objective = jfuzz.objectives.runtime_error()\n"
+        "site = jfuzz.run(fn, [1, 7], objective=objective, max_findings=1).findings[0].site\n"
+        "print(jax.__file__, site.file, site.line, sep='\\n')"
+    )
+    env = os.environ | {"PYTHONPATH": os.path.dirname(jfuzz.__path__[0])}
+    said = subprocess.check_output([sys.executable, folder / "model.py"], env=env, text=True)
+    assert said.splitlines() == [str(folder / "jax/__init__.py"), str(folder / "model.py"), "2"]
 
 
 def binned(x, fixed=False):

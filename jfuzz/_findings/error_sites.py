@@ -93,8 +93,11 @@ def _bad_index(node: Node, operands: list[Any], result: Any) -> str:
         index, fate = start, "clamped"
     else:
         index = operands[1][bad][0].tolist()
-        fills = node.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
-        fate = "dropped" if node.name != "gather" else "filled in" if fills else "clamped"
+        mode, modes = node.params["mode"], jax.lax.GatherScatterMode
+        if node.name == "gather":
+            fate = "filled in" if mode is modes.FILL_OR_DROP else "clamped"
+        else:
+            fate = "clamped" if mode is modes.CLIP else "dropped"
     shown = index[0] if len(index) == 1 else index
     return f"index {shown} is out of bounds for shape {shape}, and is {fate}"
 

@@ -18,17 +18,21 @@ from jfuzz._core.types import Array, choose, is_bool, is_float, is_inexact, is_i
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS, Evaluator
 from jfuzz._jaxpr.hazards import Op, index_room
 from jfuzz._jaxpr.precision import draws_randomly
-from jfuzz._jaxpr.program import Node, Program
+from jfuzz._jaxpr.primitives.facts import WRAPPING
+from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.shadows import untyped_params
 
 KINDS = ("index", "overflow", "division", "check")
 
 _PUSHES = np.array([0, 1, -1], np.int32)
 _MODES = lax.GatherScatterMode
-_ARITHMETIC = {
-    *"add add_any sub mul neg abs square integer_pow reduce_sum reduce_prod".split(),
-    *"cumsum cumprod dot_general conv_general_dilated reduce_window_sum scatter-add".split(),
+_SCATTERS: dict[str, Callable[..., Array]] = {
+    "scatter-add": lax.scatter_add,
+    "scatter-sub": lax.scatter_sub,
+    "scatter-mul": lax.scatter_mul,
 }
+_SUBTRACTING = {"sub", "neg", "scatter-sub"}
+_MIXING = {"mul", "xor", "shift_left", "shift_right_logical"}  # What hashes do to their words.
 # JAX's own functions that drop or fill on purpose.
 _DROPPING = {
     *"nonzero _unique histogram histogramdd _repeat repeat compress place".split(),
@@ -44,11 +48,13 @@ class Risk(NamedTuple):
 
 
 def risks_of(program: Program, kinds: Sequence[str]) -> list[Risk]:
-    found = (Risk(node, kind) for node in program.walk() for kind in _kinds_of(node))
+    mixing = [n for n in program.walk() if n.name in _MIXING and _is_word(n.outputs[0].aval.dtype)]
+    hashed = {value for node in mixing for value in (*node.inputs, *node.outputs)}
+    found = (Risk(node, kind) for node in program.walk() for kind in _kinds_of(node, hashed))
     return [risk for risk in found if risk.kind in kinds and not draws_randomly(risk.node)]
 
 
-def _kinds_of(node: Node) -> Iterator[str]:
+def _kinds_of(node: Node, hashed: set[Value]) -> Iterator[str]:
     name = node.name
     if name == "check":
         yield "check"
@@ -62,10 +68,24 @@ def _kinds_of(node: Node) -> Iterator[str]:
     tests_divisor = name == "eq" and {"remainder", "fmod"} & set(node.origin.library_calls)
     if is_integer(first) and (name in ("div", "rem") or tests_divisor):
         yield "division"
-    if is_integer(out) and name in _ARITHMETIC and (name == "sub" or not _is_word(out.dtype)):
-        yield "overflow"
-    if is_integer(out) and name == "convert_element_type" and _narrows(first.dtype, out.dtype):
-        yield "overflow"
+    if not is_integer(out):
+        return
+    if name == "convert_element_type":
+        is_hash = is_integer(first) and not hashed.isdisjoint([*node.inputs, *node.outputs])
+        if _narrows(first.dtype, out.dtype) and not is_hash:
+            yield "overflow"
+    elif (name := _arithmetic(node)) in WRAPPING:
+        if name in _SUBTRACTING or not _is_word(out.dtype):
+            yield "overflow"
+
+
+def _arithmetic(node: Node) -> str:
+    """Its name, or for a general reduction by one operation, the name of that."""
+    if node.name not in ("reduce", "reduce_window"):
+        return node.name
+    body = getattr(node.params["jaxpr"], "jaxpr", node.params["jaxpr"])
+    steps = [eqn.primitive.name for eqn in body.eqns]
+    return steps[0] if steps in (["add"], ["mul"]) and len(node.outputs) == 1 else node.name
 
 
 def _is_word(dtype: Any) -> bool:
@@ -77,19 +97,17 @@ def _narrows(old: Any, new: Any) -> bool:
     if not jnp.issubdtype(old, jnp.integer):
         return bool(jnp.issubdtype(old, jnp.floating))
     before, after = jnp.iinfo(old), jnp.iinfo(new)
-    fits = after.min <= before.min and before.max <= after.max
-    return not (fits or _is_word(old) or _is_word(new))
+    return not (after.min <= before.min and before.max <= after.max)
 
 
 def _is_meant(node: Node) -> bool:
     """Whether the code says what an index out of bounds should do."""
-    mode, origin = node.params.get("mode"), node.origin
-    if mode == _MODES.CLIP or _DROPPING & set(origin.library_calls):
+    origin, calls = node.origin, set(node.origin.library_calls)
+    if origin.states_mode or _DROPPING & calls or origin.is_inside("jax.experimental.sparse"):
         return True
-    if any("sparse" in file for file, _ in origin.frames[: len(origin.library_calls)]):
-        return True
-    # The default for `.at[]` and `take` leaves the same jaxpr as mode="drop" or "fill".
-    return mode == _MODES.FILL_OR_DROP and bool({"mode", "fill_value"} & origin.keywords)
+    # JAX's own functions clip on purpose, but `vmap` writes this mode into every dynamic slice.
+    is_sliced = calls & {"dynamic_slice", "dynamic_update_slice"}
+    return node.params.get("mode") is _MODES.CLIP and not is_sliced
 
 
 def out_of_bounds(node: Node, args: Sequence[Any]) -> Array:
@@ -112,9 +130,20 @@ def unwrapped(node: Node, args: Sequence[Any]) -> Array:
     floats = [jnp.asarray(a).astype(float) for a in args]
     if node.name == "convert_element_type":
         return floats[0]
-    if node.name == "scatter-add":
+    if node.name in _SCATTERS:
         numbers, mode = node.params["dimension_numbers"], node.params["mode"]
-        return lax.scatter_add(floats[0], args[1], floats[2], numbers, mode=mode)
+        return _SCATTERS[node.name](floats[0], args[1], floats[2], numbers, mode=mode)
+    if node.name == "shift_left":  # A negative count shifts every bit out, as a large one does.
+        return floats[0] * 2 ** jnp.where(floats[1] < 0, 64, floats[1])
+    if node.name == "div":  # A divisor of 0 is another kind of error.
+        return jnp.where(floats[1] == 0, jnp.nan, floats[0] / floats[1])
+    if node.name in ("reduce", "reduce_window"):
+        combine = getattr(lax, _arithmetic(node))
+        body = "jaxpr", "computation", "consts"
+        options = {name: value for name, value in node.params.items() if name not in body}
+        return getattr(lax, node.name)(*floats, combine, **options)
+    if node.name == "ragged_dot_general":
+        floats[2] = args[2]
     return node.bind(*floats, **untyped_params(node))[0]
 
 
@@ -145,9 +174,21 @@ def _index(node: Node, args: list[Any], result: Array, push: Array) -> tuple[Arr
         rows = [axis for axis in range(result.ndim) if axis not in offsets]
         return lax.broadcast_in_dim(bad, result.shape, rows), _spoiled(result, push)
     if node.name.startswith("scatter-"):  # Adding 0 out of bounds loses nothing.
-        options = {"mode": _MODES.CLIP, "unique_indices": False, "indices_are_sorted": False}
-        return bad.any(), node.bind(*args, **options)[0]
+        mode = _MODES.FILL_OR_DROP if node.params["mode"] is _MODES.CLIP else _MODES.CLIP
+        options = {"mode": mode, "unique_indices": False, "indices_are_sorted": False}
+        return _by_lane(node, bad, result), node.bind(*args, **options)[0]
+    if node.name == "scatter":
+        return _by_lane(node, bad, result), _spoiled(result, push)
     return bad.any(), _spoiled(result, push)
+
+
+def _by_lane(node: Node, bad: Array, result: Array) -> Array:
+    """Under `vmap`, a scatter's bad index spoils only its own lane, which may be masked out."""
+    numbers = node.params["dimension_numbers"]
+    lanes = sorted(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims))
+    bad = jnp.moveaxis(bad, [axis for _, axis in lanes], range(len(lanes)))
+    bad = bad.any(tuple(range(len(lanes), bad.ndim)))
+    return lax.broadcast_in_dim(bad, result.shape, [axis for axis, _ in lanes])
 
 
 def _spoiled(a: Array, push: Array) -> Array:

@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from jfuzz._jaxpr.libraries import is_in
+
 
 @contextlib.contextmanager
 def module_scopes() -> Iterator[None]:
@@ -27,8 +29,8 @@ def module_scopes() -> Iterator[None]:
         if event == "return" and active and active[-1][0] is frame:
             active.pop()[2].__exit__(None, None, None)
         elif event == "call" and frame.f_code.co_varnames[:1] == ("self",):
-            name = frame.f_code.co_name
-            if name != "__call__" and (name.startswith("_") or "flax" in frame.f_code.co_filename):
+            name, file = frame.f_code.co_name, frame.f_code.co_filename
+            if name != "__call__" and (name.startswith("_") or is_in("flax", file)):
                 return
             module = frame.f_locals.get("self")
             if isinstance(module, nnx.Module) and not (active and active[-1][1] is module):

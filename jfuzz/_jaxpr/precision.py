@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax import lax
 
 from jfuzz._core.types import is_float, is_inexact, is_traced
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS, Evaluator, run_node
+from jfuzz._jaxpr.libraries import is_in
 from jfuzz._jaxpr.program import RULES, Node, Program, Value, body_of, interpret
 from jfuzz._jaxpr.wide import tangents_of
 
@@ -26,7 +26,6 @@ _NO_HALF_KERNEL = {
     *"""cholesky eig eigh fft geqrf geqp3 hessenberg householder_product lu ormqr qr schur svd
     triangular_solve tridiagonal tridiagonal_solve complex""".split()
 }
-_RANDOM = re.compile(r"jax[/\\]_src[/\\]random")
 
 
 def is_opaque(node: Node) -> bool:
@@ -38,7 +37,7 @@ def is_opaque(node: Node) -> bool:
 
 
 def draws_randomly(node: Node) -> bool:
-    return any(_RANDOM.search(file) for file, _ in node.origin.frames)
+    return any(is_in("jax._src.random", file) for file, _ in node.origin.frames)
 
 
 def cast(a: Any, dtype: Any) -> Any:

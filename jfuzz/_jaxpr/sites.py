@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import dis
 import functools
 import itertools
 import linecache
 import pathlib
 import re
-import sysconfig
 from collections.abc import Iterator
 from typing import Any
 
 from jax.extend import source_info_util
 
 from jfuzz._core.types import Site
+from jfuzz._jaxpr import stated_modes
+from jfuzz._jaxpr.libraries import framework_module, is_in, is_library
 
 _JFUZZ = str(pathlib.Path(__file__).parents[1] / "_")[:-1]
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_FRAMEWORK = re.compile(r"-packages[/\\](jax|jaxlib|flax|optax|equinox|chex|haiku|jaxtyping)[/\\]")
-_JAX = re.compile(r"[/\\]jax[/\\]_src[/\\]|contextlib.py")
+_STATED_MODE = re.compile(rf"{stated_modes.SCOPE}(\d+)")
 _TRANSFORM = re.compile(r"(?:jvp|transpose|vmap|jit)\(|\)|\b(?:rematted_computation|checkpoint)\b")
 
 
@@ -39,12 +37,12 @@ class Origin:
 
     @functools.cached_property
     def user_frames(self) -> tuple[tuple[str, int], ...]:
-        return tuple(frame for frame in self.frames if not _is_framework(frame[0]))
+        return tuple(frame for frame in self.frames if not is_library(frame[0]))
 
     @property
     def location(self) -> tuple[str, int]:
         """The innermost line of the user's; failing that, the outermost of a library."""
-        library = [frame for frame in self.frames if _FRAMEWORK.search(frame[0])]
+        library = [frame for frame in self.frames if framework_module(frame[0])]
         return (*self.user_frames, *library[-1:], ("<unknown>", 0))[0]
 
     @property
@@ -52,24 +50,27 @@ class Origin:
         """The name of the library function that the user's innermost line called."""
         name = ""
         for frame in self._traceback():
-            if not _is_framework(frame.file_name):
+            if not is_library(frame.file_name):
                 return name
-            name = name if "traceback_util" in frame.file_name else frame.function_name
+            if not is_in("jax._src.traceback_util", frame.file_name):
+                name = frame.function_name
         return ""
 
     @functools.cached_property
     def library_calls(self) -> tuple[str, ...]:
         """The names of the library functions between the operation and the user's line."""
-        inside = itertools.takewhile(lambda f: _is_framework(f.file_name), self._traceback())
+        inside = itertools.takewhile(lambda f: is_library(f.file_name), self._traceback())
         return tuple(frame.function_name for frame in inside)
 
+    def is_inside(self, package: str) -> bool:
+        """Whether `package` stands between the operation and the user's line."""
+        return any(is_in(package, file) for file, _ in self.frames[: len(self.library_calls)])
+
     @property
-    def keywords(self) -> set[str]:
-        """The names of the keyword arguments in the innermost call from outside JAX."""
-        for code, offset in zip(*self.info.traceback.raw_frames()) if self.info.traceback else ():
-            if not _JAX.search(code.co_filename):
-                return _keywords_at(code, offset)
-        return self.parent.keywords if self.parent else set()
+    def states_mode(self) -> bool:
+        """Whether `stated_modes` marked the innermost call from outside JAX, and no outer one."""
+        line = next((line for file, line in self.frames if not is_in("jax", file)), None)
+        return str(line) in _STATED_MODE.findall("/".join(self._stacks()))
 
     def _traceback(self) -> Iterator[Any]:
         for frame in self.info.traceback.frames if self.info.traceback else ():
@@ -106,25 +107,9 @@ class Origin:
     def scope(self) -> str:
         """The named scopes around the operation, which Linen fills with module names."""
         names = "/".join(_TRANSFORM.sub("", stack) for stack in self._stacks()).split("/")
-        return "/".join(filter(None, names))
+        return "/".join(name for name in names if name and not _STATED_MODE.match(name))
 
     def site(self, primitive: str) -> Site:
         file, line = self.location
         source = linecache.getline(file, line).strip()
         return Site(primitive, file, line, self.scope, self.transposed, source)
-
-
-def _keywords_at(code: Any, offset: int) -> set[str]:
-    """From the bytecode, since a notebook or a REPL may have no source."""
-    before = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    *_, names, call = [step for step in before if step.opname not in ("PRECALL", "EXTENDED_ARG")]
-    if call.opname == "KW_NAMES":  # Python 3.11 may already call at PRECALL.
-        names = call
-    has_names = names.opname == "KW_NAMES" or call.opname == "CALL_KW"
-    return set(code.co_consts[names.arg]) if has_names else set()
-
-
-def _is_framework(file: str) -> bool:
-    if file.startswith("<frozen") or _FRAMEWORK.search(file):
-        return True
-    return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jfuzz._core.types import InputError, PyTree, require_count
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr import errors
+from jfuzz._jaxpr import errors, stated_modes
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
 from jfuzz._jaxpr.iterations import count_iterations, loops_of
 from jfuzz._jaxpr.program import Program, trace
@@ -32,7 +32,7 @@ def runtime_error(*, ignore: str | Iterable[str] = ()) -> Objective:
     integer, integer `"division"` by zero, and a failed `"check"` of `checkify`.
 
     A bad value that reaches no output doesn't count. Neither does indexing that states its `mode`,
-    nor a sum or product of uint32 or uint64, which hashes wrap around on purpose.
+    nor a sum, product or shift of uint32 or uint64, which hashes wrap around on purpose.
 
     Args:
         ignore: The kinds that don't count.
@@ -77,7 +77,12 @@ def checked_program(target: Target, arrays: list[Any], x: PyTree, checks: bool) 
                 checkify.check_error(part)
         return [part for part in parts if not isinstance(part, checkify.Error)]
 
-    return trace(fn, arrays, x, merge=False, opens=True, checks=checks)[0]
+    options = {"merge": False, "opens": True, "checks": checks}
+    program, _ = trace(fn, arrays, x, **options)
+    if errors.risks_of(program, ["index"]):  # Marking makes tracing slower.
+        with stated_modes.marking():
+            program, _ = trace(fn, arrays, x, **options)
+    return program
 
 
 def too_many_iterations(limit: int) -> Objective:

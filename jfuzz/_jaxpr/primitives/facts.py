@@ -149,6 +149,10 @@ UNCHANGED = with_role(Role.KEEPS)
 BOUNDED_SLOPE = _where(lambda facts: facts.slope is Slope.BOUNDED)
 ORDINARY = _where(lambda facts: facts.slope is not Slope.UNSURE)
 MOVES = with_role(Role.MOVES) | UNCHANGED & ORDINARY  # Of the first operand, and no other.
+# What rounds in floats wraps around in integers. So do a few operations that are exact in floats.
+WRAPPING = _where(lambda facts: facts.rounding in (Rounding.ONCE, Rounding.SUMS)) | frozenset(
+    "neg abs integer_pow shift_left ragged_dot_general".split()
+)
 
 
 def function_ulps(dtype: Any) -> int:
