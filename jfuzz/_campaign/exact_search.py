@@ -24,6 +24,9 @@ def is_near(rows: np.ndarray, queries: np.ndarray, threshold: float) -> np.ndarr
 class Table:
     """A float32 matrix product rules out what is surely far, and `is_near` judges the rest."""
 
+    _count: int
+    _terms: np.ndarray  # Each centred row, and then its squared norm.
+
     def __init__(self, rows: np.ndarray) -> None:
         # Lessening both squared norms by this share covers all rounding in |q|² + |r|² - 2 q·r.
         self._share = 1 - 4 * (rows.shape[1] + 4) * float(_FLOAT32.eps)
