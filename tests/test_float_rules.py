@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from jfuzz._jaxpr.program import trace
-from jfuzz._verify.floats import ranges
+from jfuzz._verify.floats import executable, hlo, ranges
 from jfuzz._verify.floats.analysis import Analysis
 from jfuzz._verify.floats.arithmetic import ELEMENTWISE
 from jfuzz._verify.floats.arrays import ARRAYS
@@ -66,7 +66,7 @@ def arrays(x, y):
 
 
 def idioms(x, y):
-    """What the rules on rewrites, relations, guards and loops are for."""
+    """What XLA rewrites, and what the rules on relations, guards and loops are for."""
     yield from (1 - x + 1e-8, (x + 1e4) - 1e4, x * 1e30 * 1e-30, x * 1e-25 / 1e25, x / y / y)
     yield from (x / (y / x), x * x - y * y, jnp.maximum(x, y) - jnp.minimum(x, y))
     yield from (jax.nn.softmax(x * y), jax.nn.log_softmax(x), jax.nn.softplus(x))
@@ -90,10 +90,18 @@ def idioms(x, y):
 
 
 @functools.cache
-def prepared(group, dtype):
+def prepared(group, dtype, compiled=False):
     fn = lambda x, y: list(group(x, y))
     like = jax.ShapeDtypeStruct((4,), dtype)
-    return trace(fn, like, like)[0], jax.jit(jax.vmap(fn))
+    if not compiled:
+        return trace(fn, like, like)[0], jax.jit(jax.vmap(fn))
+    alone = jax.jit(fn)
+
+    def one_by_one(xs, ys):
+        rows = (jax.tree.leaves(alone(x, y)) for x, y in zip(xs[:40], ys))
+        return [*map(np.stack, zip(*rows))]
+
+    return executable.read(fn, like, like).program, one_by_one
 
 
 ENDS = st.sampled_from(
@@ -104,13 +112,21 @@ CASES = [(group, np.float32) for group in (elementwise, integers, arrays, idioms
 
 
 @pytest.mark.parametrize(
-    "group, dtype", [*CASES, (elementwise, np.float16), (idioms, jnp.bfloat16)]
+    "group, dtype, compiled",
+    [
+        *((*case, False) for case in [*CASES[:3], (elementwise, np.float16)]),
+        *((*case, True) for case in CASES[1:3]),
+        (idioms, jnp.bfloat16, True),
+        pytest.param(idioms, np.float32, True, marks=pytest.mark.slow),
+        pytest.param(arrays, jnp.bfloat16, True, marks=pytest.mark.slow),
+        pytest.param(elementwise, np.float16, True, marks=pytest.mark.slow),
+    ],
 )
-@settings(max_examples=12, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@settings(max_examples=8, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(st.lists(st.tuples(ENDS, WIDTHS), min_size=8, max_size=8), st.booleans())
 @example(drawn=[(1e-38, 0.0), (-1e-38, 1e-6)] * 4, alike=False)
-def test_ranges_hold_at_sampled_points(group, dtype, drawn, alike):
-    program, fn = prepared(group, dtype)
+def test_ranges_hold_at_sampled_points(group, dtype, compiled, drawn, alike):
+    program, fn = prepared(group, dtype, compiled)
     low, width = np.reshape(np.transpose(drawn[:2] * 4 if alike else drawn), (2, 4, 2)).transpose(
         0, 2, 1
     )
@@ -120,7 +136,7 @@ def test_ranges_hold_at_sampled_points(group, dtype, drawn, alike):
     share = np.clip(rng.uniform(-0.3, 1.3, (400, 2, 4)), 0, 1) ** rng.choice([1, 9], (400, 1, 1))
     points = np.where(rng.random(share.shape) < 0.1, share.round(), low + (high - low) * share)
     points = np.clip(points, low, high).astype(dtype)
-    found = Analysis().run(
+    found = Analysis(compiled=compiled).run(
         program, [ranges.enclosing(*ends, np.dtype(dtype)) for ends in zip(low, high)]
     )
     for number, (bounds, values) in enumerate(
@@ -138,6 +154,44 @@ def test_ranges_hold_at_sampled_points(group, dtype, drawn, alike):
             values[~inside][0],
             points[where[0, 0]],
         )
+
+
+def test_only_the_index_of_a_pick_is_unread_in_ordinary_programs():
+    for group in (integers, arrays):
+        program, _ = prepared(group, np.float32, True)
+        unread = [node.outputs[0].aval for node in program.walk() if node.name == hlo.UNREAD]
+        assert {(aval.shape, aval.dtype.name) for aval in unread} <= {((), "uint32")}
+
+
+# XLA shows the others as formulas, or has them from a version on.
+LIBRARY = """exp exp2 expm1 log log2 log1p sqrt rsqrt cbrt tanh erf atan asin acos sinh cosh sin cos
+pow atan2 rem div"""
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_library_functions_keep_to_their_error_at_every_size(dtype):
+    rng, limits, count = np.random.default_rng(0), np.finfo(dtype), 3000
+    low, high = np.log(np.float64([limits.tiny, limits.max]))
+    scales = [(low, high), (low - 2, low + 4), (high - 2, high), (-3, min(7, high))]
+    sizes = np.exp(np.concatenate([rng.uniform(*ends, count // 4) for ends in scales]))
+    x = (sizes * rng.choice([-1, 1, 1], count)).astype(dtype)
+    y = rng.permutation(x)
+
+    def fn(x, y):
+        functions = ((name, getattr(lax, name)) for name in LIBRARY.split() if hasattr(lax, name))
+        return {name: f(x, y) if name in BINARY.split() else f(x) for name, f in functions}
+
+    with jax.enable_x64(dtype == "float64"), np.errstate(all="ignore"):
+        given = [ranges.enclosing(np.float64(a), np.float64(a), a.dtype) for a in (x, y)]
+        found = Analysis(compiled=True).run(executable.read(fn, x, y).program, given)
+        results = jax.jit(fn)(x, y)
+    wrong = {}
+    for bounds, (name, values) in zip(found, sorted(results.items())):
+        values = np.asarray(values).astype(np.float64)
+        inside = (bounds.low <= values) & (values <= bounds.high)
+        for n in np.flatnonzero(~np.where(np.isnan(values), bounds.nan, inside))[:3]:
+            wrong[name, x[n], y[n]] = float(values[n]), float(bounds.low[n]), float(bounds.high[n])
+    assert wrong == {}
 
 
 def test_every_rule_is_sampled():

@@ -26,6 +26,12 @@ def no_fuzzer(monkeypatch):
     monkeypatch.setattr(verification._Attempt, "_fuzz", lambda *args: None)
 
 
+@pytest.fixture
+def no_corners(monkeypatch):
+    """As `no_fuzzer`, for the points that are run before any proof."""
+    monkeypatch.setattr(verification.Grid, "corners", lambda *args: [])
+
+
 def naive_softmax(x):
     powers = jnp.exp(x)
     return powers / powers.sum()
@@ -98,7 +104,7 @@ def test_finiteness_is_proved_in_the_functions_own_floats():
     assert (proof.status, proof.arithmetic) == ("proved", "float32")
 
 
-def test_intervals_name_the_line_that_they_cannot_clear(no_fuzzer):
+def test_intervals_name_the_line_that_they_cannot_clear(no_fuzzer, no_corners):
     options = {"objective": objectives.non_finite(), "domain": domains.box(0, 12)}
     assert jfuzz.verify(naive_softmax, SEEDS, **options).status == "proved"
     proof = jfuzz.verify(naive_softmax, np.float16(SEEDS), **options)
@@ -145,6 +151,7 @@ NEVER_PROVED = {
 }
 
 
+@pytest.mark.usefixtures("no_corners")
 @pytest.mark.parametrize("fn, seed, domain, witness", NEVER_PROVED.values(), ids=NEVER_PROVED)
 def test_what_has_a_witness_is_not_proved(fn, seed, domain, witness, no_fuzzer, monkeypatch):
     monkeypatch.setattr(finiteness, "_MOST_CUTS", 1)

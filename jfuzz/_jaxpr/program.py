@@ -50,6 +50,7 @@ class Node:
     context: Any
     has_effects: bool
     bodies: tuple[Program, ...]
+    copies: int = 1  # How many equal operations were merged into it.
 
     @property
     def name(self) -> str:
@@ -231,6 +232,7 @@ class _Flattener:
             try:
                 key = (eqn.primitive, *inputs, *sorted(eqn.params.items()))
                 if key in self.seen:
+                    self.seen[key].copies += 1
                     return self.seen[key]
             except TypeError:  # A parameter that can't be hashed.
                 key = None

@@ -8,6 +8,7 @@ from typing import Any
 from jfuzz._core.types import InputError
 
 DEFAULT_SECONDS = 120.0
+TIME_RAN_OUT = "the time ran out"
 
 
 def seconds_of(max_seconds: Any) -> float:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core import compiling
 from jfuzz._core.codes import int_dtype
 from jfuzz._core.examples import count
+from jfuzz._core.settings import own_settings
 from jfuzz._core.types import PyTree, is_float, is_key, take
 from jfuzz._verify import edges
 from jfuzz._verify.reals.builder import EXACT, Builder, Fixed, Operand
@@ -21,6 +24,7 @@ from jfuzz.domains import _intervals as intervals
 from jfuzz.domains._base import Chart
 from jfuzz.domains._space import Space
 
+_RANDOM_CORNERS = 5
 _PLAIN = Chart, intervals.SeedRange, intervals.Bounded, intervals.Around
 
 
@@ -82,15 +86,39 @@ class Grid:
         )
         kinds = [(not is_float(space.charts[n].code), p.free.sum()) for n, p in self.parts.items()]
         self.whole = np.repeat(*zip(*kinds))
-        self._decode = jax.jit(space.decode_leaves)
+        self._decode = own_settings()(compiling.jit(space.decode_leaves, {}))
 
     @staticmethod
     def _rows(a: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         return np.broadcast_to(a, shape).reshape(shape[0], -1).astype(np.float64)
 
-    @property
-    def has_room(self) -> bool:
-        return any(np.less(*part.valid).any() for part in self.parts.values())
+    @functools.cached_property
+    def has_room(self) -> np.ndarray:
+        """Per seed, whether its domain holds more than one input."""
+        return np.any([np.less(*part.valid).any(1) for part in self.parts.values()], 0)
+
+    def extremes(self) -> list[Any]:
+        """Per leaf, rows between which every reading of every seed's box lies."""
+        leaves = jax.tree.leaves(self.seeds)
+        for n, part in self.parts.items():
+            if n in self._edges:
+                leaves[n] = np.concatenate([leaves[n].astype(np.float64), *self._edges[n][1]])
+            else:
+                chart: Any = self.space.charts[n]
+                codes = (
+                    end.astype(chart.code.dtype).reshape(leaves[n].shape) for end in part.valid
+                )
+                leaves[n] = np.concatenate([jax.vmap(chart.decode)(c, leaves[n]) for c in codes])
+        return leaves
+
+    def corners(self, seed: int) -> Iterator[np.ndarray]:
+        """Points of a seed's box at which functions tend to fail."""
+        low, high = self.low[seed], self.high[seed]
+        yield from (high, low)[:: -1 if seed % 2 else 1]
+        yield np.clip(0, low, high)
+        rng = np.random.default_rng(seed)
+        for _ in range(_RANDOM_CORNERS):
+            yield np.where(rng.random(len(low)) < 0.5, low, high)
 
     def _code(self, n: int, seed: int, point: np.ndarray) -> np.ndarray:
         code = (part := self.parts[n]).low[seed].copy()
@@ -141,8 +169,9 @@ class Grid:
                 own.append(np.where(chart.where, 0, leaf))
         own = [jax.random.key_data(a) if is_key(a) else a for a in own + jax.tree.leaves(baselines)]
         groups: dict[bytes, list[int]] = {}
-        for seed, rows in enumerate(zip(*map(np.asarray, own))):
-            groups.setdefault(b"".join(row.tobytes() for row in rows), []).append(seed)
+        rows = (np.ascontiguousarray(a).reshape(self.count, -1).view(np.uint8) for a in own)
+        for seed, row in enumerate(np.concatenate([*rows], 1)):
+            groups.setdefault(row.tobytes(), []).append(seed)
         return {group[0]: group for group in groups.values()}
 
     def operands(self, b: Builder) -> list[Operand]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 
+import jax
+
 from jfuzz._results.report import outline
 from jfuzz._results.report.outline import Outline, Row, counted
 from jfuzz._results.result import Finding
@@ -12,6 +14,10 @@ from jfuzz._results.result import Finding
 PROVED, REFUTED, UNKNOWN = "proved", "refuted", "unknown"
 REAL = "real"
 _MOST_SHOWN = 3
+_STILL = (
+    "nothing can move around {}, so only one input is covered for each. Widen the domain: "
+    "integers move by at least 1."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -23,7 +29,8 @@ class Proof:
         reasons: Per seed, why it is unknown; `""` for the others.
         findings: A confirmed failure for each refuted seed, in the order of the seeds.
         arithmetic: What "proved" covers: `"real"`, or the function's own floating point, such as
-            `"float32"`.
+            `"float32"`. That is the function as it is written, and the program that `jax.jit`
+            compiles from it here for one example, with `params` as arguments.
         seconds: Wall time, with compilation.
         function, objectives, domain: What was verified, in words.
     """
@@ -36,6 +43,7 @@ class Proof:
     function: str
     objectives: tuple[str, ...]
     domain: str
+    _still: int = 0  # Proved seeds whose domain holds one input.
 
     @property
     def status(self) -> str:
@@ -58,6 +66,10 @@ class Proof:
 
         return html.of_outline(self._outline())
 
+    def _covers(self) -> str:
+        compiled = f", as written and as JAX {jax.__version__} compiles it for one example"
+        return f"{self.arithmetic} arithmetic" + compiled * (self.arithmetic != REAL)
+
     def _outline(self) -> Outline:
         tally = collections.Counter(self.statuses)
         counts = ", ".join(f"{tally[s]:,} {s}" for s in (PROVED, REFUTED, UNKNOWN) if tally[s])
@@ -69,7 +81,10 @@ class Proof:
             Row("more", [f"{counted(hidden, 'more finding')} in proof.findings"] * (hidden > 0)),
             Row("seeds", [counts]),
             Row("checked", [checked]),
-            Row("covers", [f"{self.arithmetic} arithmetic"] * (tally[PROVED] > 0)),
+            Row("covers", [self._covers()] * (tally[PROVED] > 0)),
+            Row(
+                "warning", [_STILL.format(counted(self._still, "proved seed"))] * (self._still > 0)
+            ),
             Row("unknown", [f"{counted(n, 'seed')}: {reason}" for reason, n in reasons]),
         ]
         cards = [outline.of_finding(finding) for finding in self.findings[:_MOST_SHOWN]]

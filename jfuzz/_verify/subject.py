@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core import compiling
 from jfuzz._core.examples import count, one_example
 from jfuzz._core.types import Array, PyTree, is_float, take
 from jfuzz._findings.confirm import Confirmer
@@ -17,6 +19,7 @@ from jfuzz._jaxpr.program import Value, trace
 from jfuzz._verify.grid import Grid
 from jfuzz._verify.reals import clauses
 from jfuzz._verify.reals.builder import Builder, Fixed
+from jfuzz._verify.reals.graph import check_time
 from jfuzz._verify.reals.lowering import Lowering
 from jfuzz._verify.reals.problem import Problem
 from jfuzz.objectives._base import Objective, Trial, any_of
@@ -28,7 +31,8 @@ _OVER_REALS = "label_changes", "output_changes", "violates", "differs_from", "la
 class Subject:
     """`baselines` are those of the objective for all seeds, if they are at hand.
 
-    Unless it `is_provable`, it can only run trials.
+    Unless it `is_provable`, it can only run trials. Its slow steps raise `OutOfTime` after
+    `deadline`.
     """
 
     def __init__(
@@ -38,10 +42,11 @@ class Subject:
         seeds: PyTree,
         objective: Objective,
         baselines: PyTree = None,
+        deadline: float = math.inf,
     ) -> None:
         self.target, self.arrays, self.seeds, self.objective = target, arrays, seeds, objective
         self.confirmer = Confirmer(target, [objective])
-        self._baselines = baselines
+        self._baselines, self.deadline = baselines, deadline
         self.in_floats = objective.factory in _IN_FLOATS
         self.is_provable = self.in_floats or objective.factory in _OVER_REALS
         if not self.is_provable:
@@ -68,8 +73,11 @@ class Subject:
     def baselines(self) -> PyTree:
         """One seed at a time, as a confirmation computes them, so that ties fall the same way."""
         if self._baselines is None and self._has_baseline:
-            one = jax.jit(functools.partial(self.objective.baseline, self.target))
-            rows = [one(self.arrays, take(self.seeds, n)) for n in range(count(self.seeds))]
+            one = compiling.jit(functools.partial(self.objective.baseline, self.target), {})
+            arrays, rows = jax.device_put(self.arrays), []
+            for n in range(count(self.seeds)):
+                rows.append(jax.device_get(one(arrays, take(self.seeds, n))))
+                check_time(self.deadline)
             self._baselines = jax.tree.map(lambda *parts: np.stack(parts), *rows)
         return self._baselines
 
@@ -84,7 +92,7 @@ class Subject:
     def problem(self, grid: Grid) -> Problem:
         """Raises `Unsupported` for what has no bound rule."""
         builder, program = Builder(len(grid.whole)), self.program
-        lowering = Lowering(builder)
+        lowering = Lowering(builder, self.deadline)
         baselines = [Fixed(leaf, True) for leaf in jax.tree.leaves(self.baselines)]
         args = [*map(Fixed, self.arrays), *grid.operands(builder), *baselines]
         lowering.run(program.keeping(program.outputs[:1]), args)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
 import time
 import warnings
 from collections.abc import Callable
@@ -15,25 +17,30 @@ import numpy as np
 from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.running import run
 from jfuzz._core import examples
+from jfuzz._core.settings import own_settings
 from jfuzz._core.types import InputError, PyTree, is_float, take
 from jfuzz._findings.locate import Locator
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Finding
-from jfuzz._verify.budget import seconds_of
+from jfuzz._verify.budget import TIME_RAN_OUT, seconds_of
+from jfuzz._verify.finiteness import Finiteness
 from jfuzz._verify.grid import Grid
 from jfuzz._verify.proof import PROVED, REAL, REFUTED, UNKNOWN, Proof
 from jfuzz._verify.reals.branching import Search
-from jfuzz._verify.reals.graph import Unsupported
+from jfuzz._verify.reals.graph import OutOfTime, Unsupported
+from jfuzz._verify.reals.problem import Problem
 from jfuzz._verify.subject import Subject
 from jfuzz.domains._space import Space
 from jfuzz.objectives._base import Objective, as_objectives
 
 _FUZZ_EXECUTIONS, _FUZZ_SECONDS = 100_000, 10.0
 _FUZZ_ROOM = 40.0  # With less time left, compiling the fuzzer would starve a proof.
+_WELL_TRIED = 16  # So many seeds are run at all their corners before a proof, and the rest at one.
 _ALWAYS_LOCATED = 3  # The findings that a report shows.
 
 
+@own_settings()
 def verify(
     fn: Callable[..., Any],
     seeds: PyTree,
@@ -73,7 +80,7 @@ def verify(
     space, arrays = Space(domain, examples.one_example(seeds)), arrays_of(params)
     space.check(seeds)
     target.output_shapes(arrays, seeds)
-    subjects = [Subject(target, arrays, seeds, one) for one in objectives]
+    subjects = [Subject(target, arrays, seeds, one, deadline=deadline) for one in objectives]
 
     def fuzz(one: Objective, **budget: Any) -> Any:
         with warnings.catch_warnings(action="ignore", category=HealthWarning):
@@ -82,10 +89,12 @@ def verify(
 
     findings: dict[int, Finding] = {}
     doubts: list[list[str]] = [[] for _ in range(examples.count(seeds))]
+    still: set[int] = set()
     for left, subject in zip(range(len(subjects), 0, -1), subjects):
         share = time.monotonic() + (deadline - time.monotonic()) / left
         attempt = _Attempt(subject, findings, share, fuzz)
         attempt.decide(space)
+        still |= attempt.still
         for seed, reason in attempt.reasons.items():
             doubts[seed].append(f"{subject.objective.name}: " * (len(subjects) > 1) + reason)
     return Proof(
@@ -97,6 +106,7 @@ def verify(
         target.name,
         tuple(one.name for one in objectives),
         repr(domain),
+        sum(n not in findings and not doubts[n] for n in still),
     )
 
 
@@ -120,8 +130,10 @@ class _Attempt:
     ) -> None:
         self.subject, self.findings, self.deadline = subject, findings, deadline
         self.fuzz, self.may_fuzz = fuzz, True
-        self.reasons = dict.fromkeys(range(examples.count(subject.seeds)), "the time ran out")
+        self.reasons = dict.fromkeys(range(examples.count(subject.seeds)), TIME_RAN_OUT)
         self.twins = {seed: [seed] for seed in self.reasons}
+        self.still: set[int] = set()  # The seeds whose domain holds one input.
+        self.on_edge: set[int] = set()
         self.locator = Locator(subject.target, [subject.objective])
 
     @property
@@ -140,19 +152,64 @@ class _Attempt:
             if not subject.is_provable:
                 raise Unsupported(f"{subject.objective.name} can be refuted, but not proved")
             grid = Grid(space, subject.seeds)
-            self.twins, self.may_fuzz = grid.twins(subject.baselines), grid.has_room
+            self.twins, self.may_fuzz = grid.twins(subject.baselines), bool(grid.has_room.any())
+            self.still = set(np.flatnonzero(~grid.has_room).tolist())
             if subject.objective.reference:
                 # Two functions often differ by rounding alone, which the reals don't show.
                 self._fuzz(self.seconds_left / 3)
-            if self.open_seeds:
-                (self._in_floats if subject.in_floats else self._over_reals)(grid)
+            self._prove(grid)
         except Unsupported as error:
             self.reasons = dict.fromkeys(self.reasons, str(error))
-        for seed in self.open_seeds:
-            self._refute(seed, take(subject.seeds, seed), 0)
+            self._try_seeds()
+        except OutOfTime:
+            self._try_seeds()
         self._fuzz(self.seconds_left)
 
+    def _try_seeds(self) -> None:
+        for seed in self.open_seeds:
+            self._refute(seed, take(self.subject.seeds, seed), 0)
+            if self.seconds_left < 0:
+                break
+
+    def _prove(self, grid: Grid) -> None:
+        """No seed is proved before the function itself has passed there and at extreme points."""
+        waiting = collections.deque(enumerate(self.open_seeds))
+        if not waiting:
+            return
+        prove = self._in_floats(grid) if self.subject.in_floats else self._over_reals(grid)
+        while waiting:
+            passed, pause = [], None
+            while waiting and (pause is None or time.monotonic() < pause):
+                number, seed = waiting.popleft()
+                passed += [seed] * self._passes(grid, seed, thoroughly=number < _WELL_TRIED)
+                pause = pause or time.monotonic() + self.seconds_left / 2  # After compiling.
+            if passed:
+                prove(passed)
+            if self.seconds_left < 0:
+                break
+
+    def _passes(self, grid: Grid, seed: int, thoroughly: bool) -> bool:
+        twins = self.twins[seed][:_WELL_TRIED]
+        if any(self._refute(seed, take(self.subject.seeds, twin), 0) for twin in twins):
+            return False
+        for number, point in enumerate(grid.corners(seed)):
+            if number and not (thoroughly and self.seconds_left > 0):
+                break
+            if self._fails(grid, seed, point, 0):
+                return False
+        return True
+
+    def _fails(self, grid: Grid, seed: int, point: np.ndarray, execution: int) -> bool:
+        for x, is_valid in grid.readings(seed, point):
+            if is_valid and self._refute(seed, x, execution):
+                return True
+            if not is_valid and self.subject.trial(seed, x):
+                self.on_edge.add(seed)
+        return False
+
     def _record(self, seed: int, reason: str) -> None:
+        if seed in self.on_edge:
+            reason = "an input fails where the domain's bound is rounded outward"
         for twin in self.twins[seed]:
             self.reasons[twin] = reason
             if not reason:
@@ -171,46 +228,47 @@ class _Attempt:
             len(self.findings) < _ALWAYS_LOCATED or self.seconds_left > 0
         ):
             site = self.locator.site(0, subject.arrays, trial, take(subject.seeds, seed))
+        given = jax.device_put(x)
         for twin in self.twins[seed]:
-            given, own = jax.tree.map(jnp.asarray, (x, take(subject.seeds, twin)))
+            own = jax.device_put(take(subject.seeds, twin))
             facts = given, own, twin, trial.output, objective.name, execution, site
             self.findings.setdefault(twin, Finding(*facts, expected=expected, recipe=recipe))
         return True
 
-    def _over_reals(self, grid: Grid) -> None:
-        problem, on_edge = self.subject.problem(grid), set()
+    def _over_reals(self, grid: Grid) -> Callable[[list[int]], None]:
+        return functools.partial(self._branch, self.subject.problem(grid), grid)
 
+    def _branch(self, problem: Problem, grid: Grid, seeds: list[int]) -> None:
         def fails(seed: int, point: np.ndarray) -> bool:
-            for x, is_valid in grid.readings(seed, point):
-                if is_valid and self._refute(seed, x, problem.evaluations):
-                    return True
-                if not is_valid and self.subject.trial(seed, x):
-                    on_edge.add(seed)
-            return False
+            return self._fails(grid, seed, point, problem.evaluations)
 
-        search = Search(problem, np.array(self.open_seeds, int), (grid.low, grid.high), fails)
-        search.attack(self.deadline, starts=grid.home)
+        search = Search(problem, np.array(seeds), (grid.low, grid.high), fails)
+        search.attack((time.monotonic() + self.deadline) / 2, starts=grid.home)
         search.run(self.deadline, pause_at=time.monotonic() + min(self.seconds_left / 4, 30))
         if search.open_seeds and self.seconds_left > _FUZZ_ROOM:
             self._fuzz(self.seconds_left)
             search.drop(self.findings)
         search.run(self.deadline)
-        for seed in self.open_seeds:
-            if seed in on_edge:
-                self._record(seed, "an input fails where the domain's bound is rounded outward")
-            elif seed in search.proved:
+        for number, seed in enumerate(seed for seed in seeds if seed not in self.findings):
+            may_try = seed in search.closest and (number < _WELL_TRIED or self.seconds_left > 0)
+            if seed in search.proved:
                 self._record(seed, "")
-            elif not (seed in search.closest and fails(seed, search.closest[seed][1])):
+            elif not (may_try and fails(seed, search.closest[seed][1])):
                 self._record(seed, _why_open(search, seed))
 
-    def _in_floats(self, grid: Grid) -> None:
-        from jfuzz._verify.finiteness import Finiteness
+    def _in_floats(self, grid: Grid) -> Callable[[list[int]], None]:
+        prover = Finiteness(self.subject, grid, self.deadline)
+        together = functools.cache(lambda: len(self.twins) > 1 and not prover.all_seeds())
 
-        # Half of the time is for the fuzzer, which alone can refute.
-        prover = Finiteness(self.subject, grid, (time.monotonic() + self.deadline) / 2)
-        together = len(self.open_seeds) > 1 and not prover.all_seeds()
-        for seed in self.open_seeds:
-            self._record(seed, "" if together else prover.one_seed(seed))
+        def prove(seeds: list[int]) -> None:
+            # Some of the time is for the fuzzer, which alone can refute.
+            prover.deadline = self.deadline - min(self.seconds_left / 2, _FUZZ_SECONDS)
+            for seed in seeds:
+                if not together() and time.monotonic() > prover.deadline:
+                    break
+                self._record(seed, "" if together() else prover.one_seed(seed))
+
+        return prove
 
     def _fuzz(self, seconds: float) -> None:
         """Once only: a second run would repeat the first."""
@@ -240,4 +298,4 @@ def _why_open(search: Search, seed: int) -> str:
         return "bounds can't show that every value is defined and finite, yet none failed"
     if search.stuck[seed]:
         return "the margin comes within rounding error of 0, yet no input failed"
-    return "the time ran out"
+    return TIME_RAN_OUT

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jfuzz._core.types import is_bool, is_float, is_integer
+from jfuzz._core.types import Array
 from jfuzz._jaxpr.hazards import BY_PRIMITIVE, Hazard
 from jfuzz._jaxpr.primitives.curves import CURVES, Curve
-from jfuzz._jaxpr.program import CALLS, Node
+from jfuzz._jaxpr.program import CALLS, Node, Program, trace
 from jfuzz._jaxpr.spellings import SPELLED
 
 
@@ -165,13 +167,19 @@ _KNOWN_FLOATS = frozenset(
     "float64 float32 float16 bfloat16 float8_e4m3fn float8_e4m3 float8_e5m2 float8_e3m4".split()
 )
 _PLACEMENTS = frozenset({"sharding", "out_sharding"})
+_CASTING = "precision", "preferred_element_type", "out_dtype"
 _ONE_CAST = frozenset(
     "DEFAULT F16_F16_F16 F16_F16_F32 BF16_BF16_BF16 BF16_BF16_F32 F32_F32_F32 F64_F64_F64".split()
 )
 
 
 def is_known_dtype(aval: Any) -> bool:
-    return is_bool(aval) or is_integer(aval) or is_float(aval) and aval.dtype.name in _KNOWN_FLOATS
+    return hasattr(aval, "dtype") and _is_known(aval.dtype)
+
+
+@functools.cache
+def _is_known(dtype: Any) -> bool:
+    return dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.integer) or dtype.name in _KNOWN_FLOATS
 
 
 def beyond_rules(node: Node) -> str:
@@ -195,11 +203,23 @@ def _algorithm(node: Node) -> Any:
     return None if is_plain or precision is lax.DotAlgorithmPreset.DEFAULT else precision
 
 
-def casts_of(node: Node) -> tuple[Any, Any] | None:
-    """For a product that may cast on its own, the dtype of its factors and that of their sum."""
+def with_casts(node: Node) -> Program | None:
+    """A product that casts its own operands, as those casts and a plain product."""
     if node.name not in ("mul", "dot_general", "conv_general_dilated"):
         return None
+    factors = total = out = node.outputs[0].aval.dtype
     if (algorithm := _algorithm(node)) is not None:
-        return jnp.dtype(algorithm.supported_lhs_types[0]), jnp.dtype(algorithm.accumulation_type)
-    out = node.outputs[0].aval.dtype
-    return (out, out) if any(value.aval.dtype != out for value in node.inputs) else None
+        factors, total = algorithm.supported_lhs_types[0], algorithm.accumulation_type
+    elif all(value.aval.dtype == out for value in node.inputs):
+        return None
+    plain = {name: None for name in _CASTING if name in node.params}
+
+    def product(*args: Array) -> Array:
+        cast = lax.convert_element_type
+        return cast(node.bind(*(cast(cast(a, factors), total) for a in args), **plain)[0], out)
+
+    with jax.enable_x64(True):
+        program, _ = trace(product, *(value.aval for value in node.inputs))
+    for inner in program.nodes:
+        inner.origin = node.origin
+    return program

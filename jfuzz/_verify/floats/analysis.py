@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jfuzz._core.types import is_float
-from jfuzz._jaxpr.primitives.facts import UNCHANGED
+from jfuzz._core.types import is_float, is_inexact
+from jfuzz._jaxpr.primitives.facts import FACTS, UNCHANGED, beyond_rules, is_known_dtype, with_casts
 from jfuzz._jaxpr.program import Node, Program, interpret
-from jfuzz._verify.floats import ranges, relations, rewrites
+from jfuzz._verify.floats import fusing, ranges, relations
 from jfuzz._verify.floats.arithmetic import ELEMENTWISE
 from jfuzz._verify.floats.arrays import ARRAYS
 from jfuzz._verify.floats.ranges import Range
 from jfuzz._verify.reals.graph import check_time
+from jfuzz._verify.reals.problem import wide
 
-_MOST_UNROLLED = 300
+_MOST_UNROLLED = 300  # Steps of a loop, before ranges are sought that hold after any number.
+_PATIENT_TRIES, _HASTY_TRIES = 30, 5  # Each doubles the ranges that grew.
 
 
 class Analysis:
-    """`without_rule` collects the operations whose results were taken to be anything."""
+    """`without_rule` collects the operations whose results were taken to be anything, and why.
 
-    def __init__(self, deadline: float = np.inf) -> None:
-        self.deadline = deadline
-        self.without_rule: set[Node] = set()
+    In a `compiled` program, equal operations are copies that may round differently.
+    """
+
+    def __init__(self, deadline: float = np.inf, compiled: bool = False) -> None:
+        self.deadline, self.compiled = deadline, compiled
+        self.without_rule: dict[Node, str] = {}
+        self._with_casts = functools.cache(with_casts)
 
     def run(self, program: Program, args: Sequence[Range]) -> list[Range]:
         values = [*program.outputs, *(value for node in program.nodes for value in node.inputs)]
@@ -43,16 +51,21 @@ class Analysis:
             )
         if node.name in UNCHANGED:
             return args
-        if same := relations.same_as_operand(node, args):
+        if beyond_rules(node):
+            outputs = self._without_rule(node, args)
+        elif same := relations.same_as_operand(node, args):
             return [same]
-        outputs = self._by_rule(node, args) or self._without_rule(node, args)
+        elif casting := self._with_casts(node):
+            return self.run(casting, args)
+        else:
+            outputs = self._by_rule(node, args) or self._without_rule(node, args)
+            if not outputs[0].is_point and not is_float(outputs[0]):
+                outputs = _run_exactly(node, args) or outputs
         return [
             self._finished(node, args, out, v.aval.shape) for out, v in zip(outputs, node.outputs)
         ]
 
     def _by_rule(self, node: Node, args: list[Range]) -> list[Range] | None:
-        if not all(ranges.is_real(v.aval) for v in (*node.inputs, *node.outputs)):
-            return None
         if node.name == "select_n" and len(args) == 3:
             args = [args[0], *(self._assuming(args[0], bool(n), a) for n, a in enumerate(args[1:]))]
         if node.name not in ELEMENTWISE and not all(a.low.size for a in args):
@@ -62,7 +75,6 @@ class Analysis:
         if not isinstance(out, Range):
             return out
         out = self._filled(out, node.outputs[0].aval.shape)
-        out = rewrites.widened(node, args, out) if is_float(out) else out
         return [relations.narrowed(node, args, out)]
 
     def _assuming(self, test: Range, truth: bool, value: Range) -> Range:
@@ -72,19 +84,16 @@ class Analysis:
         return relations.assuming(test, truth, value, redo)
 
     def _without_rule(self, node: Node, args: list[Range]) -> list[Range]:
-        avals = [value.aval for value in node.outputs]
-        exact = not any(map(is_float, avals)) or node.name == "iota"
-        empty = not any(aval.size for aval in avals)
-        # A range doesn't know the sign of a zero, which the bits would show.
-        known = all(a.is_point and not (is_float(a) and a.holds_zero.any()) for a in args)
-        if exact and known and not node.has_effects and "callback" not in node.name:
-            given = [a.low.astype(a.dtype) if a.raw is None else a.raw for a in args]
-            return [*map(ranges.exactly, node.bind(*given), avals)]
-        self.without_rule.update([] if empty else [node])
-        return [*map(ranges.anything, avals)]
+        if known := _run_exactly(node, args):
+            return known
+        if any(value.aval.size for value in node.outputs):
+            self.without_rule[node] = beyond_rules(node)
+        return [ranges.anything(value.aval) for value in node.outputs]
 
     @staticmethod
     def _filled(a: Range, shape: tuple[int, ...]) -> Range:
+        if a.low.shape == a.high.shape == a.nan.shape == shape:
+            return a
         a.low, a.high, a.nan = (np.broadcast_to(part, shape) for part in (a.low, a.high, a.nan))
         return a
 
@@ -92,7 +101,8 @@ class Analysis:
         out = self._filled(out, shape)
         out.node, out.operands = node, args
         out.constant = all(a.constant for a in args)
-        out.wobble = relations.wobble(node, args, out)
+        out.repeated = self.compiled and node.copies > 1
+        out.wobble, out.shaky = fusing.wobble(node, args, out)
         inherited = frozenset().union(*(a.causes for a in args))
         if not out.is_finite:
             out.causes = inherited or frozenset([node] * (not out.constant or bool(out.nan.any())))
@@ -121,7 +131,7 @@ class Analysis:
         if length > _MOST_UNROLLED:
             any_row = [_any_row(a) for a in scanned]
             step = lambda now: self.run(node.bodies[0], [*constants, *now, *any_row])  # noqa: E731
-            settled = self._invariant(step, [*map(_cut_off, carry)], 30, widen=False)
+            settled = self._invariant(step, [*map(_cut_off, carry)], _PATIENT_TRIES, widen=False)
             if settled:
                 rows, order, carry = dict.fromkeys(order, step(settled)[len(carry) :]), [], settled
         for index in order:
@@ -139,19 +149,27 @@ class Analysis:
         def step(now: list[Range]) -> list[Range]:
             return [*map(_cut_off, self.run(node.bodies[1], [*body_constants, *now]))]
 
-        exits, carry = [], [*map(_cut_off, carry)]
-        for _ in range(_MOST_UNROLLED):
+        exits: list[list[Range]] = []
+        settled: list[Range] = []
+        carry = [*map(_cut_off, carry)]
+        for count in itertools.count():
             (goes_on,) = self.run(node.bodies[0], [*test_constants, *carry])
+            left = _steps_left(goes_on) if self.compiled else 0
+            if count == 0 and left > _MOST_UNROLLED:  # A long scan.
+                settled = self._invariant(step, carry, _PATIENT_TRIES, widen=False)
+            elif count >= _MOST_UNROLLED and not left and goes_on.high.any():
+                settled = self._invariant(step, carry, _HASTY_TRIES, widen=True)
+            if settled:
+                for a in settled:
+                    a.causes = a.causes or frozenset([node] * (not a.is_finite))
+                exits.append(settled)
+                break
             if not goes_on.low.all():
-                exits.append(carry)
+                exits = [[ranges.union(*parts) for parts in zip(*exits, carry)]]
             if not goes_on.high.any() or all(map(ranges.contains, carry, after := step(carry))):
                 exits.append(carry)
                 break
             carry = after
-        else:
-            exits.append(self._invariant(step, carry, 5, widen=True))
-            for a in exits[-1]:
-                a.causes = a.causes or frozenset([node] * (not a.is_finite))
         return [ranges.union(*parts) for parts in zip(*exits)]
 
     def _invariant(
@@ -167,8 +185,31 @@ class Analysis:
         return []
 
 
+def _steps_left(goes_on: Range) -> float:
+    """Of a loop that counts up to a limit, as a compiled scan does; else 0."""
+    ends = goes_on.made_by("lt")
+    if not (ends and all(a.is_point and not is_float(a) and not a.shape for a in ends)):
+        return 0
+    return max(float(ends[1].low - ends[0].low), 0)
+
+
+def _run_exactly(node: Node, args: list[Range]) -> list[Range] | None:
+    """Runs an operation that can't round, if its operands are known."""
+    avals = [value.aval for value in node.outputs]
+    exact = not any(map(is_inexact, avals)) or node.name == "iota"
+    pure = node.name in FACTS and not node.has_effects and "call" not in node.name
+    # A range doesn't know the sign of a zero, which the bits would show.
+    known = all(a.is_point and not (is_float(a) and a.holds_zero.any()) for a in args)
+    whole = all(a.raw is not None or is_float(a) or not a.infinite.any() for a in args)
+    if not (exact and pure and known and whole):
+        return None
+    with wide():
+        given = [a.low.astype(a.dtype) if a.raw is None else a.raw for a in args]
+        return [*map(ranges.exactly, node.bind(*given), avals)]
+
+
 def _grown(old: Range, new: Range, fully: bool) -> Range:
-    joined = ranges.union(old, new)
+    joined, fully = ranges.union(old, new), fully or not is_float(old)  # A counter never settles.
     stride = np.inf if fully else joined.high - joined.low
     low = np.where(new.low < old.low, joined.low - stride, joined.low)
     high = np.where(new.high > old.high, joined.high + stride, joined.high)
@@ -178,13 +219,13 @@ def _grown(old: Range, new: Range, fully: bool) -> Range:
             for a, b, s in ((low, old.low, -1), (high, old.high, 1))
         )
         joined.nan = joined.nan | joined.nan.any()
-    grown = ranges.rounded(low, high, joined.nan, old.dtype, 0) if ranges.is_real(old) else joined
-    return dataclasses.replace(grown, causes=joined.causes, wobble=joined.wobble)
+    grown = ranges.rounded(low, high, joined.nan, old.dtype, 0) if is_known_dtype(old) else joined
+    return dataclasses.replace(grown, causes=joined.causes)
 
 
 def _cut_off(a: Range) -> Range:
     """Without its history: how values are related in one iteration says nothing of the next."""
-    return dataclasses.replace(a, node=None, operands=(), constant=False, peak=None)
+    return Range(a.low, a.high, a.nan, a.dtype, causes=a.causes, raw=a.raw)
 
 
 def _row(a: Range, index: int) -> Range:

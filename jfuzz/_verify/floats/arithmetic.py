@@ -197,7 +197,11 @@ def _wave(node: Node, a: Range) -> Range:
 
 @rule("atan2")
 def _atan2(node: Node, a: Range, b: Range) -> Range:
-    return _approximated(-math.pi, math.pi, a.nan | b.nan, a.dtype)
+    """The CPU gives NaN for two subnormals, though it flushes those that arithmetic makes."""
+    small = a.holds_zero & b.holds_zero & (a.magnitude > 0) & (b.magnitude > 0)
+    flushed = any(x.made_by("sqrt", "add", "sub", "mul", "div") for x in (a, b))
+    invalid = small & (not flushed and a.dtype != np.float16)
+    return _approximated(-math.pi, math.pi, a.nan | b.nan | invalid, a.dtype)
 
 
 @rule("lgamma", "digamma")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.types import is_bool, is_float, is_integer
+from jfuzz._jaxpr.primitives.facts import is_known_dtype
 from jfuzz._jaxpr.program import Node
 
 _OWN_ROUNDING = 2.0**-50
@@ -33,8 +34,10 @@ class Range:
     Attributes:
         node, operands: What made it, for rules that know how two values are related.
         causes: The operations that may have made it NaN or infinite.
-        constant: Whether the input doesn't change it, so that a compiler may fold it.
-        wobble: How far two fused copies of its computation may differ.
+        constant: Whether the input doesn't change it.
+        wobble: How far two copies of its computation may differ, if only one fuses a multiply-add.
+        shaky: Whether that may be more than a few roundings of the value itself.
+        repeated: Whether the compiled program has several copies.
         raw: The value itself, for keys and complex numbers that are known.
     """
 
@@ -47,6 +50,8 @@ class Range:
     causes: frozenset[Node] = frozenset()
     constant: bool = False
     wobble: float = 0.0
+    shaky: bool = False
+    repeated: bool = False
     peak: Peak | None = None
     raw: Any = None
 
@@ -80,13 +85,12 @@ class Range:
 
 def between(low: Any, high: Any, nan: Any, dtype: Any) -> Range:
     """Bounds as they are. One that is NaN says nothing."""
-    low, high, nan = np.broadcast_arrays(np.float64(low), np.float64(high), np.bool_(nan))
-    low, high = np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
+    low, high = np.fmax(low, -np.inf, dtype=np.float64), np.fmin(high, np.inf, dtype=np.float64)
+    low, high, nan = np.asarray(low), np.asarray(high), np.asarray(nan, bool)
+    if not low.shape == high.shape == nan.shape:
+        shape = np.broadcast_shapes(low.shape, high.shape, nan.shape)
+        low, high, nan = (a if a.shape == shape else np.full(shape, a) for a in (low, high, nan))
     return Range(low, high, nan, dtype)
-
-
-def is_real(aval: Any) -> bool:
-    return is_float(aval) or is_integer(aval) or is_bool(aval)
 
 
 def anything(aval: Any) -> Range:
@@ -98,7 +102,7 @@ def anything(aval: Any) -> Range:
 
 def exactly(value: Any, aval: Any) -> Range:
     """A value that is known."""
-    if not is_real(aval):
+    if not is_known_dtype(aval):
         return dataclasses.replace(anything(aval), raw=value, constant=True)
     values = np.asarray(value).astype(aval.dtype).astype(np.float64)
     return dataclasses.replace(enclosing(values, values, aval.dtype), constant=True)
@@ -109,6 +113,7 @@ def enclosing(low: np.ndarray, high: np.ndarray, dtype: Any) -> Range:
     return rounded(low, high, np.isnan(low), dtype, ulps=0)
 
 
+@functools.cache
 def eps_of(dtype: Any) -> float:
     return max(float(jnp.finfo(dtype).eps), _OWN_ROUNDING)
 
@@ -150,7 +155,6 @@ def union(*parts: Range) -> Range:
     nan = functools.reduce(np.logical_or, (a.nan for a in parts))
     joined = between(low, high, nan, parts[0].dtype)
     joined.causes = frozenset().union(*(a.causes for a in parts))
-    joined.wobble = max(a.wobble for a in parts)
     return joined
 
 

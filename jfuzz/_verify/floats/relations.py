@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.types import is_float
+from jfuzz._jaxpr.primitives.facts import function_ulps
 from jfuzz._jaxpr.primitives.moves import NUMPY_MOVES
 from jfuzz._jaxpr.program import Node
-from jfuzz._verify.floats.ranges import Peak, Range, between, eps_of
-
-_FUSED = ("mul", "div", "square", "integer_pow")  # A sum may take these unrounded.
+from jfuzz._verify.floats import fusing
+from jfuzz._verify.floats.ranges import Peak, Range, between, eps_of, rounded
 
 
 def same_as_operand(node: Node, args: list[Range]) -> Range | None:
@@ -35,20 +35,6 @@ def same_as_operand(node: Node, args: list[Range]) -> Range | None:
     return found if found and found.shape == out.shape and found.dtype == out.dtype else None
 
 
-def wobble(node: Node, args: list[Range], out: Range) -> float:
-    if not is_float(out) or node.name in ("dot_general", "conv_general_dilated"):
-        return 0.0
-    inherited = max((a.wobble for a in args), default=0.0)
-    if node.name in (*NUMPY_MOVES, "select_n", "max", "min", "neg", "abs", "reduce_max"):
-        return inherited
-    if out.constant or not (inherited or node.name in _FUSED):
-        return 0.0
-    size = float(out.magnitude[~out.infinite].max(initial=0))
-    if out.infinite.any() and node.name not in ("add", "sub"):
-        return math.inf
-    return 2 * eps_of(out.dtype) * size + inherited * (node.name in ("add", "add_any", "sub"))
-
-
 def narrowed(node: Node, args: list[Range], out: Range) -> Range:
     if node.name == "sub" and is_float(out):
         return _difference(*args, out=out)
@@ -60,32 +46,36 @@ def narrowed(node: Node, args: list[Range], out: Range) -> Range:
             out.low = np.maximum(out.low, 0)
     if node.name == "eq":
         axes = _maximum_along(args[0], args[1])
-        if axes is not None and not (args[0].wobble or args[0].nan.any()):
+        if axes is not None and not (args[0].wobble or args[1].wobble or args[0].nan.any()):
             out.peak = Peak(axes, 1)
     if not (args and (peak := args[0].peak)):
         return out
     if node.name == "exp":
-        out.peak = Peak(peak.axes, math.exp(min(peak.least, 0)) * (1 - 16 * eps_of(out.dtype)))
-    elif node.name == "convert_element_type" and is_float(out) and peak.least > 0.5:
-        out.peak = Peak(peak.axes, 0.5)
+        error = (function_ulps(out.dtype) + 2 * abs(peak.least)) * eps_of(out.dtype)
+        out.peak = Peak(peak.axes, math.exp(min(peak.least, 0)) * max(1 - error, 0))
+    elif node.name == "convert_element_type" and is_float(out):
+        out.peak = Peak(peak.axes, float(rounded(peak.least, peak.least, False, out.dtype).low))
     elif node.name == "reduce_sum" and set(peak.axes) <= set(node.params["axes"]):
         if (args[0].low >= 0).all() and peak.least > 4 * float(jnp.finfo(out.dtype).tiny):
-            out.low = np.minimum(np.maximum(out.low, peak.least), out.high)
+            least = rounded(peak.least, peak.least, False, out.dtype).low
+            out.low = np.minimum(np.maximum(out.low, least), out.high)
     return out
 
 
 def _difference(a: Range, b: Range, *, out: Range) -> Range:
+    error = 2 * (fusing.as_term(a) + fusing.as_term(b))
     if _at_least(b, a):
-        out.high = np.maximum(np.minimum(out.high, 2 * a.wobble), out.low)
+        out.high = np.maximum(np.minimum(out.high, error), out.low)
     elif _at_least(a, b):
-        out.low = np.minimum(np.maximum(out.low, -2 * b.wobble), out.high)
+        out.low = np.minimum(np.maximum(out.low, -error), out.high)
     if (axes := _maximum_along(a, b)) is not None and not out.nan.any():
-        out.peak = Peak(axes, -2 * a.wobble)
+        out.peak = Peak(axes, -error)
     return out
 
 
 def _at_least(b: Range, a: Range, depth: int = 4) -> bool:
     """Whether `b >= a` wherever neither is NaN, by the way `b` is made."""
+    a, b = _uncast(a), _uncast(b)
     if b is a or _maximum_along(a, b) is not None:
         return True
     if not depth or b.shape != a.shape:
@@ -101,8 +91,31 @@ def _at_least(b: Range, a: Range, depth: int = 4) -> bool:
     )
 
 
+def _fits_in(a: Range, dtype: Any, depth: int = 8) -> bool:
+    """Whether `dtype` holds each value of `a` exactly."""
+    own, other = jnp.finfo(a.dtype), jnp.finfo(dtype)
+    if own.nmant <= other.nmant and own.nexp <= other.nexp:
+        return True
+    if a.is_point:
+        return bool(np.all(a.low.astype(dtype).astype(np.float64) == a.low))
+    sources = a.made_by(*NUMPY_MOVES, "convert_element_type", "reduce_max", "max", "min")
+    sources = sources or a.made_by("select_n")[1:]
+    return bool(depth and sources) and all(
+        is_float(source) and _fits_in(source, dtype, depth - 1) for source in sources
+    )
+
+
+def _uncast(a: Range) -> Range:
+    """What `a` is a lossless cast of. The CPU computes bfloat16 in float32, with many of those."""
+    for source in a.made_by("convert_element_type"):
+        if is_float(a) and is_float(source) and _fits_in(source, a.dtype):
+            return _uncast(source)
+    return a
+
+
 def _unmoved(a: Range, shape: tuple[int, ...]) -> tuple[Range, np.ndarray]:
     """What `a` is a rearrangement of, and the element that lands in each place of `shape`."""
+    a = _uncast(a)
     if len(operands := a.made_by(*NUMPY_MOVES)) == 1 and a.node:
         source, places = _unmoved(operands[0], operands[0].shape)
         return source, np.broadcast_to(NUMPY_MOVES[a.node.name](a.node, places), shape)
@@ -125,7 +138,8 @@ def _maximum_along(x: Range, m: Range) -> tuple[int, ...] | None:
     if not _fits(m, x.shape):
         return None
     source, places = _unmoved(m, x.shape)
-    return _reduced_along(x, source, places) if x in source.made_by("reduce_max") else None
+    terms = [_uncast(a) for a in source.made_by("reduce_max")]
+    return _reduced_along(x, source, places) if _uncast(x) in terms else None
 
 
 def _normalised(node: Node, a: Range, b: Range, *, out: Range) -> Range:
@@ -138,7 +152,7 @@ def _normalised(node: Node, a: Range, b: Range, *, out: Range) -> Range:
         if inside and (share := _share_of_squares(x, inside[0], places)):
             floor = inside[0].low.min()
             if inside[0].is_finite and floor > 1e3 * float(jnp.finfo(x.dtype).tiny) * max(share, 1):
-                most = 2 / math.sqrt(share)
+                most = 2 / math.sqrt(share) + 2 * x.wobble / math.sqrt(floor)  # Copies may differ.
                 return between(
                     np.clip(out.low, -most, most), np.clip(out.high, -most, most), 0, x.dtype
                 )
@@ -154,10 +168,16 @@ def _share_of_squares(x: Range, total: Range, places: np.ndarray) -> float:
             return share
     if (pair := total.made_by("div")) and same(pair[0]) and (pair[1].low > 0).all():
         return _share_of_squares(x, pair[0], places) / pair[1].high.max()
-    for squares in total.made_by("reduce_sum"):
+    for side, other in zip(factors := total.made_by("mul"), factors[::-1]):
+        if other.constant and (other.low > 0).all() and same(side):
+            return _share_of_squares(x, side, places) * other.low.min()
+    for squares in map(_uncast, total.made_by("reduce_sum")):
         factors = squares.made_by("mul", "square", "integer_pow")
         if factors and squares.node and squares.node.params.get("y", 2) == 2:
-            if all(f is x for f in factors) and _reduced_along(x, total, places) is not None:
+            if (
+                all(_uncast(f) is _uncast(x) for f in factors)
+                and _reduced_along(x, total, places) is not None
+            ):
                 return 1.0
     return 0.0
 
@@ -185,6 +205,9 @@ def _facts(test: Range, truth: bool) -> dict[Range, Range]:
     name, args = test.node.name, test.operands
     if name in ("not", "convert_element_type") and args[0].dtype == np.bool_:
         return _facts(args[0], truth != (name == "not"))
+    if name == "ne" and args[1].is_point and not args[1].low.any():  # A bool as a branch's number.
+        if [a.dtype for a in args[0].made_by("convert_element_type")] == [np.bool_]:
+            return _facts(args[0], truth)
     if name == ("and" if truth else "or") and test.dtype == np.bool_:
         return {k: v for a in args if a.shape == test.shape for k, v in _facts(a, truth).items()}
     if name == "is_finite" and truth:
@@ -210,7 +233,11 @@ def _facts(test: Range, truth: bool) -> dict[Range, Range]:
                 low = _next(b.low, a.dtype) if strict else b.low
             else:
                 high = -_next(-b.high, a.dtype) if strict else b.high
-        facts[a] = _within(a, low, high, nan)
+        # Where `a` is used, it may not be just what the test saw.
+        facts[a] = _within(a, *fusing.loosened(a, low, high), nan)
+        for source in a.made_by("reshape") if a.low.size == 1 else ():  # XLA passes it to a branch.
+            parts = facts[a].low, facts[a].high, facts[a].nan
+            facts[source] = _within(source, *(part.reshape(source.shape) for part in parts))
     return facts
 
 

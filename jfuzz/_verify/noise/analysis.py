@@ -17,6 +17,7 @@ from jfuzz import domains
 from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.progress import Progress
 from jfuzz._core import examples
+from jfuzz._core.settings import own_settings
 from jfuzz._core.types import InputError, PyTree, is_float, is_key
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._verify.budget import seconds_of
@@ -26,6 +27,7 @@ from jfuzz.domains._intervals import whole_steps
 from jfuzz.objectives._changes import class_scores
 
 
+@own_settings()
 def analyze_noise(
     fn: Callable[..., Any],
     inputs: Any,
@@ -145,8 +147,17 @@ def _mask(where: Any, shape: tuple[int, ...], names: tuple[str, ...] | None) -> 
 def _scale(scale: Any, shape: tuple[int, ...], names: Any) -> np.ndarray | None:
     if scale is None:
         return None
-    if names and hasattr(scale, "keys") and set(names) <= set(map(str, scale.keys())):
-        by_name = {str(name): value for name, value in scale.items()}
+    by_name = {str(name): size for name, size in scale.items()} if hasattr(scale, "keys") else {}
+    is_numbered = list(by_name) == [*map(str, range(len(by_name)))]
+    if names and (set(names) <= set(by_name) or not is_numbered):
+        missing = [name for name in names if name not in by_name]
+        if missing and (unknown := [name for name in by_name if name not in names]):
+            raise InputError(
+                f"scale names {unknown[0]!r}, which is no column of the inputs. It has no entry "
+                f"for {missing[0]!r}."
+            )
+        if missing:
+            raise InputError(f"scale has no entry for {missing[0]!r}. For no noise there, give 0.")
         scale = [by_name[name] for name in names]
     try:
         sizes = np.broadcast_to(np.asarray(scale, np.float64), shape)

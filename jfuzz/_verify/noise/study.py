@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.examples import one_example
+from jfuzz._core.settings import own_settings
 from jfuzz._core.types import Array
 from jfuzz._frontends.target import Target
 from jfuzz._verify.grid import Grid
@@ -32,6 +33,7 @@ class Classifier:
         self.target, self.arrays = target, jax.device_put(arrays)
         self._output = jax.jit(lambda arrays, x: target(arrays, x))
 
+    @own_settings()
     def scores(self, x: Any) -> np.ndarray:
         """Of one input alone, on the user's function under `jax.jit`."""
         return np.asarray(jax.tree.leaves(self._output(self.arrays, x))[0])
@@ -65,6 +67,7 @@ class Study:
             self.reason = str(error)
             return None
 
+    @own_settings()
     def _problem_for(self, objective: Any, grid: Grid, labels: np.ndarray) -> Problem:
         model = self.model
         return Subject(model.target, model.arrays, grid.seeds, objective, labels).problem(grid)
@@ -104,6 +107,7 @@ class Study:
 
         return jax.vmap(one)(points)
 
+    @own_settings()
     def _run(self, seed: int, points: np.ndarray) -> np.ndarray:
         full = np.resize(points, (self._batch, points.shape[1])).astype(np.int32)
         given = self.model.arrays, self.inputs[seed], self.labels[seed]
@@ -124,6 +128,7 @@ class Study:
         signs = (flipped[..., None] & side for side in (points > 0, points < 0))
         return flipped.sum(1), *(side.sum(1) for side in signs)
 
+    @own_settings()
     def _in_boxes(self, seed: int, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:
         strides = np.cumprod(np.column_stack([np.ones(len(low)), high - low + 1]), 1)
         given, size = (
@@ -151,6 +156,7 @@ class Study:
                 self._tallies.update({(seed, radius): tally} if complete else {})
             yield self._by_feature(seed, radius, tally), complete
 
+    @own_settings()
     def _count(self, seed: int, low: Any, high: Any, deadline: float) -> tuple[Tally, bool]:
         tally, complete = Tally.empty(len(self.features)), False
         if self.problem:
@@ -195,6 +201,7 @@ class Study:
             self._alone = least, (done := reach)
         return least.copy(), True
 
+    @own_settings()
     def destinations(self, classes: int, radius: int, deadline: float) -> tuple[np.ndarray, bool]:
         """[inputs, classes]: the fewest steps, up to `radius`, that give an input each class."""
         radii, steps = self.radii, np.full((len(self.inputs), classes), np.inf)

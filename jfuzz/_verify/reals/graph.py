@@ -112,9 +112,9 @@ class Precision:
         """Bounds after underflow; NaN where the result may not fit."""
         if self.whole:
             low, high = jnp.ceil(low), jnp.floor(high)
-        elif self.tiny:
-            low = jnp.where((low > 0) & (low < self.tiny), 0, low)
-            high = jnp.where((high < 0) & (high > -self.tiny), 0, high)
+        elif self.tiny:  # A subnormal may be flushed, or rounded by far more than `eps`.
+            low = jnp.where(jnp.abs(low) < self.tiny, jnp.where(low < 0, -self.tiny, 0), low)
+            high = jnp.where(jnp.abs(high) < self.tiny, jnp.where(high > 0, self.tiny, 0), high)
         fits = (low >= self.least) & (high <= self.most) & ~jnp.asarray(overflows)
         return spoil(low, ~fits), spoil(high, ~fits)
 

@@ -72,6 +72,7 @@ class Sum(Move):
         ends = zip(*map(self.precision.outward, args))
         low, high = (self._on(parts, args) for parts in ends)
         slack = self._on([a.slack + self.precision.eps * a.magnitude for a in args], args)
+        slack = jnp.where(slack > 0, slack + self.precision.tiny, slack)
         return _rounded(self.precision, low, high, self._on([a.shift for a in args], args), slack)
 
 

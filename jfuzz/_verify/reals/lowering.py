@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import is_bool, is_float, is_integer
+from jfuzz._core.types import is_bool, is_float
 from jfuzz._jaxpr.evaluate import evaluate
 from jfuzz._jaxpr.primitives.curves import CURVES
-from jfuzz._jaxpr.primitives.facts import UNCHANGED, Role, with_role
+from jfuzz._jaxpr.primitives.facts import UNCHANGED, Role, beyond_rules, with_casts, with_role
 from jfuzz._jaxpr.primitives.moves import keeps_order
 from jfuzz._jaxpr.program import Node, Program, Value, interpret
 from jfuzz._results.report.outline import place
 from jfuzz._verify.reals import kernels, linear, nonlinear, patterns
 from jfuzz._verify.reals.builder import Builder, Fixed, Operand
-from jfuzz._verify.reals.graph import INFINITY, LARGEST, Precision, Unsupported, call
+from jfuzz._verify.reals.graph import INFINITY, LARGEST, Precision, Unsupported, call, check_time
 
 Rule = Callable[..., Operand | list[Operand]]
 RULES: dict[str, Rule] = {}
@@ -40,8 +40,8 @@ _FUEL = np.int32(1_000_000)
 class Lowering:
     """Runs what the input doesn't change, and adds the rest to the builder."""
 
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, deadline: float = math.inf) -> None:
+        self.builder, self.deadline = builder, deadline
         self.operands: dict[Value, Operand] = {}
 
     def run(self, program: Program, args: Sequence[Operand]) -> list[Operand]:
@@ -49,6 +49,7 @@ class Lowering:
         return interpret(program, args, self._apply, Fixed)
 
     def _apply(self, node: Node, args: list[Operand]) -> list[Operand]:
+        check_time(self.deadline)
         for value, arg in zip(node.inputs, args):
             if value.constant is not None and isinstance(arg, Fixed) and is_float(value.aval):
                 arg.array = np.asarray(arg.array, value.aval.dtype)  # A literal may be unrounded.
@@ -71,8 +72,9 @@ class Lowering:
             return self._scan(node, args) if node.name == "scan" else self._cond(node, args)
         if node.name not in RULES:
             raise _NoRule("")
-        for aval in (value.aval for value in (*node.inputs, *node.outputs)):
-            _require(is_float(aval) or is_integer(aval) or is_bool(aval), f"of {aval.dtype}")
+        _require(not beyond_rules(node), beyond_rules(node))
+        if casting := with_casts(node):
+            return self.run(casting, args)
         out = RULES[node.name](self.builder, node, *args)
         return out if isinstance(out, list) else [out]
 

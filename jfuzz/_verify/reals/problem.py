@@ -9,12 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jfuzz._core.settings import own_settings
 from jfuzz._verify.reals import attack
 from jfuzz._verify.reals.clauses import Claim
 from jfuzz._verify.reals.graph import Graph, Knowns
 from jfuzz._verify.reals.plan import plan_for
 
 Rows = TypeVar("Rows")
+_WITH_FLOAT64 = "cpu", "gpu", "cuda", "rocm"
 _MOST_SLOTS = 4
 _ROOT_WORK = 2e10  # Multiplications that a whole box may spend on tightening its units.
 
@@ -56,14 +58,16 @@ def stacked(trees: list[Rows]) -> Rows:
 
 @contextlib.contextmanager
 def wide() -> Iterator[None]:
-    """Float64, in this thread only. The user's strict settings are for their own code."""
+    """Float64, in this thread only, and on the CPU if the default device lacks it."""
+    device = jax.config.values["jax_default_device"]
+    platform = getattr(device, "platform", device) or jax.default_backend()
     with (
         jax.enable_x64(True),
+        jax.default_device(
+            device if platform in _WITH_FLOAT64 else jax.local_devices(backend="cpu")[0]
+        ),
         jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        np.errstate(all="ignore"),
+        own_settings(),
     ):
         yield
 

@@ -1,0 +1,88 @@
+"""What fused multiply-adds can do, which LLVM chooses after XLA has shown its program.
+
+A sum may take a product unrounded. So a sum that is computed twice may differ from itself, and a
+product may pass a test in its rounded form and enter a sum in its exact one.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from jfuzz._core.types import is_float
+from jfuzz._jaxpr.primitives.facts import MOVES, Role, with_role
+from jfuzz._jaxpr.program import Node
+from jfuzz._verify.floats.ranges import Range, eps_of
+
+_SUMS = ("add", "add_any", "sub")
+_PRODUCTS = ("mul", "div", "square", "integer_pow")  # LLVM turns some quotients into products.
+_PASSES_ON = (*MOVES, *with_role(Role.JOINS), "neg", "select_n", "convert_element_type")
+_NO_STEEPER = (*_PASSES_ON, "max", "min", "abs", "clamp", "reduce_max", "reduce_min")
+_FEW_ROUNDINGS = 8  # By which copies differ where nothing cancels.
+
+
+def _products_in(a: Range) -> list[Range]:
+    """The products that `a` may be, without having been rounded."""
+    found, seen, stack = [], {a}, [a]
+    while stack:
+        top = stack.pop()
+        found += [top] * bool(top.made_by(*_PRODUCTS))
+        sources = {s for s in top.made_by(*_PASSES_ON) if s.dtype == a.dtype} - seen
+        seen |= sources
+        stack += sources
+    return found
+
+
+def _size(a: Range) -> float:
+    """Of the finite values. A mask's `-inf` is the same in every copy."""
+    return float(a.magnitude[(a.low != a.high) | np.isfinite(a.low)].max(initial=0))
+
+
+def as_term(a: Range) -> float:
+    """How far `a` may be, as the term of a sum, from what another operation sees."""
+    return a.wobble + eps_of(a.dtype) * max(map(_size, _products_in(a)), default=0.0)
+
+
+def wobble(node: Node, args: list[Range], out: Range) -> tuple[float, bool]:
+    """The `wobble` of a result, and whether it is `shaky`."""
+    floats = [a for a in args if is_float(a)]
+    inherited, shaky = max((a.wobble for a in floats), default=0.0), any(a.shaky for a in args)
+    if not is_float(out):  # A test of a value that wobbles may go either way.
+        return 0.0, out.repeated and bool(inherited or shaky) and not out.is_point
+    own = 2 * eps_of(out.dtype) * _size(out) if inherited or node.name in _SUMS else 0.0
+    if any(a.shaky and not is_float(a) for a in args):
+        return (2 * _size(out), True) if out.repeated else (0.0, False)
+    if node.name in _SUMS:
+        terms = [as_term(a) for a in args]
+        if not any(terms):
+            return 0.0, False
+        # A sum is never further from its exact value than its steady term is.
+        own = min(own, 2 * sum(_size(a) for a, term in zip(args, terms) if term))
+        return sum(terms) + own, shaky or _may_cancel(node, *args)
+    if node.name in _NO_STEEPER:
+        return inherited + own * (node.name == "convert_element_type"), shaky
+    if inherited and node.name == "mul":
+        a, b = args
+        drift = a.wobble * _size(b) + b.wobble * _size(a)
+        return (math.inf if math.isnan(drift) else drift + own), shaky
+    # Anything else is dear, so XLA computes it once unless its program shows copies.
+    if out.repeated and (inherited or node.name == "reduce_sum"):
+        return 2 * _size(out), shaky or node.name != "reduce_sum" or bool((args[0].low < 0).any())
+    return 0.0, False
+
+
+def _may_cancel(node: Node, a: Range, b: Range) -> bool:
+    below, above = (b.high > 0, b.low < 0) if node.name == "sub" else (b.low < 0, b.high > 0)
+    return bool(np.any((a.high > 0) & below | (a.low < 0) & above))
+
+
+def loosened(a: Range, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds on `a` wherever it is used, from those on the copy that a test saw."""
+    if a.repeated and a.shaky:
+        error = a.wobble if is_float(a) else math.inf
+        return np.fmax(low - error, -np.inf), np.fmin(high + error, np.inf)
+    if not is_float(a):
+        return low, high
+    eps = eps_of(a.dtype) * (_FEW_ROUNDINGS if a.repeated and a.wobble else bool(_products_in(a)))
+    return low * np.where(low > 0, 1 - eps, 1 + eps), high * np.where(high > 0, 1 + eps, 1 - eps)
