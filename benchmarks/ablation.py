@@ -1,56 +1,60 @@
 """What each part of guided search contributes: the fault suite with that part switched off.
 
-The step asks the host which parts are on, so that one compilation serves all variants. That makes
-their times alike, so only executions are compared.
+A part of the schedule is switched off by its constant. Only executions are compared, and findings
+are neither located nor shrunk.
 """
 
-import dataclasses
+import contextlib
+import math
+from unittest import mock
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import common, faults
 from benchmarks.faults import shallow, unseen
-from jfuzz import strategies
-from jfuzz.schedules._guided import Guided
+from jfuzz import mutators, strategies
+from jfuzz.schedules import _guided
 
-LONG = "kepler_newton_wanders spline_tail_discriminant zero_tau_among_decoys expert_buffer_overflow"
-SCHEDULE = ["adaptive schedule", "holding margins", "followers", "corpus"]
-MUTATORS = "descent newton block_noise bounds special_values copies crossover jitter".split()
+MUTATORS = "descent newton block_noise bounds special_values copies jitter".split()
+CONSTANTS = {
+    "holding margins": (_guided, {"CHAINS": 0.0, "FROM_CROSSED": 0.0}),
+    "followers": (_guided, {"FOLLOWERS": 0.0}),
+    "restarts from the corpus": (_guided, {"FROM_CORPUS": 0.0}),
+    "leaving idle goals": (_guided, {"IDLE_SCALE": math.inf}),
+    "rare elements": (_guided, {"_CANDIDATES": 1}),
+    "turns": (_guided, {"MIXED_STEPS": 10**9}),
+}
 VARIANTS = {
     "nothing": [],
     "gradients": MUTATORS[:2],
     "structured mutations": MUTATORS[3:],
-    "the whole schedule": SCHEDULE,
-    **{part: [part] for part in SCHEDULE + MUTATORS},
+    **{part: [part] for part in [*MUTATORS, *CONSTANTS, "widening"]},
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Switchboard(Guided):
-    off: list = dataclasses.field(default_factory=list)
-
-    def switches(self, step):
-        return np.array([part not in self.off for part in SCHEDULE + MUTATORS])
-
-    def __call__(self, lane):
-        on = jax.pure_callback(self.switches, self.switches(0), lane.step)
-        corpus = lane.corpus._replace(size=jnp.where(on[3], lane.corpus.size, 0))
-        return Guided(*on[:3], on[4:])(dataclasses.replace(lane, corpus=corpus))
+@contextlib.contextmanager
+def switched_off(runner, parts):
+    compiled = runner.compiled
+    kept = [getattr(mutators, name)() for name in MUTATORS if name not in parts]
+    setup = compiled.engine.setup._replace(strategy=strategies.guided(mutators=kept))
+    sizes = compiled.sizes._replace(fuses_at=math.inf)  # A fused step has its constants built in.
+    sizes = sizes._replace(widest_on_host=sizes.first) if "widening" in parts else sizes
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(compiled.engine, "setup", setup))
+        stack.enter_context(mock.patch.object(compiled, "sizes", sizes))
+        for module, values in (CONSTANTS[part] for part in parts if part in CONSTANTS):
+            stack.enter_context(mock.patch.multiple(module, **values))
+        yield
 
 
 def measure(case, variants, keys, executions):
     """Per variant, the executions to the first finding for each key, or None."""
-    jax.clear_caches()
-    board = Switchboard()
-    strategy = strategies.guided(schedule=board)
-    runner = common.Runner(case.fn, case.seeds, strategy=strategy, **faults.options(case))
-    runner.dispatcher.examiner.shrink = runner.dispatcher.examiner.locate = lambda *_: None
+    runner = common.Runner(case.fn, case.seeds, **faults.options(case))
+    runner.compiled.examiner.shrink = runner.compiled.examiner.locate = lambda *_: None
     found = {}
     for name in variants:
-        board.off[:] = VARIANTS[name]
-        results = [runner.run(key, executions=executions, findings=1) for key in range(keys)]
+        with switched_off(runner, VARIANTS[name]):
+            results = [runner.run(key, executions=executions, findings=1) for key in range(keys)]
         assert all(shallow.fails(case, f.input) for result in results for f in result.findings)
         found[name] = [r.findings[0].execution if r.findings else None for r in results]
     return found
@@ -58,25 +62,23 @@ def measure(case, variants, keys, executions):
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--long", action="store_true", help="the cases that take over 20,000")
-    parser.add_argument("--unseen", action="store_true", help="the cases written after the search")
     parser.add_argument("--keys", type=int, default=5)
+    parser.add_argument("--executions", type=int, default=50_000)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS])
+    parser.add_argument("--cases", nargs="+", help="names; by default all")
     options = parser.parse_args()
-    options.executions = 131_072 if options.long else 8192
-    cases = [case for case in faults.CASES if (case.name in LONG.split()) == options.long]
-    cases = [case for case in cases if case.name != "gumbel_zero_draw"]  # It needs millions.
-    cases = unseen.CASES if options.unseen else cases
-    doubtful = ["nothing", *SCHEDULE, "block_noise", "copies", "crossover"]  # On the short cases.
-    variants = doubtful if options.long else [*VARIANTS]
+    cases = [c for c in [*faults.CASES, *unseen.CASES] if c.name != "gumbel_zero_draw"]
+    cases = [case for case in cases if not options.cases or case.name in options.cases]
     if options.quick:
-        cases, variants = cases[:1], variants[:2]
+        cases, options.variants, options.keys = cases[:1], options.variants[:2], 1
     common.print_machine()
     runs = {}
     for case in cases:
-        runs[case.name] = measure(case, variants, options.keys, options.executions)
-        print(case.name, runs[case.name], flush=True)
+        runs[case.name] = measure(case, options.variants, options.keys, options.executions)
+        medians = (common.count(common.median(found)) for found in runs[case.name].values())
+        print(case.name, *medians, flush=True)
     rows = []
-    for name in variants:
+    for name in options.variants:
         found = np.array([run[name] for run in runs.values()], float)
         typical = np.exp(np.log(np.nan_to_num(found, nan=options.executions)).mean())
         hits = ~np.isnan(found)

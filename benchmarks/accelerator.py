@@ -12,14 +12,18 @@ def compare(title, fn, params, seeds, sizes, rounds, seconds, given=(), **option
     def fuzzing(strategy, **more):
         return throughput.fuzzing(fn, params, seeds, strategy, **options, **more)
 
-    methods = {
-        f"{make.__name__}()": fuzzing(make())
-        for make in (strategies.seed_noise, strategies.tensorfuzz, strategies.guided)
-    }
+    def with_gradient(params, x):
+        return jax.value_and_grad(lambda x: jax.tree.leaves(fn(params, x))[0].sum())(x)
+
+    plain = {f"{s.name}()": fuzzing(s) for s in (strategies.seed_noise(), strategies.tensorfuzz())}
     for size in given:
-        methods[f"tensorfuzz(), {size} lanes"] = fuzzing(strategies.tensorfuzz(), batch_size=size)
-    bare = {f"bare, batch {n}": throughput.bare(fn, params, seeds, n) for n in sizes}
-    throughput.compare(title, bare, methods, rounds, seconds)
+        plain[f"tensorfuzz(), {size} lanes"] = fuzzing(strategies.tensorfuzz(), batch_size=size)
+    groups = [(title, fn, plain)]
+    if rounds > 1:
+        groups += [("with a gradient", with_gradient, {"guided()": fuzzing(strategies.guided())})]
+    for name, model, methods in groups:
+        bare = {f"bare, batch {n}": throughput.bare(model, params, seeds, n) for n in sizes}
+        throughput.compare(name, bare, methods, rounds, seconds)
 
 
 def main():

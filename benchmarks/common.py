@@ -9,11 +9,13 @@ import statistics
 import jax
 
 from jfuzz._campaign.campaign import Budget, Campaign
-from jfuzz._campaign.dispatch import Dispatcher
-from jfuzz._campaign.fuzzer import Search
 from jfuzz._campaign.progress import Progress
+from jfuzz._campaign.search import Search
 from jfuzz._core import examples
+from jfuzz._core.clock import Clock
 from jfuzz._core.noise import key_words
+from jfuzz._core.settings import own_settings
+from jfuzz._core.sharding import Placement
 from jfuzz._frontends.target import arrays_of
 
 
@@ -46,36 +48,28 @@ def count(value):
 
 def extend(campaign, executions=math.inf, seconds=math.inf):
     """Runs a campaign for that much longer. Returns the executions and seconds that it added."""
-    before = campaign.result("")
-    campaign.budget = Budget(before.executions + executions, before.seconds + seconds, math.inf)
-    after = campaign.run()
-    return after.executions - before.executions, after.seconds - before.seconds
+    before = campaign.executions
+    campaign.budget = campaign.budget._replace(executions=before + executions)
+    campaign.clock = campaign.casebook.clock = Clock(seconds)
+    with campaign.clock.running(), own_settings():
+        after = campaign.run()
+    return after.executions - before, after.seconds
 
 
 class Runner:
-    """`jfuzz.run` for several keys on one compilation."""
+    """Campaigns that share one trace of the function, and that can be run piece by piece."""
 
-    def __init__(
-        self,
-        fn,
-        seeds,
-        *,
-        params=None,
-        objective=None,
-        domain=None,
-        strategy=None,
-        batch_size=None,
-        per_seed=None,
-    ):
-        self.search = Search.of(fn, objective, domain, strategy, False, batch_size)
+    def __init__(self, fn, seeds, *, params=None, **choices):
         self.seeds, self.arrays = examples.as_seeds(seeds), jax.device_put(arrays_of(params))
-        self.dispatcher = Dispatcher(self.search.engine(self.seeds, params, per_seed=per_seed))
+        self.compiled = Search.of(fn, **choices).compiled(self.seeds, params, Placement())
 
     def campaign(self, key, executions=math.inf, seconds=math.inf, findings=math.inf):
-        state = self.dispatcher.init(key_words(key), self.seeds, self.arrays)
-        given = state, self.arrays, self.search.domain
-        budget = Budget(executions, seconds, findings)
-        return Campaign(self.dispatcher, *given, budget, Progress(False, None))
+        given = key_words(key), self.seeds, self.arrays, Budget(executions, findings)
+        clock = Clock(seconds)
+        with clock.running(), own_settings():
+            return Campaign(self.compiled, *given, clock, Progress(False, None))
 
     def run(self, key, **budget):
-        return self.campaign(key, **budget).run()
+        campaign = self.campaign(key, **budget)
+        with campaign.clock.running(), own_settings():
+            return campaign.run()

@@ -14,6 +14,8 @@ import numpy as np
 
 from benchmarks import common, mnist, rivals
 from jfuzz import domains, objectives, strategies
+from jfuzz._core.clock import Clock
+from jfuzz._core.settings import own_settings
 
 RADII = (0.03, 0.05, 0.08)
 
@@ -61,9 +63,11 @@ def with_jfuzz(fn, params, images, domain, strategy, seconds=math.inf, execution
     started = time.perf_counter()
     options = dict(objective=objectives.label_changes(), strategy=strategy, per_seed=1)
     runner = common.Runner(fn, images, params=params, domain=domain, **options)
-    campaign = runner.campaign(0, executions, seconds)
-    campaign._seconds = lambda: time.perf_counter() - started  # Its own clock omits compilation.
-    return campaign.run().failures
+    campaign = runner.campaign(0, executions)
+    # Outside its `running`, a clock takes compilation for searching.
+    campaign.clock = Clock(seconds - (time.perf_counter() - started))
+    with own_settings():
+        return campaign.run().failures
 
 
 def against_pgd(params, images, radii, seconds):

@@ -1,7 +1,7 @@
 """The fault suite: every strategy, and Hypothesis as a peer.
 
-Each method compiles once per case, so only the first key pays for all compilation, and the times
-are that key's. Rows go to --log as they finish, and are not run again.
+Only the first key of a case has to compile, and the times are that key's, with jfuzz's locating
+and shrinking. Rows go to --log as they finish, and are not run again.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import numpy as np
 
+import jfuzz
 from benchmarks import common, faults
 from benchmarks.faults import shallow, unseen
 from jfuzz import strategies
@@ -36,14 +37,13 @@ def clocks():
 
 def with_jfuzz(case, strategy, keys, executions):
     """Per key, (executions to the first finding or None, wall seconds, CPU seconds)."""
-    started = clocks()
-    runner = common.Runner(case.fn, case.seeds, strategy=strategy, **faults.options(case))
-    runner.campaign(0)
-    compiling, outcomes = clocks() - started, []
+    outcomes = []
     for key in keys:
-        started = clocks()
-        result = runner.run(key, executions=executions, findings=1)
-        seconds = clocks() - started + compiling
+        started, options = clocks(), {"max_executions": executions, "max_findings": 1, "key": key}
+        result = jfuzz.run(
+            case.fn, case.seeds, strategy=strategy, **faults.options(case), **options
+        )
+        seconds = clocks() - started
         if not all(shallow.fails(case, finding.input) for finding in result.findings):
             raise AssertionError(f"The judge rejects a finding in {case.name}, key {key}.")
         outcomes.append((result.findings[0].execution if result.findings else None, *seconds))

@@ -1,5 +1,6 @@
 """Executions per second beside bare `jit(vmap(fn))`, in interleaved rounds."""
 
+import math
 import statistics
 import time
 
@@ -10,7 +11,6 @@ import numpy as np
 
 from benchmarks import common, mnist
 from jfuzz import coverage, domains, objectives, strategies
-from jfuzz._campaign import dispatch
 
 
 class ConvNet(nn.Module):
@@ -45,16 +45,16 @@ def fuzzing(fn, params, seeds, strategy, objective=None, **options):
     options = {"domain": domains.box(-1, 1), "strategy": strategy, "objective": objective} | options
     runner = common.Runner(fn, seeds, params=params, **options)
 
-    campaign, batch_size = runner.campaign(0), runner.dispatcher.engine.batch_size
-    if runner.dispatcher.starts_hasty:
-        common.extend(campaign, executions=(dispatch.HASTY_STEPS + 1) * batch_size)
+    campaign, sizes = runner.campaign(0), runner.compiled.sizes
+    if sizes.fuses_at < math.inf:
+        common.extend(campaign, executions=sizes.fuses_at + 2 * sizes.fused)
 
     def rate(seconds):
         executions, spent = common.extend(campaign, seconds=seconds)
         return executions / spent
 
     rate(0.5)
-    rate.batch_size = batch_size
+    rate.batch_size = campaign.state.width
     return rate
 
 
@@ -124,7 +124,6 @@ def main():
         "seed_noise() with novelty": strategies.seed_noise(coverage=on_logits, archive=False),
         "tensorfuzz(archive=False)": strategies.tensorfuzz(archive=False),
         "tensorfuzz()": strategies.tensorfuzz(),
-        "guided()": strategies.guided(),
     }
     if quick:
         methods = {"tensorfuzz()": methods["tensorfuzz()"]}
@@ -141,6 +140,14 @@ def main():
     )
     if quick:
         return
+    with_gradient = jax.value_and_grad(loss_and_logits, 1, has_aux=True)
+    compare(
+        "the same, with a gradient",
+        {f"bare, batch {n}": bare(with_gradient, params, images, n) for n in (256, 512, 1024)},
+        {"guided()": fuzzing(loss_and_logits, params, seeds, strategies.guided(), never)},
+        rounds,
+        seconds,
+    )
     net = ConvNet()
     weights = net.init(jax.random.key(0), images[0])
     compare(

@@ -20,11 +20,11 @@ from typing import TypedDict, Unpack
 
 from jfuzz import coverage, mutators, schedules
 from jfuzz._core.types import InputError, require_count
-from jfuzz.coverage._base import Coverage
-from jfuzz.mutators._base import Mutator
-from jfuzz.mutators._gradient import GradientMutator
-from jfuzz.schedules._base import Schedule, SeldomFuzzed
-from jfuzz.schedules._guided import Guided
+from jfuzz._engine.coverage import Coverage
+from jfuzz._engine.lane import Schedule
+from jfuzz._engine.mutation import Mutator
+from jfuzz._engine.strategy import Strategy
+from jfuzz.schedules._guided import GUIDED
 
 __all__ = ["deephunter", "guided", "random_walk", "seed_noise", "tensorfuzz", "uniform"]
 
@@ -36,29 +36,6 @@ class Options(TypedDict, total=False):
     threshold: float | None
     corpus_size: int | None
     archive: bool | None
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Strategy:
-    name: str
-    mutators: Sequence[Mutator]
-    schedule: Schedule
-    coverage: Coverage | None = None
-    threshold: float | None = None
-    corpus_size: int | None = None
-    archive: bool | None = None
-
-    @property
-    def is_guided(self) -> bool:
-        return isinstance(self.schedule, Guided)
-
-    @property
-    def counts_fuzzing(self) -> bool:
-        return isinstance(self.schedule, SeldomFuzzed)
-
-    @property
-    def follows_gradient(self) -> tuple[bool, ...]:
-        return tuple(isinstance(mutator, GradientMutator) for mutator in self.mutators)
 
 
 def _configured(defaults: Strategy, options: Options) -> Strategy:
@@ -75,7 +52,7 @@ def _configured(defaults: Strategy, options: Options) -> Strategy:
     if not all(map(callable, parts)):
         raise InputError("Mutators, the schedule and the coverage measure must be functions.")
     if "mutators" not in options and not strategy.is_guided:
-        kept = [m for m in strategy.mutators if not isinstance(m, GradientMutator)]
+        kept = [m for m, needs in zip(strategy.mutators, strategy.follows_gradient) if not needs]
         strategy = dataclasses.replace(strategy, mutators=kept)
     if any(strategy.follows_gradient) and not strategy.is_guided:
         raise InputError("descent() and newton() need guided() with its own schedule.")
@@ -98,10 +75,9 @@ def guided(**options: Unpack[Options]) -> Strategy:
         mutators.bounds(),
         mutators.special_values(),
         mutators.copies(),
-        mutators.crossover(),
         mutators.jitter(),
     ]
-    return _configured(Strategy("guided", parts, Guided(), coverage.margins()), options)
+    return _configured(Strategy("guided", parts, GUIDED, coverage.margins()), options)
 
 
 def tensorfuzz(**options: Unpack[Options]) -> Strategy:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +13,27 @@ import numpy as np
 
 from jfuzz import objectives, strategies
 from jfuzz._campaign import resuming
-from jfuzz._campaign.fuzzer import Search
+from jfuzz._campaign.campaign import Budget, Campaign
+from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.processes import Processes
-from jfuzz._campaign.rounds import Round, fault_of
+from jfuzz._campaign.progress import Progress
+from jfuzz._campaign.search import KEPT_ENGINES, Search
 from jfuzz._core import examples
+from jfuzz._core.clock import Clock
 from jfuzz._core.noise import key_words
+from jfuzz._core.settings import own_settings
 from jfuzz._core.sharding import Placement, host_view
-from jfuzz._core.types import Array, InputError, PyTree, is_traced, require_count
-from jfuzz._engine.loop import Engine
-from jfuzz._frontends.target import arrays_of, signature_of
+from jfuzz._core.types import (
+    Array,
+    InputError,
+    PyTree,
+    is_float,
+    is_traced,
+    require_count,
+    shapes_of,
+)
+from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results.result import Failures, Finding, Result
-from jfuzz.domains._space import require_room
 
 __all__ = ["Monitor", "Sighting", "with_failures"]
 
@@ -96,13 +105,12 @@ class Monitor:
             )
         self.sightings: list[Sighting] = []
         self.result: Result | None = None
-        self._search = Search.of(fn, objective, domain, strategy, batched, batch_size)
+        self._search = Search.of(fn, objective, domain, strategy, batched, batch_size, per_seed)
         self._steps, self._key = require_count("steps", steps), np.asarray(key_words(key))
         self._seeds_of = seeds or ((lambda batch: batch) if batched else examples.as_only_seed)
         self._pace = _Pace(None if every is None else require_count("every", every))
-        self._per_seed = None if per_seed is None else require_count("per_seed", per_seed)
         self._step = -1
-        self._rounds: list[tuple[Any, Round]] = []
+        self._engines: list[tuple[Hashable, CompiledEngine]] = []
         self._batch_shapes: list[Any] = []
         self._warned = {"seeds_fail"}  # A model in training gets rows wrong; a metric counts them.
         self._skipped = 0
@@ -142,28 +150,38 @@ class Monitor:
 
     def _fuzz(self, model: PyTree, batch: PyTree) -> tuple[dict[str, float], float]:
         """One round's metrics, and the time that another such round would take."""
-        started = time.perf_counter()
         placement = Placement.of(None, arrays_of(model))
         if placement.mesh is None:  # The first update will spread the model like its batch.
             placement = Placement.of(Placement.of(None, arrays_of(batch)).mesh, [])
+        clock = Clock(hurries=not placement.spans_processes)
         seeds = self._seeds(batch, placement)
-        with placement.context():
-            arrays, prepared = placement.put(arrays_of(model)), time.perf_counter()
-            round_ = self._round_for(model, arrays, seeds, placement)
-            compile_seconds = time.perf_counter() - prepared
-            round_.engine.space.check(seeds)
-            key = np.random.SeedSequence([*self._key.tolist(), self._step]).generate_state(2)
-            state = round_.search(key, seeds, arrays, self._steps)
-            if self.result is None:
-                require_room(host_view(state.regions))
-            searched = time.perf_counter()
-            result = round_.examine(state, arrays, self._search.domain, self._faults())
-        ended = time.perf_counter()
-        seconds = ended - started - compile_seconds
-        self.result = dataclasses.replace(result, seconds=seconds, compile_seconds=compile_seconds)
-        metrics = self._report(result)
-        # A new fault is compiled for and shrunk once, which says nothing of the next round.
-        return metrics, seconds - (ended - searched) * bool(metrics["new_findings"])
+        with clock.running(), own_settings(), placement.context():
+            result = self._round(model, seeds, placement, clock)
+        if result.stop_reason == "interrupted":
+            raise KeyboardInterrupt
+        self.result, metrics = result, self._report(result)
+        # A new fault is shrunk once, which says nothing of the next round.
+        return metrics, clock.seconds - clock.finding_seconds * bool(metrics["new_findings"])
+
+    def _round(self, model: PyTree, seeds: PyTree, placement: Placement, clock: Clock) -> Result:
+        arrays = placement.put(arrays_of(model))
+        compiled = self._engine_for(model, arrays, seeds, placement)
+        compiled.engine.space.check(seeds)
+        key = np.random.SeedSequence([*self._key.tolist(), self._step]).generate_state(2)
+        budget = Budget(self._steps * compiled.sizes.stage(0)[0])
+        campaign = Campaign(compiled, key, seeds, arrays, budget, clock, Progress(False, None))
+        floats = filter(is_float, campaign.casebook.arrays)
+        if campaign.state.failed_at_start.any() and any(np.isnan(a).any() for a in floats):
+            raise InputError("The parameters already hold NaN. Fuzz those of an earlier step.")
+        known = self._faults()
+
+        def is_new(finding: Finding) -> bool:
+            was_known = _fault_of(finding) in known
+            known.add(_fault_of(finding))
+            return not was_known
+
+        campaign.casebook.worth_shrinking = is_new
+        return campaign.run()
 
     def _seeds(self, batch: PyTree, placement: Placement) -> PyTree:
         if placement.spans_processes and self._pace.every is None:
@@ -177,40 +195,37 @@ class Monitor:
             raise InputError("The processes gave different batches. Pass the global one to each.")
         return seeds
 
-    def _round_for(
-        self, model: PyTree, arrays: list[Any], seeds: PyTree, placement: Placement
-    ) -> Round:
+    def _engine_for(
+        self, model: PyTree, arrays: list[Array], seeds: PyTree, placement: Placement
+    ) -> CompiledEngine:
+        target = Target.of(self._search.fn, model, self._search.batched)
         places = [a.sharding.devices_indices_map(a.shape) for a in arrays]
-        signature = signature_of(model, seeds), places
-        for known, round_ in self._rounds:
+        signature = target.signature, jax.tree.flatten(shapes_of((seeds, arrays))), places
+        for known, compiled in self._engines:
             if known == signature:
-                return round_
-        if self._rounds:
+                return compiled
+        if self._engines:
             self._warn_once(
                 "compiles_again",
                 "the batch's shape, or the model's structure or sharding, changed. Python numbers "
                 "in the model are part of its structure: make those that vary arrays.",
             )
         lanes = (_ROW_LANES if self._search.batched else _MINIBATCH_LANES) * placement.shares
-        wishes = {"per_seed": self._per_seed, "most_lanes": self._search.batch_size or lanes}
-
-        def engine_for(halvings: int) -> Engine:
-            return self._search.engine(seeds, model, placement, halvings=halvings, **wishes)
-
-        self._rounds.append((signature, Round.fitted(engine_for, seeds, arrays)))
-        return self._rounds[-1][1]
+        compiled = self._search.compiled(seeds, model, placement, self._search.batch_size or lanes)
+        self._engines = [(signature, compiled), *self._engines][:KEPT_ENGINES]
+        return compiled
 
     def _report(self, result: Result) -> dict[str, float]:
         known = len(self.sightings)
         for finding in result.findings:
-            if fault_of(finding.objective, finding.site) not in self._faults():
+            if _fault_of(finding) not in self._faults():
                 self.sightings.append(Sighting(self._step, finding))
                 _log.warning("jfuzz, at training step %d: %s", self._step, finding)
         for warning in result.warnings:
             self._warn_once(*warning.split(": ", 1))
         return {
             "executions": result.executions,
-            "findings": len({fault_of(f.objective, f.site) for f in result.findings}),
+            "findings": len({_fault_of(f) for f in result.findings}),
             "new_findings": len(self.sightings) - known,
             "failed_seeds": float(result.failed_seeds.mean()),
             "failed_at_start": float(result.failed_at_start.mean()),
@@ -218,8 +233,8 @@ class Monitor:
             "skipped": 0,
         }
 
-    def _faults(self) -> set[Any]:
-        return {fault_of(finding.objective, finding.site) for _, finding in self.sightings}
+    def _faults(self) -> set[Hashable]:
+        return {_fault_of(finding) for _, finding in self.sightings}
 
     def _skip(self, error: Exception) -> dict[str, float]:
         self._skipped += 1
@@ -231,6 +246,11 @@ class Monitor:
         if name not in self._warned:
             self._warned.add(name)
             _log.warning("jfuzz, at training step %d: %s: %s", self._step, name, text)
+
+
+def _fault_of(finding: Finding) -> Hashable:
+    """A line that spoils both the loss and its gradient is one fault."""
+    return (finding.site.file, finding.site.line) if finding.site else finding.objective
 
 
 class _Pace:

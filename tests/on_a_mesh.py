@@ -14,8 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jfuzz
 from jfuzz import domains, strategies
-from jfuzz._campaign.dispatch import Dispatcher
-from jfuzz._campaign.fuzzer import Search
+from jfuzz._campaign.search import Search
 from jfuzz._core.sharding import Placement
 
 WEIGHTS = np.float32(np.random.default_rng(0).normal(size=(12, 4)))
@@ -48,11 +47,12 @@ def shares():
     for corpus_size, seeds in ((256, SEEDS), (4096, SEEDS), (256, np.zeros((1025, 12), "f"))):
         strategy = strategies.tensorfuzz(corpus_size=corpus_size)
         search = Search.of(fragile, None, BOX, strategy, False, 1024)
-        dispatcher = Dispatcher(search.engine(seeds, WEIGHTS, placement))
-        state = dispatcher.init(np.uint32([0, 1]), seeds, arrays)
-        state = dispatcher.advance(state, arrays, 0, 3, 10**6)
+        compiled = search.compiled(seeds, WEIGHTS, placement)
+        state = compiled.fused(compiled.start(np.uint32([0, 1]), seeds, arrays), arrays)
+        program = compiled._advance.executable(state, arrays, np.int32(0), np.int32(0))
+        state = compiled.stepper(state, arrays)(state, 3, 10**6)
         assert {s.data.shape for s in state.lanes.code.floats.addressable_shards} == {(256, 12)}
-        traffic.append(exchanged_bytes(dispatcher._advance[False].as_text()))
+        traffic.append(exchanged_bytes(program.as_text()))
     assert {s.data.shape for s in state.inputs.addressable_shards} == {(257, 12)}
     assert 0 < traffic[0] == traffic[1] < 1024 * 12 * 4
 

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from jfuzz import domains
 from jfuzz._core import examples
+from jfuzz._core.codes import region_of
 from jfuzz._core.types import take
-from jfuzz.domains._space import Space, region_of
+from jfuzz.domains._space import Space
 
 RNG = np.random.default_rng(0)
 

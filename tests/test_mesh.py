@@ -13,8 +13,8 @@ import pytest
 
 import jfuzz
 from jfuzz import domains, strategies
-from jfuzz._campaign import dispatch
 from jfuzz._engine import sizing
+from jfuzz._engine.engine import Engine
 
 SCRIPT = pathlib.Path(__file__).with_name("on_a_mesh.py")
 
@@ -102,15 +102,16 @@ def test_default_sizes_back_off_to_what_the_compiled_step_needs(monkeypatch):
 
 
 def test_default_sizes_back_off_when_memory_runs_out(monkeypatch):
-    advance, tried = dispatch.Dispatcher.advance, []
+    start, tried = Engine.start, []
 
-    def scarce(self, *arguments):
-        tried.append(self.engine.batch_size)
-        if self.engine.batch_size > 512:
+    def scarce(self, execute, key, seeds, regions, width, capacity):
+        tried.append(width)
+        if width > 512:
             raise ValueError("RESOURCE_EXHAUSTED: Out of memory")
-        return advance(self, *arguments)
+        return start(self, execute, key, seeds, regions, width, capacity)
 
-    monkeypatch.setattr(dispatch.Dispatcher, "advance", scarce)
+    monkeypatch.setattr(Engine, "start", scarce)
     options = {"domain": domains.box(0, 1), "strategy": strategies.uniform()}
     assert jfuzz.run(jnp.sin, np.zeros((1, 2)), max_executions=4096, **options).executions == 4096
-    assert tried[-1] == 512
+    assert tried == [1024, 512]
+    assert jfuzz.Fuzzer(jnp.sin, **options).init(0, np.zeros((1, 2))).width == 512

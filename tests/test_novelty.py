@@ -12,7 +12,7 @@ from jfuzz import domains, strategies
 from jfuzz._campaign import exact_search, index_process, neighbours
 from jfuzz._core.codes import Code, Points
 from jfuzz._engine import corpus
-from jfuzz.coverage._base import Measured
+from jfuzz._engine.coverage import Measured
 
 RNG = np.random.default_rng(0)
 
@@ -25,20 +25,21 @@ def points(n):
 def test_device_distances_are_exact_far_from_the_origin_and_beside_nan(dimensions):
     rows, queries = (np.float32(1000 + RNG.normal(size=(n, dimensions))) for n in (1400, 60))
     rows[3], queries[0] = np.nan, np.inf
-    kept = corpus.start(points(1400), Measured(rows, None), True, 3000, None)
+    kept = corpus.start(points(1400), Measured(jnp.asarray(rows), None), 3000, None, False)
     found = jax.jit(corpus.nearest_distance)(kept, queries)
     np.testing.assert_allclose(found[1:], np.nanmin(cdist(queries[1:], rows), 1), atol=1e-3)
 
 
 def test_mutants_of_one_batch_are_each_others_neighbours():
     chain = Measured(jnp.arange(1, 41)[:, None] * 0.6, None)
-    kept = corpus.start(points(1), Measured(jnp.zeros((1, 1)), None), True, 256, 1.0)
-    kept, _ = corpus.admit(kept, points(40), chain, jnp.ones(40, bool), jnp.int32(0), False)
+    kept = corpus.start(points(1), Measured(jnp.zeros((1, 1)), None), 256, 1.0, False)
+    given = jax.device_get((kept, points(40), chain, jnp.ones(40, bool), np.int32(0)))
+    kept, _ = corpus.admit(*jax.tree.map(np.array, given), False)
     assert sorted(np.rint(kept.coverage[: kept.size, 0] / 0.6)) == list(range(0, 41, 2))
 
 
 def test_a_write_wraps_around_the_ring_and_a_huge_batch_is_shortlisted():
-    kept = corpus.start(points(3), Measured(jnp.zeros((3, 1)), None), True, 16, 1.0)
+    kept = corpus.start(points(3), Measured(jnp.zeros((3, 1)), None), 16, 1.0, False)
     admit, lanes = jax.jit(corpus.admit, static_argnums=5), [5, 3000, 7000, 9999]
     mutants = points(10_000)._replace(ancestor=jnp.arange(10_000) % 3)  # Parents that exist.
     for step in range(4):

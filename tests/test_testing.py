@@ -27,6 +27,6 @@ def test_the_default_budget_reads_no_clock():
 
 def test_an_interrupted_search_does_not_pass(monkeypatch):
     cut_short = handmade.result(stop_reason="interrupted")
-    monkeypatch.setattr(jfuzz.testing, "run", lambda *args, **options: cut_short)
+    monkeypatch.setattr(jfuzz.testing, "run_campaign", lambda *args, **options: cut_short)
     with pytest.raises(KeyboardInterrupt):
         assert_no_findings(jnp.tanh, SEEDS)

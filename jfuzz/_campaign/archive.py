@@ -17,7 +17,7 @@ _HANDED_BACK = 1 / 16  # Of the device corpus, at each exchange.
 
 
 class Archive:
-    def __init__(self, corpus: Corpus, eager: bool, announce: Callable[[str], None]) -> None:
+    def __init__(self, corpus: Corpus, eager: bool) -> None:
         first_index = 0 if eager else neighbours.SEGMENT
         self.neighbours = neighbours.Neighbours(corpus.coverage.shape[1], first_index)
         row_bytes = sum(a.nbytes for a in jax.tree.leaves(corpus[:4])) // corpus.capacity

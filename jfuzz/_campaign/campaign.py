@@ -1,4 +1,4 @@
-"""The host loop of `run`: dispatches steps, and visits the state between them.
+"""The one host loop: it dispatches steps, and visits the state between them.
 
 The host changes the state only at steps that the state itself decides, so timing can cut a search
 short but never change it.
@@ -8,40 +8,48 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
+import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jfuzz._campaign import resuming
 from jfuzz._campaign.archive import Archive
 from jfuzz._campaign.collecting import Collector
-from jfuzz._campaign.dispatch import Dispatcher
+from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.processes import Processes
 from jfuzz._campaign.progress import Progress
+from jfuzz._campaign.timeline import Timeline
+from jfuzz._core.clock import Clock
 from jfuzz._core.sharding import host_copy
-from jfuzz._core.types import PyTree, take
+from jfuzz._core.types import Array, InputError, PyTree, namespace, take
 from jfuzz._engine import suspects
-from jfuzz._engine.loop import State, visit_interval
-from jfuzz._findings.casebook import Casebook
+from jfuzz._engine.engine import has_suspects_due
+from jfuzz._engine.lane import open_seeds
+from jfuzz._engine.state import State
 from jfuzz._results import storage
 from jfuzz._results.result import Finding, Result
-from jfuzz.schedules._base import Seeds
 
-_DISPATCH_SECONDS = 0.2
+_DISPATCH_SECONDS = 0.2  # So that the bar moves, and Ctrl-C is answered.
 _CHECKPOINT_SECONDS = 2.0
+_CHECKPOINT_SHARE = 0.05  # Of the time, for states that are slow to write.
+_FIRST_SECOND_LOOK = 16  # The step. Later ones are at each power of two.
 _MOST_STEPS = 2**31 - 1
 _LEADERS_FIELDS = "seconds", "compile_seconds", "warnings"
 
 
 class Budget(NamedTuple):
-    executions: float
-    seconds: float
-    findings: float
+    """The limit of time is the clock's."""
+
+    executions: float = math.inf
+    findings: float = math.inf
+    ends_at_failing_seed: bool = False
 
 
 class Pace(NamedTuple):
@@ -55,46 +63,51 @@ class Pace(NamedTuple):
 
 
 class Campaign:
+    """Making one runs the seeds. `arrays` are the parameters, already on their devices."""
+
     def __init__(
         self,
-        dispatcher: Dispatcher,
-        state: State,
-        arrays: list[Any],
-        domain: PyTree,
+        compiled: CompiledEngine,
+        key: Array,
+        seeds: PyTree,
+        arrays: list[Array],
         budget: Budget,
+        clock: Clock,
         progress: Progress,
-        feature_names: tuple[str, ...] | None = None,
     ) -> None:
-        self.dispatcher, self.engine, self.state = dispatcher, dispatcher.engine, state
-        self.arrays, self.budget, self.progress = arrays, budget, progress
+        self.compiled, self.engine, self.arrays = compiled, compiled.engine, arrays
+        self.budget, self.clock, self.progress = budget, clock, progress
         self.processes = Processes(self.engine.placement)
         own_arrays = self.engine.placement.for_this_process(arrays)
-        self.casebook = Casebook(dispatcher.examiner, own_arrays, feature_names, self._on_finding)
-        self.collector = Collector(self.casebook, self.state, domain, budget.findings)
+        self.state = state = compiled.start(key, seeds, own_arrays)
+        self.collector = Collector(compiled, state, own_arrays, clock, budget.findings)
+        self.casebook = self.collector.casebook
+        self.casebook.on_finding = self._on_finding
         self.archive: Archive | None = None
-        by_distance = self.state.corpus and self.state.corpus.covered is None
-        if by_distance and self.engine.strategy.archive is not False:
-            self.archive = Archive(
-                self.state.corpus, bool(self.engine.strategy.archive), progress.doing
-            )
+        wish = self.engine.strategy.archive
+        if state.corpus and state.corpus.covered is None and wish is not False:
+            self.archive = Archive(state.corpus, bool(wish))
         self.store: storage.Store | None = None
         self.notes: dict[str, str] = {}
         self.earlier_seconds = self.earlier_compile_seconds = 0.0
-        self.interrupted = False
-        self.started = self.next_checkpoint = time.perf_counter()
-        self.compiled_before = self._compile_seconds()
+        self.next_checkpoint = time.perf_counter()
+        self._stepper: Callable[[State, int, float], State] | None = None
+
+    @property
+    def executions(self) -> int:
+        return self.collector.timeline.executions(int(self.state.step))
 
     def run(self) -> Result:
-        with self._catching_interrupts():
+        with self._catching_interrupts(), contextlib.ExitStack() as stack:
+            if self.archive:
+                stack.callback(self.archive.close)
             self.collector.examine_seeds(self.state)
             self._reopen_seeds()
             pace = self._agreed_pace(1)
             while not (reason := self._stop_reason(pace)):
                 stride = self._advance(pace.stride)
                 self._visit()
-                self.progress.update(
-                    self.collector.executions(self.state), len(self.casebook.findings)
-                )
+                self.progress.update(self.executions, len(self.casebook.findings))
                 pace = self._agreed_pace(stride)
                 if pace.checkpoint_due:
                     self._save_checkpoint()
@@ -102,16 +115,18 @@ class Campaign:
                 # Before the last look at the suspects, which a resumed search repeats on time.
                 self._save_checkpoint()
             self.collector.examine_suspects(self.state)
+            self.collector.check_rows(self.state)
             self._save(reason=reason)
             result = self.result(reason)
             own = {name: getattr(result, name) for name in _LEADERS_FIELDS}
             return dataclasses.replace(result, **self.processes.exchange(own)[0])
 
     def _agreed_pace(self, stride: int) -> Pace:
-        saves, late = bool(self.store), self._seconds() >= self.budget.seconds
+        saves, late = bool(self.store), self.clock.seconds_left <= 0
         due = saves and time.perf_counter() >= self.next_checkpoint
         verdicts = len(self.casebook.findings), self.casebook.unconfirmed
-        rows = self.processes.gather([*verdicts, *Pace(stride, self.interrupted, late, saves, due)])
+        own = Pace(stride, self.clock.interrupted, late, saves, due)
+        rows = self.processes.gather([*verdicts, *own])
         if (rows[:, :2] != verdicts).any():
             raise RuntimeError(
                 "The processes disagree on whether an input fails, so their hardware or versions "
@@ -120,91 +135,98 @@ class Campaign:
         return Pace(*rows[:, 2:].max(0).tolist())
 
     def _stop_reason(self, pace: Pace) -> str | None:
-        if self.collector.has_enough:
+        has_bad_seed = self.budget.ends_at_failing_seed and self.collector.failed_at_start.any()
+        if self.collector.has_enough or has_bad_seed:
             return "max_findings"
         if self.engine.per_seed and not np.any(self.state.suspects.wanted):
             return "seeds_done"
         if pace.interrupted:
             return "interrupted"
-        if int(self.state.step) >= self._last_step():
+        lanes = self.state.width if self.state.step else self._stage()[0]
+        if self.executions + lanes > self.budget.executions or self.state.step >= _MOST_STEPS:
             return "max_executions"
         return "max_seconds" if pace.out_of_time else None
 
-    def _last_step(self) -> int:
-        executions = self.budget.executions - self.collector.earlier_executions
-        return int(min(executions / self.engine.batch_size, _MOST_STEPS))
+    def _stage(self) -> tuple[int, bool, float]:
+        """The lanes for the next step, whether they are fused, and until how many executions."""
+        sizes, left = self.compiled.sizes, self.budget.executions - self.executions
+        lanes, is_fused, end = sizes.stage(self.executions)
+        if lanes > left >= self.state.width and sizes.fuses_at:  # It ends before it would widen.
+            return self.state.width, namespace(self.state.step) is not np, math.inf
+        return lanes, is_fused, end
+
+    def _enter_stage(self) -> float:
+        """Widens or fuses the search if that is due. Returns the executions at the next change."""
+        lanes, is_fused, end = self._stage()
+        if is_fused and namespace(self.state.step) is np:
+            self.progress.doing("compiling")
+            try:
+                self.state, self._stepper = self.compiled.fused(self.state, self.arrays), None
+            except InputError:
+                if not self.compiled.sizes.fuses_at:
+                    raise
+                self.compiled.sizes = self.compiled.sizes._replace(fuses_at=math.inf)
+        elif not is_fused and lanes != self.state.width:
+            self.state = self.state.with_width(lanes)
+        self.progress.doing("")
+        self.collector.timeline.change_width(int(self.state.step), self.state.width)
+        return end
 
     def _advance(self, stride: int) -> int:
         """One dispatch. Returns how many steps the next should take."""
-        step = int(self.state.step)
-        if not self.dispatcher.is_ready(step):
-            self.progress.doing("compiling")
-            self.dispatcher.prepare(step)
-        self.progress.doing("")
-        until = min(step + stride, 1 << step.bit_length(), self._last_step())
-        limit = self.archive.due_at if self.archive else _MOST_STEPS
+        end, step = self._enter_stage(), int(self.state.step)
+        if self._stepper is None:
+            self._stepper, stride = self.compiled.stepper(self.state, self.arrays), 1
+        width, executions = self.state.width, self.executions
+        steps = min(stride, (self.budget.executions - executions) / width)
+        steps = math.ceil(min(int(steps), (end - executions) / width))
+        until = min(step + steps, 1 << step.bit_length(), _MOST_STEPS)
         started = time.perf_counter()
-        self.state = self.dispatcher.advance(self.state, self.arrays, step, until, limit)
-        per_step = (int(self.state.step) - step) / (time.perf_counter() - started)
-        seconds = min(_DISPATCH_SECONDS, self.budget.seconds - self._seconds())
-        return min(max(int(per_step * seconds), 1), _MOST_STEPS)
+        limit = self.archive.due_at if self.archive else math.inf
+        self.state = self._stepper(self.state, until, limit)
+        step_seconds = max(time.perf_counter() - started, 1e-9) / (int(self.state.step) - step)
+        seconds = min(_DISPATCH_SECONDS, self.clock.seconds_left)
+        return min(max(int(seconds / step_seconds), 1), _MOST_STEPS)
 
     def _visit(self) -> None:
-        step = int(self.state.step)
-        if step % visit_interval(step) == 0:
-            status = np.array(self.state.suspects.status)
-            if (status == suspects.WAITING).any() or np.any(
-                np.asarray(self.state.suspects.waiting)
-            ):
-                self.state = self.state._replace(
-                    suspects=self.collector.examine_suspects(self.state)
-                )
-                self._reopen_seeds()
-        if step >= 16 and step & (step - 1) == 0:
+        state, step = self.state, int(self.state.step)
+        slots = state.suspects._replace(code=None, label=None, signature=None)  # type: ignore[arg-type]
+        if has_suspects_due(host_copy(slots), np.int32(step)):
+            self.state = state._replace(suspects=self.collector.examine_suspects(state))
+            self._reopen_seeds()
+        if step >= _FIRST_SECOND_LOOK and step.bit_count() == 1:
             # Two faults can share a signature, so the known ones get another look now and then.
             status = np.array(self.state.suspects.status)
             status[status == suspects.KNOWN] = suspects.EMPTY
             self.state = self.state._replace(suspects=self.state.suspects._replace(status=status))
-        if self.archive and int(self.state.corpus.admitted) >= self.archive.due_at:
+        if self.archive and state.corpus and int(state.corpus.admitted) >= self.archive.due_at:
             corpus = self.archive.exchange(
-                host_copy(self.state.corpus), lambda known: self.processes.gather(known)[0] > 0
+                host_copy(state.corpus), lambda known: self.processes.gather(known)[0] > 0
             )
-            self.state = self.dispatcher.placed(self.state._replace(corpus=corpus))
+            self.state = self.state._replace(corpus=corpus)
 
     def _reopen_seeds(self) -> None:
         """Takes lanes away from seeds that fail as given, or that gave their `per_seed`."""
         wanted = self.collector.wanted()
         is_open = wanted > 0 if self.engine.per_seed else ~self.collector.failed_at_start
-        is_open |= ~is_open.any()
-        order = np.int32(np.argsort(~is_open, kind="stable"))
         self.state = self.state._replace(
-            seeds=Seeds(*jax.device_put((is_open, order, np.int32(is_open.sum())))),
-            suspects=self.state.suspects._replace(wanted=wanted),
+            seeds=open_seeds(is_open), suspects=self.state.suspects._replace(wanted=wanted)
         )
-
-    def _compile_seconds(self) -> float:
-        warm_up = self.archive.neighbours.warm_up_seconds if self.archive else 0.0
-        return self.dispatcher.compile_seconds + warm_up
-
-    def _seconds(self) -> float:
-        return time.perf_counter() - self.started - (self._compile_seconds() - self.compiled_before)
 
     def result(self, reason: str) -> Result:
         result = self.collector.result(self.state, reason)
         return dataclasses.replace(
             result,
-            seconds=self.earlier_seconds + self._seconds(),
-            compile_seconds=self.earlier_compile_seconds + self._compile_seconds(),
+            seconds=self.earlier_seconds + self.clock.seconds,
+            compile_seconds=self.earlier_compile_seconds + self.clock.compile_seconds,
             warnings=[*result.warnings, *(f"{name}: {text}" for name, text in self.notes.items())],
             corpus_size=result.corpus_size - (self.archive.dropped if self.archive else 0),
         )
 
     def _on_finding(self, finding: Finding, is_shrunk: bool) -> None:
-        from jfuzz._results.report.outline import title_of  # Not needed at `import jfuzz`.
-
         self._save()
         if not is_shrunk:
-            self.progress.say(f"found {title_of(finding)}")
+            self.progress.found(finding)
         self.progress.doing("" if is_shrunk else "shrinking")
 
     def _save(self, reason: str = "interrupted", state: State | None = None) -> None:
@@ -214,7 +236,8 @@ class Campaign:
             self.notes.pop("not_saved", None)
             self.store.save_result(self.result(reason))
             if state:
-                self.store.save_checkpoint(*self._checkpoint(state))
+                archived = self.archive.to_arrays() if self.archive else []
+                self.store.save_checkpoint(*resuming.checkpoint(self.collector, state, archived))
         except OSError as error:
             self.note_not_saved(self.store.path, error)
 
@@ -222,62 +245,34 @@ class Campaign:
         started = time.perf_counter()
         self._save(state=host_copy(resuming.changing(self.state)))
         now = time.perf_counter()
-        self.next_checkpoint = now + max(_CHECKPOINT_SECONDS, 20 * (now - started))
+        self.next_checkpoint = now + max(_CHECKPOINT_SECONDS, (now - started) / _CHECKPOINT_SHARE)
 
-    def note_not_saved(self, path: Any, error: OSError) -> None:
+    def note_not_saved(self, path: str | os.PathLike[str], error: OSError) -> None:
         self.notes["not_saved"] = (
             f"writing to {path} failed ({error.strerror or error}), so it lacks the latest "
             "results. The returned result is whole: keep its findings some other way."
         )
 
-    def _checkpoint(self, state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        parts = {
-            "state": jax.tree.leaves(state),
-            "archive": self.archive.to_arrays() if self.archive else [],
-        }
-        meta = {
-            "layout": resuming.layout(self.collector, self.state),
-            "earlier_executions": self.collector.earlier_executions,
-            "unconfirmed": self.casebook.unconfirmed,
-            "counts": {name: len(arrays) for name, arrays in parts.items()},
-        }
-        return meta, {
-            f"{name}.{n}": a for name, arrays in parts.items() for n, a in enumerate(arrays)
-        }
-
-    def resume(self, path: Any) -> None:
+    def resume(self, path: str | os.PathLike[str]) -> None:
         """Takes over the findings in `path`, and its state if that fits."""
         resuming.require_same(storage.load_identity(path), resuming.identity(self.collector), path)
         saved = storage.load(path, like=take(self.collector.seeds, 0))
-        self.casebook.findings = list(saved.findings)
-        inputs = host_copy(saved.failures.inputs)
-        for row, seed in enumerate(saved.failures.seed_index.tolist()):
-            self.casebook.failures.setdefault(seed, []).append(take(inputs, row))
+        self.casebook.take_over(saved)
         self.earlier_seconds, self.earlier_compile_seconds = saved.seconds, saved.compile_seconds
-        checkpoint = storage.load_checkpoint(path)
-        layout = resuming.layout(self.collector, self.state)
-        if checkpoint and resuming.fits(checkpoint[0]["layout"], layout):
-            meta, arrays = checkpoint
-            parts = {
-                name: [arrays[f"{name}.{n}"] for n in range(count)]
-                for name, count in meta["counts"].items()
-            }
-            state, left_over = resuming.restored(self.state, parts["state"])
-            self.state = self.dispatcher.placed(state)
-            self.collector.earlier_executions = meta["earlier_executions"] + left_over
-            self.casebook.unconfirmed = meta["unconfirmed"]
-            if self.archive and parts["archive"]:
-                self.archive.restore(parts["archive"])
-        elif checkpoint:
-            self.collector.earlier_executions = saved.executions
-            self.casebook.unconfirmed = saved.unconfirmed
-            self.state = self.state._replace(
-                key=np.array(self.state.key) + np.uint32(saved.executions % 2**32)
-            )
-            self.notes["search_restarted"] = (
-                "the strategy, corpus size or version differs from the saved one. The findings "
-                "and counts carry over, and the search starts again from the seeds."
-            )
+        if not (checkpoint := storage.load_checkpoint(path)):
+            return
+        if restored := resuming.restored(self.collector, self.state, *checkpoint):
+            self.state, archived = restored
+            if self.archive and archived:
+                self.archive.restore(archived)
+            return
+        self.collector.timeline = Timeline([(0, saved.executions, self.state.width)])
+        self.casebook.unconfirmed = saved.unconfirmed
+        self.state = self.state._replace(key=self.state.key + np.uint32(saved.executions % 2**32))
+        self.notes["search_restarted"] = (
+            "the strategy, corpus size or version differs from the saved one. The findings "
+            "and counts carry over, and the search starts again from the seeds."
+        )
 
     @contextlib.contextmanager
     def _catching_interrupts(self) -> Iterator[None]:
@@ -287,10 +282,10 @@ class Campaign:
             yield
             return
 
-        def handle(number: int, frame: Any) -> None:
-            if self.interrupted:
+        def handle(number: int, frame: FrameType | None) -> None:
+            if self.clock.interrupted:
                 previous(number, frame)
-            self.interrupted = True
+            self.clock.interrupted = True
 
         signal.signal(signal.SIGINT, handle)
         try:

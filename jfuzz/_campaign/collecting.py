@@ -3,55 +3,73 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from jfuzz._campaign import health
+from jfuzz._campaign.compiled import CompiledEngine
+from jfuzz._campaign.timeline import Timeline
+from jfuzz._core.clock import Clock
+from jfuzz._core.codes import region_of
 from jfuzz._core.sharding import host_copy, host_view
-from jfuzz._core.types import take
+from jfuzz._core.types import Array, take
 from jfuzz._engine import goals, suspects
-from jfuzz._engine.loop import State
-from jfuzz._findings.casebook import Casebook, Suspect
+from jfuzz._engine.corpus import Corpus
+from jfuzz._engine.engine import origins_of
+from jfuzz._engine.execute import Origins
+from jfuzz._engine.state import State
+from jfuzz._findings.casebook import Casebook
+from jfuzz._findings.examiner import Suspect
 from jfuzz._results.result import Approach, Lineage, Result
-from jfuzz.domains._space import region_of
 
 _LOCATED_SEEDS = 16  # Locating costs far more than confirming.
+_LATE_SUSPECTS = 4  # Examined after the time is over, so that a last fault isn't lost.
+_ROW_PARTNERS = 4
 _APPROACHES = 8
 
 
 class Collector:
     def __init__(
-        self, casebook: Casebook, state: State, domain: Any, most_findings: float = math.inf
+        self,
+        compiled: CompiledEngine,
+        state: State,
+        arrays: list[Array],
+        clock: Clock,
+        most_findings: float = math.inf,
     ) -> None:
-        self.casebook, self.engine, self.most_findings = (
-            casebook,
-            casebook.examiner.engine,
-            most_findings,
-        )
-        self.domain = domain
-        self.seeds, self.regions = take(
-            host_copy((state.inputs, state.regions)), slice(self.engine.n_seeds)
-        )
-        self.failed_at_start = np.zeros(self.engine.n_seeds, bool)
-        self.earlier_executions = 0  # Of a campaign that went on with another state.
+        self.compiled, self.engine, self.most_findings = compiled, compiled.engine, most_findings
+        self.casebook = Casebook(compiled.examiner, arrays, compiled.sizes.chunk, clock)
+        self.domain = self.engine.space.domain
+        self.failed_at_start = np.zeros(len(state.failed_at_start), bool)
+        self.origins = take(host_view(origins_of(state)), slice(len(self.failed_at_start)))
+        self.seeds, self.regions = self.origins.inputs, self.origins.regions
+        self.timeline = Timeline([(0, 0, state.width)])
+        self._row_warnings: list[str] = []
 
     @property
     def has_enough(self) -> bool:
         return len(self.casebook.findings) >= self.most_findings
 
-    def executions(self, state: State) -> int:
-        return self.earlier_executions + int(state.step) * self.engine.batch_size
+    def _origin(self, seed: int) -> Origins:
+        inputs, baselines = take((self.seeds, self.origins.baselines), slice(seed, seed + 1))
+        return Origins(inputs, region_of(self.regions, np.array([seed])), baselines)
 
-    def _suspect(self, code: Any, seed: int, objective: int, execution: int) -> Suspect:
-        region = region_of(self.regions, seed)
-        return Suspect(code, region, take(self.seeds, seed), seed, objective, execution)
+    def _in_time(self, rows: list[int]) -> Iterator[int]:
+        """All of them, or few once the time is over."""
+        late = 0
+        for row in rows:
+            late += self.casebook.clock.is_over
+            if late > _LATE_SUSPECTS or (late > 1 and self.casebook.findings):
+                return
+            yield row
 
     def examine_seeds(self, state: State) -> None:
         """A seed that fails as given is a finding too."""
         located = np.zeros(len(self.engine.objectives), int)
-        for seed, objective in np.argwhere(np.asarray(state.failed_at_start)).tolist():
-            suspect = self._suspect(take(self.regions.home, seed), seed, objective, 0)
+        for place in self._in_time(np.flatnonzero(np.asarray(state.failed_at_start)).tolist()):
+            seed, objective = divmod(place, len(located))
+            suspect = Suspect(take(self.regions.home, seed), self._origin(seed), seed, objective, 0)
             locate = located[objective] < _LOCATED_SEEDS and not self.has_enough
             if self.casebook.examine(suspect, locate, is_failure=False):
                 self.failed_at_start[seed] = True
@@ -59,9 +77,7 @@ class Collector:
 
     def examine_suspects(self, state: State) -> suspects.Suspects:
         """Returns the suspects with the examined slots freed."""
-        status, waiting, labels = host_copy(
-            (state.suspects.status, state.suspects.waiting, state.suspects.label)
-        )
+        _, labels, signatures, status, waiting, _ = host_copy(state.suspects._replace(code=None))  # type: ignore[arg-type]
         per_seed = self.engine.per_seed or 1
         rows = np.flatnonzero(status == suspects.WAITING).tolist()
         rows.sort(key=lambda row: labels[row, 2:].tolist())
@@ -70,14 +86,16 @@ class Collector:
             rows += range(first, first + waiting[seed])
         codes = take(host_view(state.suspects.code), rows)
         confirmed: dict[tuple[int, ...], bool] = {}
-        for place, row in enumerate(rows):
+        for place in self._in_time(list(range(len(rows)))):
+            row = rows[place]
             seed, objective, step, lane = label = tuple(labels[row].tolist())
             is_fault = row < suspects.FAULT_SLOTS
             if is_fault and self.has_enough:
                 continue
             if label not in confirmed:
-                execution = self.earlier_executions + step * self.engine.batch_size + lane + 1
-                suspect = self._suspect(take(codes, place), seed, objective, execution)
+                when = self.timeline.executions(step) + lane + 1
+                kind = objective, when, int(signatures[row]) if is_fault else None
+                suspect = Suspect(take(codes, place), self._origin(seed), seed, *kind)
                 # Without margins there are no signatures, and only the seeds tell faults apart.
                 few = len(self.casebook.failures) < _LOCATED_SEEDS and not self.engine.guide
                 locate = (is_fault or few) and not self.has_enough
@@ -90,6 +108,21 @@ class Collector:
             status=status, waiting=np.zeros_like(waiting), wanted=self.wanted()
         )
 
+    def check_rows(self, state: State) -> None:
+        """For `batched=True`: pairs the first seed with the last, and with a few mutants."""
+        if not self.engine.target.batched or self.casebook.clock.interrupted:
+            return
+        examiner, arrays = self.casebook.examiner, self.casebook.arrays
+        lanes = np.linspace(0, state.width - 1, _ROW_PARTNERS).astype(int)
+        points = take(host_view(state.points), lanes)
+        mutants = [
+            examiner.decode(take(points.code, n), take(self.seeds, seed))
+            for n, seed in enumerate(points.seed_index.tolist())
+        ]
+        examples = [take(self.seeds, 0), take(self.seeds, -1), *mutants]
+        examples = [x for x in examples if examiner.confirmer.ends(arrays, x)]
+        self._row_warnings = self.compiled.row_check.warnings(arrays, examples) if examples else []
+
     def wanted(self) -> np.ndarray:
         wanted = np.where(self.failed_at_start, 0, self.engine.per_seed or 1).astype(np.int32)
         for seed, examples in self.casebook.failures.items():
@@ -99,15 +132,24 @@ class Collector:
     def result(self, state: State, stop_reason: str) -> Result:
         casebook, engine = self.casebook, self.engine
         failures = casebook.stacked_failures(self.seeds)
-        warnings = health.check(
-            engine, state, self.seeds, self.failed_at_start, casebook.unconfirmed
-        )
+        executions = self.timeline.executions(int(state.step))
+        own_executions = executions - self.timeline.stages[0][1]
+        warnings = [
+            *health.tested_nothing(
+                engine, state, own_executions, {f.objective for f in casebook.findings}
+            ),
+            *health.of_setup(engine, self.seeds),
+            *health.of_search(engine, state, own_executions),
+            *health.seeds_fail(self.failed_at_start),
+            *[health.unconfirmed(casebook.unconfirmed)] * casebook.has_open_doubts,
+            *self._row_warnings,
+        ]
         return Result(
             findings=list(casebook.findings),
             failures=failures,
-            failed_seeds=np.isin(np.arange(engine.n_seeds), failures.seed_index),
+            failed_seeds=np.isin(np.arange(len(self.failed_at_start)), failures.seed_index),
             failed_at_start=self.failed_at_start.copy(),
-            executions=self.executions(state),
+            executions=executions,
             seconds=0.0,
             compile_seconds=0.0,
             warnings=warnings,
@@ -123,7 +165,7 @@ class Collector:
             seeds_of_failures=take(self.seeds, failures.seed_index),
         )
 
-    def _lineage(self, corpus: Any) -> Lineage:
+    def _lineage(self, corpus: Corpus) -> Lineage:
         fields = (
             corpus.coverage,
             corpus.points.ancestor,
@@ -134,23 +176,23 @@ class Collector:
         coverage, number, parent, seed, step = take(host_copy(fields), slice(int(corpus.size)))
         rows = np.unique(number, return_index=True)[1]
         return take(
-            Lineage(coverage, number, parent, seed, step.astype(np.int64) * self.engine.batch_size),
+            Lineage(coverage, number, parent, seed, self.timeline.of_steps(step)),
             rows,
         )
 
     def _approaches(self, state: State) -> tuple[Approach, ...]:
         """The hazards whose margin fell the most, the harmful ones before the others."""
         guide, steps = self.engine.guide, int(state.step)
-        if not guide or not steps:
+        if not (guide and state.goals and steps):
             return ()
         history = np.array(state.goals.history)
         ends = np.minimum(np.floor(2 ** (np.arange(goals.HISTORY) / 2) + 1e-6), steps)
         written = np.isfinite(history).any(1)
-        executions = (
-            self.earlier_executions + ends[written].astype(np.int64) * self.engine.batch_size
-        )
+        executions = self.timeline.of_steps(ends[written])
         ranked = []
-        for watch, name, margins in zip(guide.watches, guide.names, history[written].T):
+        for watch, name, margins in zip(
+            guide.hazards.watches, guide.hazards.names, history[written].T
+        ):
             known = margins < 1e30
             if (
                 name

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
-import threadpoolctl
+
+from jfuzz._core.arrays import one_blas_thread
 
 _SCORES_AT_ONCE = 1 << 19  # Of one matrix product, whose result then stays in the cache.
 _FEWEST_ROWS_AT_ONCE = 256
 _FLOAT32 = np.finfo(np.float32)
-
-
-@functools.cache
-def _thread_pools() -> threadpoolctl.ThreadpoolController:
-    return threadpoolctl.ThreadpoolController()
 
 
 def is_near(rows: np.ndarray, queries: np.ndarray, threshold: float) -> np.ndarray:
@@ -57,8 +51,7 @@ class Table:
         self.add(rows)
 
     def has_near(self, queries: np.ndarray, threshold: float) -> np.ndarray:
-        # BLAS's threads wait for each other, which on busy cores makes this ten times slower.
-        with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+        with one_blas_thread(), np.errstate(all="ignore"):
             return self._search(queries, threshold)
 
     def _search(self, queries: np.ndarray, threshold: float) -> np.ndarray:

@@ -2,97 +2,60 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
-from jfuzz import domains, objectives, strategies
+from jfuzz import strategies
+from jfuzz._campaign import upgrading
 from jfuzz._campaign.collecting import Collector
-from jfuzz._core import examples
+from jfuzz._campaign.compiled import CompiledEngine
+from jfuzz._campaign.search import KEPT_ENGINES, Search
+from jfuzz._core import compiling, examples
+from jfuzz._core.clock import Clock
 from jfuzz._core.noise import key_words
+from jfuzz._core.settings import own_settings
 from jfuzz._core.sharding import Placement, host_view, tracing_on, typed_mesh, with_automatic_axes
-from jfuzz._core.types import (
-    Array,
-    InputError,
-    PyTree,
-    choose,
-    is_traced,
-    require_count,
-    shapes_of,
-    take,
-)
-from jfuzz._engine import sizing, suspects
-from jfuzz._engine.loop import Engine, Info, State
-from jfuzz._findings.casebook import Casebook, Examiner
+from jfuzz._core.types import Array, InputError, PyTree, choose, is_traced, shapes_of, take
+from jfuzz._engine import suspects
+from jfuzz._engine.sizing import Sizes
+from jfuzz._engine.state import Info, State
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results.result import Result
 from jfuzz.domains._space import Space, require_room
-from jfuzz.objectives._base import Objective, as_objectives
 
 
-class Search(NamedTuple):
-    """The checked arguments that `run` and `Fuzzer` share."""
+class _Pure:
+    """A compiled engine's functions as single programs."""
 
-    fn: Callable[..., Any]
-    objectives: tuple[Objective, ...]
-    domain: PyTree
-    strategy: strategies.Strategy
-    batched: bool
-    batch_size: int | None
+    def __init__(self, compiled: CompiledEngine, typed: AbstractMesh | None) -> None:
+        self.compiled, self.engine, specs = compiled, compiled.engine, compiled.engine.specs
+        self.traced_for: Sizes | None = None
+        self.init = compiling.jit(with_automatic_axes(self._init, typed, specs))
+        self.step = compiling.jit(with_automatic_axes(self._step, typed, (specs, PartitionSpec())))
+        self.refresh = compiling.jit(with_automatic_axes(self._refresh, typed, specs))
 
-    @classmethod
-    def of(
-        cls, fn: Any, objective: Any, domain: PyTree, strategy: Any, batched: bool, batch_size: Any
-    ) -> Search:
-        Target.of(fn, None, batched)
-        if strategy is not None and not isinstance(strategy, strategies.Strategy):
-            raise InputError(
-                f"{strategy!r} is not a strategy. Call one, as in strategies.guided()."
-            )
-        return cls(
-            fn,
-            as_objectives(objectives.non_finite() if objective is None else objective),
-            domains.from_seeds() if domain is None else domain,
-            strategy or strategies.guided(),
-            batched,
-            None if batch_size is None else require_count("batch_size", batch_size),
-        )
+    def _init(self, key: Array, seeds: PyTree, arrays: list[Array]) -> State:
+        sizes, regions = self.compiled.sizes, self.engine.space.regions(seeds)
+        execute, self.traced_for = self.compiled.traced(arrays), sizes
+        return self.engine.start(execute, key, seeds, regions, sizes.steady, sizes.corpus)
 
-    def engine(
-        self, seeds: PyTree, params: PyTree, placement: Placement | None = None, **wishes: Any
-    ) -> Engine:
-        """Traces the function, and checks the seeds unless they are only shapes."""
-        target, arrays = Target.of(self.fn, params, self.batched), shapes_of(arrays_of(params))
-        target.output_shapes(arrays, shapes_of(seeds))
-        space = Space(self.domain, examples.one_example(seeds))
-        space.check(seeds)
-        parts = target, self.objectives, space, self.strategy
-        return Engine(
-            *parts,
-            arrays,
-            shapes_of(seeds),
-            sizing.Wishes(self.batch_size, **wishes),
-            placement or Placement(),
-        )
+    def _step(self, state: State, arrays: list[Array]) -> tuple[State, Info]:
+        return self.engine.step(self.compiled.traced(arrays), self.fitted(state, arrays))
 
+    def _refresh(self, state: State, arrays: list[Array]) -> State:
+        return self.engine.refresh(self.compiled.traced(arrays), self.fitted(state, arrays))
 
-class Compiled:
-    """An engine with its jitted functions, so that each is compiled once."""
-
-    def __init__(self, engine: Engine, typed: Any) -> None:
-        self.engine = engine
-        specs = engine.specs
-        self.init = jax.jit(with_automatic_axes(engine.init, typed, specs))
-        self.step = jax.jit(with_automatic_axes(engine.step, typed, (specs, PartitionSpec())))
-        self.refresh = jax.jit(with_automatic_axes(engine.refresh, typed, specs))
-
-    @functools.cached_property
-    def examiner(self) -> Examiner:
-        return Examiner(self.engine)
+    def fitted(self, state: State, arrays: list[Array]) -> State:
+        """Changes only a state that was upgraded without its parameters."""
+        batch = self.engine.executor.batch_shapes(state.inputs, state.width)
+        coverage = jax.eval_shape(self.compiled.traced(arrays), state.fuel, batch).coverage
+        baselines = upgrading.restructured(state.baselines, self.engine.probe.baseline_shapes)
+        width = coverage and coverage.vector.shape[1]
+        return upgrading.fitted(state._replace(baselines=baselines), self.engine.setup, width)
 
 
 class Fuzzer:
@@ -120,30 +83,66 @@ class Fuzzer:
     ) -> None:
         self._search = Search.of(fn, objective, domain, strategy, batched, batch_size)
         self._placement = Placement.of(mesh, [])
-        self._compiled: list[tuple[Any, Compiled]] = []
+        self._engines: list[tuple[Hashable, _Pure]] = []
 
     def init(self, key: Any, seeds: PyTree, params: PyTree = None) -> State:
         """A fresh state: a pytree of arrays whose shapes depend only on those of the seeds."""
-        words, seeds = key_words(key), examples.as_seeds(seeds)
-        compiled = self._for(seeds, params, check_seeds=True)
-        state = compiled.init(words, seeds, arrays_of(params))
+        given = key_words(key), examples.as_seeds(seeds), arrays_of(params)
+        with own_settings():
+            pure = self._for(given[1], params, check_seeds=True)
+            if is_traced(given):
+                return pure.init(*given)
+
+            def compiled() -> Callable[..., State]:
+                if pure.traced_for not in (None, pure.compiled.sizes):
+                    pure.init.forget()
+                return pure.init.executable(*given)
+
+            state = pure.compiled.fitted("steady", compiled, lambda init: init(*given))
         if not is_traced(state):
             require_room(host_view(state.regions))
         return state
 
     def step(self, state: State, params: PyTree = None) -> tuple[State, Info]:
         """Tries one batch. `info.failed` and `info.novel` count its inputs."""
-        return self._for(_seed_shapes(state), params).step(state, arrays_of(params))
+        with own_settings():
+            return self._for(_seed_shapes(state), params).step(state, arrays_of(params))
 
     def refresh(self, state: State, params: PyTree) -> State:
         """Evaluates what is stored again, after the parameters have changed."""
-        return self._for(_seed_shapes(state), params).refresh(state, arrays_of(params))
+        with own_settings():
+            return self._for(_seed_shapes(state), params).refresh(state, arrays_of(params))
+
+    def upgrade(self, saved: PyTree, params: PyTree = None, *, like: PyTree = None) -> State:
+        """The state in a checkpoint of an earlier release, with its counts, suspects and corpus.
+
+        Args:
+            saved: What Orbax restores of that state without a target.
+            params: With them, the state also gets the shapes that `step` returns, as a `scan`
+                requires. Otherwise the first `step` may have to do that.
+            like: One example, if it holds lists or pytree nodes of your own, which Orbax forgets.
+        """
+        state = saved if isinstance(saved, State) else upgrading.from_nested(saved)
+        state = jax.tree.map(jnp.asarray, state)
+        seeds = (
+            _with_tuples(state.inputs)
+            if like is None
+            else upgrading.restructured(state.inputs, like)
+        )
+        state = state._replace(inputs=seeds)
+        try:
+            with own_settings():
+                return self._for(_seed_shapes(state), params).fitted(state, arrays_of(params))
+        except InputError:
+            if params is not None:
+                raise
+            return state  # The function needs its parameters.
 
     def metrics(self, state: State) -> dict[str, Array]:
         """Scalars for a logger. Failures are not yet confirmed; `result` does that."""
         return {
             "steps": state.step,
-            "executions": jnp.float32(state.step) * len(state.streams[0]),
+            "executions": jnp.float32(state.step) * state.width,
             "failures": state.totals.failed,
             "suspects": jnp.sum(state.suspects.status == suspects.WAITING),
             "failing_seeds": jnp.sum(state.failed_at_start.any(1)),
@@ -164,29 +163,37 @@ class Fuzzer:
         if is_traced(state):
             raise InputError("result() runs on the host. Return the state from jit, then call it.")
         placement = Placement.of(None, arrays_of(params))
-        compiled = self._for(_seed_shapes(state), params)
-        with placement.context():
+        with own_settings():
+            compiled = self._for(_seed_shapes(state), params).compiled
+        with own_settings(), placement.context():
             arrays = placement.for_this_process(placement.put(arrays_of(params)))
-            collector = Collector(Casebook(compiled.examiner, arrays), state, self._search.domain)
+            collector = Collector(compiled, state, arrays, Clock())
             collector.examine_seeds(state)
             collector.examine_suspects(state)
+            collector.check_rows(state)
             return collector.result(state, "interrupted")
 
-    def _for(self, seeds: PyTree, params: PyTree, check_seeds: bool = False) -> Compiled:
-        target = Target.of(self._search.fn, params, self._search.batched)
-        shapes = shapes_of((seeds, arrays_of(params)))
-        typed = typed_mesh(arrays_of(params))
-        signature = target.structure, target.static_leaves, jax.tree.flatten(shapes), typed
-        compiled = next((c for known, c in self._compiled if known == signature), None)
-        if compiled is None:
+    def _for(self, seeds: PyTree, params: PyTree, check_seeds: bool = False) -> _Pure:
+        target, arrays = Target.of(self._search.fn, params, self._search.batched), arrays_of(params)
+        shapes, typed = shapes_of((seeds, arrays)), typed_mesh(arrays)
+        signature = target.signature, jax.tree.flatten(shapes), typed
+        pure = next((pure for known, pure in self._engines if known == signature), None)
+        if pure is None:
             with tracing_on(typed):
                 given = seeds if check_seeds else shapes[0]
-                compiled = Compiled(self._search.engine(given, params, self._placement), typed)
-            if not is_traced(list(compiled.engine.probe.full_program.constants())):
-                self._compiled.append((signature, compiled))
+                pure = _Pure(self._search.compiled(given, params, self._placement), typed)
+            if not is_traced(list(pure.engine.probe.full_program.constants())):
+                self._engines = [(signature, pure), *self._engines][:KEPT_ENGINES]
         elif check_seeds:
-            compiled.engine.space.check(seeds)
-        return compiled
+            pure.engine.space.check(seeds)
+        return pure
+
+
+def _with_tuples(tree: PyTree) -> PyTree:
+    """Orbax restores a tuple as a list, and an example holds a tuple more often."""
+    if isinstance(tree, list):
+        return tuple(map(_with_tuples, tree))
+    return {k: _with_tuples(v) for k, v in tree.items()} if isinstance(tree, dict) else tree
 
 
 def _seed_shapes(state: State) -> PyTree:

@@ -3,41 +3,101 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
-from jfuzz._core.types import PyTree, is_float
+from jfuzz._core import compiling
+from jfuzz._core.types import Array, PyTree, is_float, is_inexact, is_key, take
 from jfuzz._engine.corpus import SHORTLIST
-from jfuzz._engine.loop import Engine, State
+from jfuzz._engine.engine import Engine
+from jfuzz._engine.state import State
+from jfuzz._frontends.target import Target
+from jfuzz._jaxpr.program import Node
 from jfuzz.domains._intervals import SeedRange
 
+TESTED_NOTHING = "tested_nothing"
 _ENOUGH = 2000  # Executions, before shares mean anything.
+_NEARLY_ALL = 0.95
+_ROW_TOLERANCE = 1e-4  # Of a row's largest value. Rows that don't mix agree to the last bit.
 
 
 class HealthWarning(UserWarning):
     """The search may have tested less than intended. The text starts with the check's name."""
 
 
-def check(
-    engine: Engine, state: State, seeds: PyTree, failed_at_start: np.ndarray, unconfirmed: int
-) -> list[str]:
-    """Each warning as `"name: explanation"`."""
-    found = [*of_setup(engine, seeds), *_of_search(engine, state)]
+def seeds_fail(failed_at_start: np.ndarray) -> Iterator[str]:
     if failed_at_start.any():
-        found.append(
+        yield (
             f"seeds_fail: {failed_at_start.sum()} of {len(failed_at_start)} seeds already fail as "
             f"given, first seed {failed_at_start.argmax()}. Seeds should be ordinary inputs: fix "
             "that fault first, or check the objective."
         )
-    if unconfirmed:
-        found.append(
-            f"unconfirmed: {unconfirmed} inputs failed in a batch but not alone, and are not "
-            "reported. The function's rounding depends on how it is compiled; a tolerance may be "
-            "too tight."
+
+
+def unconfirmed(count: int) -> str:
+    return (
+        f"unconfirmed: {count} inputs failed in a batch but not alone, and are not reported. The "
+        "function's rounding depends on how it is compiled; a tolerance may be too tight."
+    )
+
+
+def tested_nothing(
+    engine: Engine, state: State, executions: int, with_findings: set[str]
+) -> Iterator[str]:
+    if not executions and not with_findings:
+        yield (
+            f"{TESTED_NOTHING}: the search ended before it had tried any input but the seeds. "
+            "Give it a larger max_seconds or max_executions."
         )
-    return found
+    for objective, tested in zip(engine.objectives, np.asarray(state.totals.tested)):
+        if executions and not tested and objective.name not in with_findings:
+            yield (
+                f"{TESTED_NOTHING}: none of the {executions:,} inputs could have failed "
+                f"{objective.name}. On each, the output was NaN, the output or the property was "
+                "empty, or a loop was cut off. Run the function on a seed and look at its output; "
+                "if that is NaN, objectives.non_finite() names the line."
+            )
+
+
+class RowCheck:
+    """Whether a row of a `batched` function's output changes with the row beside it."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self._run = target, compiling.jit(target.whole_batch, compiling.HASTY)
+
+    def warnings(self, arrays: list[Array], examples: list[PyTree]) -> list[str]:
+        """The first example is paired with each of the others, on either side."""
+        own = examples[0]
+        try:
+            alone = self._pair(arrays, own, own)
+        except Exception:  # Whatever a function raises that takes only batches of one.
+            return []
+        for other in examples[1:]:
+            for row, pair in enumerate([(own, other), (other, own)]):
+                if any(map(_differs, take(alone, row), take(self._pair(arrays, *pair), row))):
+                    return [
+                        f"rows_mix: a row of {self.target.name}'s output changes with the other "
+                        "rows, but batched=True searches each row alone, so faults between rows "
+                        "are missed. Put the model in evaluation mode, or drop batched=True and "
+                        "give seeds of shape [n, batch, ...]."
+                    ]
+        return []
+
+    def _pair(self, arrays: list[Array], first: PyTree, second: PyTree) -> list[np.ndarray]:
+        def stack(*rows: Array) -> Array:
+            return jax.numpy.stack(rows) if is_key(rows[0]) else np.stack(rows)
+
+        leaves = jax.tree.leaves(self._run(arrays, jax.tree.map(stack, first, second)))
+        return [np.asarray(a) for a in leaves if not is_key(a) and a.shape[:1] == (2,)]
+
+
+def _differs(a: np.ndarray, b: np.ndarray) -> bool:
+    if not is_inexact(a):
+        return bool((a != b).any())
+    a, b = a.astype(np.complex128), b.astype(np.complex128)
+    scale = np.abs(a[np.isfinite(a)]).max(initial=0)
+    return not np.allclose(a, b, 0, _ROW_TOLERANCE * scale, equal_nan=True)
 
 
 def of_setup(engine: Engine, seeds: PyTree) -> Iterator[str]:
@@ -69,9 +129,8 @@ def of_setup(engine: Engine, seeds: PyTree) -> Iterator[str]:
                 )
 
 
-def _of_search(engine: Engine, state: State) -> Iterator[str]:
-    executions, totals = int(state.step) * engine.batch_size, state.totals
-    ignored = not engine.probe.reads_input
+def of_search(engine: Engine, state: State, executions: int) -> Iterator[str]:
+    totals, ignored = state.totals, not engine.probe.reads_input
     unchanging = executions >= _ENOUGH and not totals.varied and not totals.failed
     if ignored or unchanging:
         yield (
@@ -85,9 +144,9 @@ def _of_search(engine: Engine, state: State) -> Iterator[str]:
                 "nothing. Use a finer criterion, such as coverage.multisection."
             )
     elif state.corpus and executions >= _ENOUGH and not engine.guide:
-        compared = (executions - float(totals.failed)) * min(SHORTLIST / engine.batch_size, 1)
+        compared = (executions - float(totals.failed)) * min(SHORTLIST / state.width, 1)
         share = float(totals.novel) / max(compared, 1)
-        if share > 0.95 or share == 0:
+        if share > _NEARLY_ALL or share == 0:
             name, fix = ("all_novel", "Raise") if share else ("none_novel", "Lower")
             yield (
                 f"{name}: {share:.0%} of mutants were novel, so coverage guides nothing. {fix} "
@@ -101,5 +160,5 @@ def _of_search(engine: Engine, state: State) -> Iterator[str]:
         )
 
 
-def _place(node: Any) -> str:
+def _place(node: Node) -> str:
     return str(node.origin.site(node.name))

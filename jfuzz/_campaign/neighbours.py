@@ -18,8 +18,6 @@ MOST_SEGMENTS = 4  # Beyond this, the oldest is forgotten.
 class Neighbours:
     """Indexes once there are `first_index` rows."""
 
-    warm_up_seconds = 0.0  # Indexes are built beside the search.
-
     def __init__(self, dimensions: int, first_index: int) -> None:
         self.table = Table(np.zeros((0, dimensions), np.float32))
         self._first_index, self._forgotten = max(first_index, FEWEST_INDEXED), 0

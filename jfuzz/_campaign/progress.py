@@ -6,6 +6,8 @@ import sys
 import warnings
 from typing import Any
 
+from jfuzz._results.result import Finding
+
 
 def _is_watched() -> bool:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
@@ -30,9 +32,11 @@ class Progress:
             self.bar.set_postfix_str(f"{findings} found", refresh=False)
             self.bar.update(executions - self.bar.n)
 
-    def say(self, line: str) -> None:
+    def found(self, finding: Finding) -> None:
         if self.bar is not None:
-            self.bar.write(f"jfuzz: {line}", file=sys.stderr)
+            from jfuzz._results.report.outline import title_of  # Not needed at `import jfuzz`.
+
+            self.bar.write(f"jfuzz: found {title_of(finding)}", file=sys.stderr)
 
     def close(self) -> None:
         if self.bar is not None:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-import math
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jfuzz._campaign import upgrading
 from jfuzz._campaign.collecting import Collector
-from jfuzz._core.types import InputError, is_float, is_key
-from jfuzz._engine import goals
-from jfuzz._engine.loop import State, streams
+from jfuzz._campaign.timeline import Timeline
+from jfuzz._core.types import InputError, PyTree, is_float, is_key, take
+from jfuzz._engine.state import State
+from jfuzz._frontends.target import is_array
 from jfuzz._jaxpr.program import Program
 
-_SAMPLED_OUTPUTS = 64
-_ROWS = re.compile(r"^(\.(?:lanes|streams|suspects\.code)\S* \w+\[)\d+")
+_SAMPLED_SEEDS, _SAMPLED_OUTPUTS = 16, 64
+_TOLERANCE = 1e-2, 1e-5  # Relative and absolute, for other hardware and its coarser products.
 _NAMES = {
     "seeds": "other seeds",
     "params": "other params",
@@ -61,36 +62,48 @@ def _outline(program: Program) -> str:
 
 
 def identity(collector: Collector) -> dict[str, Any]:
-    engine, casebook = collector.engine, collector.casebook
-    seed = jax.tree.map(lambda a: a[0], collector.seeds)
-    confirmer, outputs = casebook.examiner.confirmer, []
-    if confirmer.ends(casebook.arrays, seed):
-        leaves = jax.tree.leaves(confirmer.output(casebook.arrays, seed))
-        outputs = [
-            repr(float(v)) for a in leaves if is_float(a) for v in np.ravel(a)[:_SAMPLED_OUTPUTS]
-        ]
-    probe = engine.probe
-    program = probe.full_program.keeping(
-        [probe.failed_value, *jax.tree.leaves(probe.output_values)]
-    )
+    engine, casebook, probe = collector.engine, collector.casebook, collector.engine.probe
+    judged = [probe.values.failed, *jax.tree.leaves(probe.values.output)]
+    program = probe.full_program.keeping(judged)
+    params = engine.target.structure and engine.target.params(casebook.arrays)
+    rows = np.unique(np.linspace(0, len(collector.failed_at_start) - 1, _SAMPLED_SEEDS).astype(int))
+    outputs = [_output(collector, take(collector.seeds, row)) for row in rows]
     return {
         "seeds": digest(jax.tree.leaves(collector.seeds)),
-        "params": digest(casebook.arrays),
+        "params": digest(filter(is_array, jax.tree.leaves(params))),
         "domain": digest(jax.tree.leaves(collector.regions), repr(collector.domain)),
         "objectives": [objective.name for objective in engine.objectives],
         "program": digest(program.constants(), _outline(program)),
-        "tracer": f"1 jax {jax.__version__}",  # Raise the number when objectives trace differently.
-        "outputs": outputs,
+        "tracer": f"2 jax {jax.__version__}",  # Raise the number when objectives trace differently.
+        "outputs": [
+            repr(float(v)) for a in outputs[0] if is_float(a) for v in a[:_SAMPLED_OUTPUTS]
+        ],
+        "sampled_outputs": [repr(v) for leaves in outputs for a in leaves for v in _sample(a)],
     }
+
+
+def _output(collector: Collector, seed: PyTree) -> list[np.ndarray]:
+    confirmer, arrays = collector.casebook.examiner.confirmer, collector.casebook.arrays
+    output = confirmer.output(arrays, seed) if confirmer.ends(arrays, seed) else None
+    return [_raw(leaf).ravel() for leaf in jax.tree.leaves(output)]
+
+
+def _sample(values: np.ndarray) -> list[float]:
+    """Elements from all over, and the mean size, which shows a change in any of the others."""
+    wide = np.abs(values) if np.iscomplexobj(values) else values.astype(np.float64)
+    spread = wide[:: max(len(wide) // _SAMPLED_OUTPUTS, 1)]
+    return [*spread.tolist(), float(np.abs(wide).sum() / max(len(wide), 1))]
 
 
 def require_same(saved: dict[str, Any], now: dict[str, Any], path: Any) -> None:
     differing = [name for name in _NAMES if saved.get(name) != now[name]]
-    if "program" in differing and saved.get("tracer") != now["tracer"]:
-        # Other versions trace the same function differently, so its outputs must do.
-        old, new = (np.array(identity.get("outputs", []), float) for identity in (saved, now))
-        if old.shape == new.shape and np.allclose(old, new, 1e-2, 1e-5, equal_nan=True):
-            differing.remove("program")
+    # Outputs tell what the program can't: a changed callback, or nothing changed but the version.
+    kind = "sampled_outputs" if "sampled_outputs" in saved else "outputs"
+    old, new = (np.array(identity.get(kind, []), float) for identity in (saved, now))
+    if old.shape != new.shape or not np.allclose(old, new, *_TOLERANCE, equal_nan=True):
+        differing.append("program")
+    elif "program" in differing and saved.get("tracer") != now["tracer"]:
+        differing.remove("program")
     if differing:
         raise InputError(
             f"The campaign in {path} was run with {_NAMES[differing[0]]}, so it can't be resumed "
@@ -99,56 +112,61 @@ def require_same(saved: dict[str, Any], now: dict[str, Any], path: Any) -> None:
         )
 
 
-def layout(collector: Collector, state: State) -> list[str]:
-    leaves = jax.tree.flatten_with_path(changing(state))[0]
-    shapes = [f"{jax.tree_util.keystr(path)} {a.dtype}{list(a.shape)}" for path, a in leaves]
-    return [collector.engine.strategy.name, *shapes]
-
-
-def fits(saved: list[str], now: list[str]) -> bool:
-    """Whether two layouts differ in nothing but their numbers of lanes and of padding rows."""
-    return [_ROWS.sub(r"\1", line) for line in saved] == [_ROWS.sub(r"\1", line) for line in now]
-
-
 def changing(state: State) -> State:
     return state._replace(inputs=None, regions=None, baselines=None)  # type: ignore[arg-type]
 
 
-def restored(fresh: State, arrays: list[np.ndarray]) -> tuple[State, int]:
-    """The saved state in the shapes of `fresh`, and the executions that its steps don't count."""
-    saved = jax.tree.unflatten(jax.tree.structure(changing(fresh)), arrays)
-    codes = jax.tree.map(
-        lambda a, b: np.resize(a, b.shape), saved.suspects.code, fresh.suspects.code
+def checkpoint(
+    collector: Collector, state: State, archived: list[np.ndarray]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The counters and the arrays that `restored` takes."""
+    casebook, leaves = collector.casebook, jax.tree.leaves_with_path(state)
+    parts = {"state": [a for _, a in leaves], "archive": archived}
+    shapes = [f"{jax.tree_util.keystr(path)} {a.dtype}{list(a.shape)}" for path, a in leaves]
+    meta = {
+        "layout": [collector.engine.strategy.name, *shapes],
+        "timeline": collector.timeline.stages,
+        "unconfirmed": casebook.unconfirmed,
+        "doubted": list(casebook.doubted),
+        "confirmed": list(casebook.confirmed),
+        "counts": {name: len(arrays) for name, arrays in parts.items()},
+    }
+    return meta, {f"{name}.{n}": a for name, arrays in parts.items() for n, a in enumerate(arrays)}
+
+
+def restored(
+    collector: Collector, fresh: State, meta: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> tuple[State, list[np.ndarray]] | None:
+    """The saved state and archive, if they fit this search. The collector takes the counters."""
+    strategy, *lines = meta["layout"]
+    nested: dict[str, Any] = {}
+    for number, line in enumerate(lines):
+        if line.startswith(".streams"):  # Only the first release kept these.
+            continue
+        *parents, name = line.split()[0].split(".")[1:]
+        node = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, nested)
+        node[name] = np.array(arrays[f"state.{number}"])
+    width = fresh.corpus.coverage.shape[1] if fresh.corpus else None
+    saved = upgrading.from_nested(nested)
+    state = upgrading.fitted(saved, collector.engine.setup, width)
+    state = state._replace(attacks=fresh.attacks and (state.attacks or fresh.attacks))
+    # A mesh pads these rows.
+    codes = jax.tree.map(lambda a, b: a[: len(b)], state.suspects.code, fresh.suspects.code)
+    state = state._replace(suspects=state.suspects._replace(code=codes))
+    if strategy != collector.engine.strategy.name or _shapes(state) != _shapes(fresh):
+        return None
+
+    casebook, first_release = collector.casebook, [(0, meta.get("earlier_executions"), state.width)]
+    collector.timeline = Timeline(meta.get("timeline", first_release))
+    casebook.unconfirmed = meta["unconfirmed"]
+    casebook.doubted, casebook.confirmed = (
+        set(map(tuple, meta.get(name, []))) for name in ("doubted", "confirmed")
     )
-    saved = saved._replace(suspects=saved.suspects._replace(code=codes))
-    old, new = len(saved.streams[0]), len(fresh.streams[0])
-    left_over = int(saved.step) * old % new
-    saved = saved if old == new else _with_lanes_of(fresh, saved, old, new)
-    seeds = {"inputs": fresh.inputs, "regions": fresh.regions, "baselines": fresh.baselines}
-    return saved._replace(**seeds), left_over
+    archived = [arrays[f"archive.{n}"] for n in range(meta["counts"]["archive"])]
+    state = state._replace(inputs=fresh.inputs, regions=fresh.regions, baselines=fresh.baselines)
+    return state, archived if state.corpus is saved.corpus else []
 
 
-def _with_lanes_of(fresh: State, saved: State, old: int, new: int) -> State:
-    """All that was learnt stays, and steps are counted anew for batches of `new` lanes."""
-
-    def recounted(steps: Any, lanes: Any = 0) -> Any:
-        return np.array(np.divmod(np.int64(steps) * old + lanes, new), np.int32)
-
-    label, step = saved.suspects.label.copy(), recounted(saved.step)[0]
-    label[:, 2:] = recounted(label[:, 2], label[:, 3]).T
-    key = saved.key + np.array([saved.step, new], np.uint32)  # Step numbers may repeat.
-    if saved.corpus:
-        saved = saved._replace(corpus=saved.corpus._replace(step=recounted(saved.corpus.step)[0]))
-    if saved.goals:
-        rows = np.arange(goals.HISTORY)
-        source = np.clip(rows + round(2 * math.log2(new / old)), 0, rows[-1])
-        history = np.minimum.accumulate(saved.goals.history)[source]
-        history[rows > 2 * math.log2(max(step, 1))] = np.inf
-        saved = saved._replace(goals=saved.goals._replace(history=history))
-    return saved._replace(
-        key=key,
-        step=step,
-        streams=streams(key, step, new),
-        lanes=fresh.lanes,
-        suspects=saved.suspects._replace(label=label),
-    )
+def _shapes(state: State) -> PyTree:
+    """Of all but the number of lanes, which may change."""
+    return jax.tree.map(lambda a: (a.shape, a.dtype), changing(state).with_width(1))

@@ -7,7 +7,6 @@ import math
 import numbers
 import os
 import pathlib
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,22 +15,22 @@ import jax
 
 from jfuzz._campaign import resuming
 from jfuzz._campaign.campaign import Budget, Campaign
-from jfuzz._campaign.dispatch import fitted
-from jfuzz._campaign.fuzzer import Search
 from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.processes import Processes
 from jfuzz._campaign.progress import Progress
+from jfuzz._campaign.search import Search
 from jfuzz._core import examples
+from jfuzz._core.clock import Clock
 from jfuzz._core.noise import key_words
+from jfuzz._core.settings import own_settings
 from jfuzz._core.sharding import Placement
 from jfuzz._core.types import InputError, PyTree, require_count
-from jfuzz._engine.loop import Engine
+from jfuzz._engine.strategy import Strategy
 from jfuzz._frontends.target import arrays_of
 from jfuzz._results import storage
 from jfuzz._results.result import Result
-from jfuzz.domains._space import require_room
-from jfuzz.strategies import Strategy
 
+Path = str | os.PathLike[str]
 DEFAULT_EXECUTIONS, DEFAULT_SECONDS = 200_000, 30.0
 
 
@@ -77,18 +76,37 @@ def run(
         resume: The directory of a campaign to go on with. It is saved there, or in `save_to`.
         progress: Whether to show a bar. By default, in terminals and notebooks only.
     """
-    started = time.perf_counter()
-    search = Search.of(fn, objective, domain, strategy, batched, batch_size)
-    budget = _budget(max_executions, max_seconds, max_findings)
-    per_seed = None if per_seed is None else require_count("per_seed", per_seed)
+    return run_campaign(**locals())
+
+
+def run_campaign(
+    fn: Callable[..., PyTree],
+    seeds: PyTree,
+    *,
+    params: PyTree = None,
+    key: Any = 0,
+    max_executions: int | None = None,
+    max_seconds: float | None = None,
+    max_findings: int | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    save_to: Path | None = None,
+    resume: Path | None = None,
+    progress: bool | None = None,
+    ends_at_failing_seed: bool = False,
+    **choices: Any,
+) -> Result:
+    """`run`, with the options that only jfuzz's own callers have."""
+    search = Search.of(fn, **choices)
+    limits = executions, seconds, findings = _limits(max_executions, max_seconds, max_findings)
     words, names, seeds = key_words(key), examples.feature_names(seeds), examples.as_seeds(seeds)
-    placement = Placement.of(mesh, arrays_of(params))
+    arrays = arrays_of(params)
+    placement = Placement.of(mesh, arrays)
     processes = Processes(placement)
     if processes.mesh:
-        own_params = [a for a in arrays_of(params) if getattr(a, "is_fully_addressable", True)]
+        own_params = [a for a in arrays if getattr(a, "is_fully_addressable", True)]
         given = {"seeds": seeds, "keys": words, "params": own_params}
         digests = {name: resuming.digest(jax.tree.leaves(tree)) for name, tree in given.items()}
-        processes.require_same(digests | {"limits": repr((budget, per_seed, batch_size))})
+        processes.require_same(digests | {"limits": repr((limits, search[-2:]))})
     in_place = resume is not None and (save_to is None or _same_place(save_to, resume))
     with processes.failing_together():
         if resume is not None:
@@ -96,29 +114,29 @@ def run(
         if save_to is not None and not in_place and processes.leads:
             storage.require_vacant(save_to)
 
-    def engine_for(halvings: int) -> Engine:
-        wishes = {"per_seed": per_seed, "most_lanes": budget.executions, "halvings": halvings}
-        return search.engine(seeds, params, placement, **wishes)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(placement.context())
-        engine, arrays = engine_for(0), placement.put(arrays_of(params))
-        total = None if budget.executions == math.inf else int(budget.executions)
+    clock = Clock(seconds, hurries=not processes.mesh)
+    with clock.running(), own_settings(), placement.context(), contextlib.ExitStack() as stack:
+        compiled, arrays = (
+            search.compiled(seeds, params, placement, executions),
+            placement.put(arrays),
+        )
+        total = None if executions == math.inf else int(executions)
         bar = Progress(progress if processes.leads else False, total)
         stack.enter_context(contextlib.closing(bar)).doing("compiling")
-        dispatcher, state = fitted(engine_for, engine, words, seeds, arrays)
-        dispatcher.compile_seconds = time.perf_counter() - started
-        campaign = Campaign(dispatcher, state, arrays, search.domain, budget, bar, names)
-        require_room(campaign.collector.regions)
+        budget = Budget(executions, findings, ends_at_failing_seed)
+        campaign = Campaign(compiled, words, seeds, arrays, budget, clock, bar)
+        campaign.casebook.feature_names = names
         with processes.failing_together():
             _attach(campaign, stack, resume, None if in_place else save_to)
         result = campaign.run()
     for warning in result.warnings:
-        warnings.warn(warning, HealthWarning, stacklevel=2)
+        warnings.warn(warning, HealthWarning, stacklevel=3)
     return result
 
 
-def _attach(campaign: Campaign, stack: contextlib.ExitStack, resume: Any, new_path: Any) -> None:
+def _attach(
+    campaign: Campaign, stack: contextlib.ExitStack, resume: Path | None, new_path: Path | None
+) -> None:
     """Every process resumes, and the leader saves: in `new_path`, or else where it resumed."""
     leads = campaign.processes.leads
     if resume is not None:
@@ -134,16 +152,18 @@ def _attach(campaign: Campaign, stack: contextlib.ExitStack, resume: Any, new_pa
             campaign.note_not_saved(new_path, error)
 
 
-def _same_place(a: Any, b: Any) -> bool:
+def _same_place(a: Path, b: Path) -> bool:
     return pathlib.Path(a).expanduser().resolve() == pathlib.Path(b).expanduser().resolve()
 
 
-def _budget(executions: Any, seconds: Any, findings: Any) -> Budget:
+def _limits(
+    executions: int | None, seconds: float | None, findings: int | None
+) -> tuple[float, float, float]:
     if executions is None and seconds is None:
         executions, seconds = DEFAULT_EXECUTIONS, DEFAULT_SECONDS
     if seconds is not None and not (isinstance(seconds, numbers.Real) and float(seconds) > 0):
         raise InputError(f"max_seconds must be a positive number, not {seconds!r}.")
-    return Budget(
+    return (
         math.inf if executions is None else require_count("max_executions", executions),
         math.inf if seconds is None else float(seconds),
         math.inf if findings is None else require_count("max_findings", findings),

@@ -6,14 +6,19 @@ nothing, which is why a short search can start at once.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 from jax import lax
 from jax.typing import DTypeLike
 
+from jfuzz._core.compiling import on_cpu
 from jfuzz._core.types import Array, namespace
 
 Carry = TypeVar("Carry")
@@ -57,7 +62,20 @@ def along(a: Array, index: Array) -> Array:
 
 def product(a: Array, b: Array) -> Array:
     """`a @ b` in full precision, which is not a GPU's or a TPU's default."""
-    return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    if namespace(a, b) is jnp:
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    with one_blas_thread():
+        return a @ b
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[object]:
+    """BLAS's threads spin while they wait, and so take the cores from XLA and from each other."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
 
 
 def loop(goes_on: Callable[[Carry], Array], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
@@ -75,6 +93,33 @@ def when(wanted: Array, change: Callable[[Carry], Carry], carry: Carry) -> Carry
     if namespace(wanted) is np:
         return change(carry) if wanted else carry
     return lax.while_loop(lambda c: c[0], lambda c: (False, change(c[1])), (wanted, carry))[1]
+
+
+def put_least(a: Array, index: Array, value: Array) -> Array:
+    """Like `put`, but each element keeps the least that it has or gets."""
+    if namespace(a, index, value) is jnp:
+        return jnp.asarray(a).at[index].min(value)
+    np.minimum.at(a, index, value)
+    return a
+
+
+def add_at(a: Array, index: Array, value: Array) -> Array:
+    """A vector with each value added at its index. A negative index adds nothing."""
+    if namespace(a, index, value) is jnp:
+        return jnp.asarray(a).at[index].add(jnp.where(index < 0, 0, value))
+    return a + np.bincount(index + 1, value, len(a) + 1)[1:].astype(a.dtype)
+
+
+def settled(tree: Carry, never: Array) -> Carry:
+    """`tree`, computed once and stored. XLA would compute it again inside each loop that reads it.
+
+    `never` is false, but the compiler mustn't know. On the CPU it fuses through a mere barrier.
+    """
+    if namespace(never) is np:
+        return tree
+    if not on_cpu():
+        return lax.optimization_barrier(tree)
+    return when(never, lambda parts: jax.tree.map(jnp.zeros_like, parts), tree)
 
 
 def either(mask: Array, chosen: float, other: float) -> Array:

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import Array, is_float
+from jfuzz._core.arrays import bitcast
+from jfuzz._core.noise import Draws
+from jfuzz._core.types import Array, is_float, namespace, take
 
 
 class Code(NamedTuple):
@@ -43,11 +45,12 @@ class Points(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """For each element of a vector, the leaf that it belongs to."""
+    """Where each leaf lies in a vector, and each element's place in its row."""
 
-    leaf_start: Any
-    leaf_size: Any
-    row_size: Any
+    leaf_start: np.ndarray
+    leaf_size: np.ndarray
+    row_size: np.ndarray
+    columns: np.ndarray
 
 
 def int_dtype() -> np.dtype:
@@ -68,23 +71,62 @@ def from_ordered(a: Array, dtype: Any) -> Array:
 
 
 def unsigned(a: Array) -> Array:
-    return lax.bitcast_convert_type(a, np.dtype(f"u{a.dtype.itemsize}"))
+    return bitcast(a, np.dtype(f"u{a.dtype.itemsize}"))
 
 
 def span(low: Array, high: Array) -> Array:
     """`high - low` as a float, without overflow. Needs `low <= high`."""
     if is_float(low):
-        return jnp.minimum(high - low, jnp.finfo(low.dtype).max)
-    return unsigned(high - low).astype(jnp.float32)
+        return namespace(low, high).minimum(high - low, jnp.finfo(low.dtype).max)
+    return unsigned(high - low).astype(np.float32)
 
 
 def shift(a: Array, amount: Array, low: Array, high: Array) -> Array:
     """Integers moved by a whole float `amount`, stopping at the bounds."""
-    up = amount > 0
-    room = unsigned(jnp.where(up, high - a, a - low))
-    size = jnp.minimum(jnp.abs(amount).astype(room.dtype), room)
-    signed = lax.bitcast_convert_type(size, a.dtype)
-    return jnp.where(up, a + signed, a - signed)
+    xp, up = namespace(a, amount, low, high), amount > 0
+    room = unsigned(xp.where(up, high - a, a - low))
+    # NumPy's cast of a float beyond the dtype is undefined, where XLA's saturates.
+    fits = abs(amount) < 2.0 ** (8 * room.dtype.itemsize)
+    size = xp.where(fits, xp.minimum(abs(amount).astype(room.dtype), room), room)
+    signed = bitcast(size, a.dtype)
+    return xp.where(up, a + signed, a - signed)
+
+
+def draw_between(noise: Draws, low: Array, high: Array) -> Array:
+    """Uniform between two vectors, for floats and for integers of any range."""
+    xp, shape = noise.xp, low.shape[-1:]
+    if is_float(low):
+        share = noise.uniform("each", shape).astype(low.dtype)
+        return low * (1 - share) + high * share
+    count = unsigned(high - low) + 1
+    if count.dtype.itemsize > 4:
+        amount = xp.floor(noise.uniform("ints", shape) * (span(low, high) + 1))
+        coarse = shift(low, amount, low, high)
+        exact = low + (noise.bits("fine", shape).astype(count.dtype) % count).astype(low.dtype)
+        return xp.where(count - 1 < 2**32, exact, coarse)
+    bits = noise.bits("ints", shape)
+    return low + xp.where(count == 0, bits, bits % count).astype(low.dtype)
+
+
+def clipped(code: Code, region: Region) -> Code:
+    """`code` inside the bounds, whatever a mutator made of it. NaN goes to a bound."""
+
+    def clip(a: Array, low: Array, high: Array) -> Array:
+        a = a.astype(low.dtype)
+        if namespace(a, low) is np:
+            return np.fmin(np.fmax(a, low), high)
+        a = jnp.where(a > low, a, low)  # For XLA, comparisons cost less than `fmax`.
+        return jnp.where(a < high, a, high)
+
+    return jax.tree.map(clip, code, region.low, region.high)
+
+
+def region_of(regions: Region, seed_index: Array) -> Region:
+    """The region of one seed, or of each of several. A row that all seeds share stays single."""
+    shared = slice(1) if np.ndim(seed_index) else 0
+    return jax.tree.map(
+        lambda rows: rows[shared] if len(rows) == 1 else take(rows, seed_index), regions
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +163,11 @@ class Layout:
         return Code(self.float_dtype, int_dtype())
 
     @property
+    def shapes(self) -> Code:
+        vectors = zip(self.sizes, self.dtypes)
+        return Code(*(jax.ShapeDtypeStruct((n,), dtype) if n else None for n, dtype in vectors))
+
+    @property
     def nbytes(self) -> int:
         return (
             self.sizes.floats * self.float_dtype.itemsize + self.sizes.ints * int_dtype().itemsize
@@ -149,7 +196,7 @@ class Layout:
 
         return [restore(a, leaf) for a, leaf in zip(self.split(code), self.leaves)]
 
-    @property
+    @functools.cached_property
     def text_rows(self) -> np.ndarray:
         """For each integer, where its sequence of tokens starts; -1 if it is not a token."""
         rows = np.full(self.sizes.ints, -1, np.int32)
@@ -161,13 +208,16 @@ class Layout:
             start += leaf.size
         return rows
 
+    @functools.cached_property
     def grids(self) -> Code:
-        """Per vector, a `Grid` with one entry for each of its leaves."""
+        """A `Grid` for each vector."""
 
-        def grid(part: list[Any]) -> Grid | None:
+        def grid(part: list[Any]) -> Grid:
             sizes = np.array([math.prod(leaf.shape) for _, leaf in part], np.int32)
             rows = [[d for d in leaf.shape if d > 1] for _, leaf in part]
             row_sizes = np.array([shape[-1] if len(shape) > 1 else 1 for shape in rows], np.int32)
-            return Grid(np.int32(np.cumsum(sizes) - sizes), sizes, row_sizes) if part else None
+            columns = [np.arange(size, dtype=np.int32) % row for size, row in zip(sizes, row_sizes)]
+            starts = np.cumsum(sizes, dtype=np.int32) - sizes
+            return Grid(starts, sizes, row_sizes, np.concatenate(columns))
 
-        return Code(*map(grid, self.members))
+        return Code(*(grid(part) if part else None for part in self.members))

@@ -6,18 +6,16 @@ function or closure never gets an old answer, and an unchanged one is never comp
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import functools
 import threading
-import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import cachetools
 import jax
 import numpy as np
 
+from jfuzz._core.clock import compiling_time
 from jfuzz._core.fingerprints import Fingerprint
 from jfuzz._core.types import Array, PyTree, is_traced
 
@@ -44,34 +42,14 @@ _cache: cachetools.LRUCache[Hashable, _Entry] = cachetools.LRUCache(
 _cache_lock = threading.Lock()
 
 
-class Stopwatch:
-    """The seconds that this thread has spent tracing and compiling, while it is `running`."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        token = _stopwatch.set(self)
-        try:
-            yield
-        finally:
-            _stopwatch.reset(token)
+def default_device() -> jax.Device:
+    """The one that `jax.default_device` has set, or else the first."""
+    chosen = jax.config.values["jax_default_device"]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-_stopwatch: contextvars.ContextVar[Stopwatch | None] = contextvars.ContextVar("", default=None)
-
-
-@contextlib.contextmanager
-def timed() -> Iterator[None]:
-    """Books the block as compilation, once however deeply it nests."""
-    stopwatch, started, token = _stopwatch.get(), time.perf_counter(), _stopwatch.set(None)
-    try:
-        yield
-    finally:
-        _stopwatch.reset(token)
-        if stopwatch:
-            stopwatch.seconds += time.perf_counter() - started
+def on_cpu() -> bool:
+    return default_device().platform == "cpu"
 
 
 @functools.cache
@@ -85,7 +63,7 @@ def _exists(option: str, value: Any) -> bool:
 
 def usable(options: Options) -> dict[str, Any]:
     """The options that this version of XLA has. Other back ends get none."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return {}
     return {name: value for name, value in options.items() if _exists(name, value)}
 
@@ -104,10 +82,8 @@ class Jitted:
     """Like `jax.jit(fn)`, but it shares its executables with every equal program."""
 
     def __init__(self, fn: Callable[..., PyTree], options: Options, donates: bool) -> None:
-        self._options, self._donates = options, donates
-        # A new function object, since JAX would answer for an old one from its cache of traces.
-        self._jitted = jax.jit(lambda *args: fn(*args), donate_argnums=[0] if donates else [])
-        self._executables: dict[Hashable, jax.stages.Compiled] = {}
+        self._fn, self._options, self._donates = fn, options, donates
+        self.forget()
 
     def __call__(self, *args: PyTree) -> PyTree:
         return self._jitted(*args) if is_traced(args) else self.executable(*args)(*args)
@@ -116,12 +92,19 @@ class Jitted:
         """For arguments like these. Calling it saves a hot loop the look-up."""
         signature = _signature(args)
         if signature not in self._executables:
-            with timed():
+            with compiling_time():
                 traced = self._jitted.trace(*args)
                 if len(traced.jaxpr.in_avals) != len(jax.tree.leaves(args)):
                     return self._jitted  # It closes over a Ref, or values of the caller's trace.
                 self._executables[signature] = self._look_up(traced, signature)
         return self._executables[signature]
+
+    def forget(self) -> None:
+        """Traces the function again at its next call."""
+        fn = self._fn
+        # A new function object, since JAX would answer for an old one from its cache of traces.
+        self._jitted = jax.jit(lambda *args: fn(*args), donate_argnums=[0] * self._donates)
+        self._executables: dict[Hashable, jax.stages.Compiled] = {}
 
     def _look_up(self, traced: jax.stages.Traced, signature: Hashable) -> jax.stages.Compiled:
         program, options = Fingerprint(traced.jaxpr), usable(self._options)

@@ -16,6 +16,7 @@ def own_settings() -> Iterator[None]:
         jax.debug_nans(False),
         jax.debug_infs(False),
         jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
         np.errstate(all="ignore"),
     ):
         yield

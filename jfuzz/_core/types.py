@@ -103,6 +103,8 @@ def _canonical(dtype: Any) -> Any:
 
 def take(tree: PyTree, index: Any) -> PyTree:
     """Index every leaf on its leading axis."""
+    if type(index) is np.ndarray and index.dtype.kind == "i":  # NumPy's `take` is much the faster.
+        return jax.tree.map(lambda a: a.take(index, 0) if type(a) is np.ndarray else a[index], tree)
     return jax.tree.map(lambda a: a[index], tree)
 
 
@@ -118,8 +120,12 @@ def choose(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
     """`where` over whole rows of two pytrees."""
 
     def pick(a: Array, b: Array) -> Array:
-        rows = mask.reshape(mask.shape + (1,) * (max(np.ndim(a), np.ndim(b)) - mask.ndim))
-        return namespace(mask, a, b).where(rows, a, b)
+        xp, rank = namespace(mask, a, b), max(np.ndim(a), np.ndim(b))
+        if xp is np and rank > mask.ndim == 1 and np.shape(a) == np.shape(b):
+            picked, (rows,) = b.copy(), mask.nonzero()  # Copying rows is the faster there.
+            picked[rows] = a.take(rows, 0)
+            return picked
+        return xp.where(mask.reshape(mask.shape + (1,) * (rank - mask.ndim)), a, b)
 
     return jax.tree.map(pick, chosen, other)
 

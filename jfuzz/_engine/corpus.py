@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jfuzz._core.arrays import loop, product, put_least, put_rows, rows_from, settled
 from jfuzz._core.codes import Points
-from jfuzz._core.types import Array, Pick, choose, take
-from jfuzz.coverage._base import Cells, Measured
+from jfuzz._core.types import Array, Pick, choose, namespace, take
+from jfuzz._engine.coverage import Cells, Measured
 
 BLOCK = 1024  # Rows compared at a time, so that temporary memory doesn't grow with the corpus.
 SHORTLIST = 4096  # A step admits 64 at most, so a larger batch needn't be compared whole.
 _LANDMARKS = 16
 _ADMITTED_SHARES = 1 / 100, 1 / 32  # What a calibrated threshold allows for long, and in a burst.
-_DRIFT = 1.005
+_DRIFT = 1.005  # In one step. A faster threshold refills old ground.
+_JUMP = 0.3  # After a burst, the share of the way to the threshold that would have avoided it.
+_FIRST_SHARE = 1 / 32  # Of the way that the boldest first mutants went.
 
 
 class Corpus(NamedTuple):
@@ -35,8 +36,8 @@ class Corpus(NamedTuple):
     head: Array
     admitted: Array
     threshold: Array
-    covered: Any = None  # Per cell, if the measure has cells.
-    fuzzed: Any = None  # Per entry, its mutants so far, if the schedule wants to know.
+    covered: Array = None  # Per cell, if the measure has cells.
+    fuzzed: Array = None  # Per entry, its mutants so far, if the schedule wants to know.
 
     @property
     def capacity(self) -> int:
@@ -48,29 +49,33 @@ def most_admitted(capacity: int) -> int:
     return min(64, capacity // 4)
 
 
-def start(seeds: Points, measured: Measured, known: bool, capacity: int, threshold: Any) -> Corpus:
-    """A corpus that holds the first seeds if their coverage is `known`."""
-    size = min(len(seeds.seed_index), capacity // 2) if known else 0
+def start(
+    seeds: Points, measured: Measured, capacity: int, threshold: float | None, counts_mutants: bool
+) -> Corpus:
+    """A corpus that holds the first seeds."""
+    xp, size = namespace(measured.vector), min(len(seeds.seed_index), capacity // 2)
 
     def padded(rows: Array) -> Array:
-        return jnp.zeros((capacity, *rows.shape[1:]), rows.dtype).at[:size].set(rows[:size])
+        padding = xp.zeros((capacity - size, *rows.shape[1:]), rows.dtype)
+        return xp.concatenate([rows[:size], padding])
 
     return Corpus(
         points=jax.tree.map(padded, seeds),
         coverage=padded(measured.vector),
-        parent=jnp.full(capacity, -1, jnp.int32),
-        step=jnp.zeros(capacity, jnp.int32),
-        size=jnp.int32(size),
-        head=jnp.int32(size),
-        admitted=jnp.int32(len(seeds.seed_index)),
-        threshold=jnp.float32(threshold or 0),
+        parent=xp.full(capacity, -1, np.int32),
+        step=xp.zeros(capacity, np.int32),
+        size=xp.int32(size),
+        head=xp.int32(size),
+        admitted=xp.int32(len(seeds.seed_index)),
+        threshold=xp.float32(threshold or 0),
         covered=measured.cells and measured.cells.marked(),
+        fuzzed=xp.zeros(capacity, np.float32) if counts_mutants else None,
     )
 
 
 def remeasured(corpus: Corpus, entries: Measured, seeds: Measured) -> Corpus:
     if entries.cells and seeds.cells:
-        filled = jnp.arange(corpus.capacity) < corpus.size
+        filled = np.arange(corpus.capacity) < corpus.size
         corpus = corpus._replace(covered=entries.cells.of(filled).marked() | seeds.cells.marked())
     return corpus._replace(coverage=entries.vector)
 
@@ -78,43 +83,48 @@ def remeasured(corpus: Corpus, entries: Measured, seeds: Measured) -> Corpus:
 def count_mutants(corpus: Corpus, ancestors: Array) -> Corpus:
     if corpus.fuzzed is None:
         return corpus
-    mutants = jnp.sum(ancestors[:, None] == corpus.points.ancestor[None], 0, dtype=jnp.float32)
+    mutants = (ancestors[:, None] == corpus.points.ancestor[None]).sum(0, dtype=np.float32)
     return corpus._replace(fuzzed=corpus.fuzzed + mutants)
 
 
 def nearest_distance(corpus: Corpus, queries: Array) -> Array:
     """Each query's distance to its nearest entry; infinite if there is none."""
-    block, centre = min(BLOCK, corpus.capacity), _typical(queries)
+    xp, block, centre = namespace(queries), min(BLOCK, corpus.capacity), _typical(queries)
+    if xp is np:  # Free of fixed shapes, the host skips the rows that are still empty.
+        block = min(block, max(int(corpus.size), 1))
 
-    def search(number: Any, least: Array) -> Array:
-        first = jnp.minimum(number * block, corpus.capacity - block)
-        rows = lax.dynamic_slice_in_dim(corpus.coverage, first, block)
-        filled = first + jnp.arange(block) < corpus.size
-        return jnp.minimum(least, _least_square(rows - centre, filled, queries - centre))
+    def search(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = xp.minimum(carry[0], corpus.capacity - block)
+        rows, filled = (
+            rows_from(corpus.coverage, first, block),
+            first + np.arange(block) < corpus.size,
+        )
+        least = _least_square(rows - centre, filled, queries - centre)
+        return carry[0] + block, xp.minimum(carry[1], least)
 
-    least = jnp.full(len(queries), np.inf, jnp.float32)
+    carry = xp.int32(0), xp.full(len(queries), np.inf, np.float32)
     if corpus.capacity == block:  # A GPU waits for the host at each test of a loop.
-        least = search(0, least)
+        carry = search(carry)
     else:
-        least = lax.fori_loop(0, (corpus.size + block - 1) // block, search, least)
-    return jnp.sqrt(jnp.maximum(least, 0))
+        carry = loop(lambda carry: carry[0] < corpus.size, search, carry)
+    return xp.sqrt(xp.maximum(carry[1], 0))
 
 
 def _typical(vectors: Array) -> Array:
     """A centre. Far from the origin, |a|² + |b|² - 2ab is all rounding."""
-    sample = jnp.nan_to_num(vectors[np.arange(3) * len(vectors) // 3], posinf=0, neginf=0)
-    return jnp.clip(sample[0], sample[1:].min(0), sample[1:].max(0))[None]
+    xp, sample = namespace(vectors), vectors[np.arange(3) * len(vectors) // 3]
+    sample = xp.where(xp.isfinite(sample), sample, 0)
+    return xp.minimum(xp.maximum(sample[0], sample[1:].min(0)), sample[1:].max(0))[None]
 
 
-def _least_square(rows: Array, filled: Any, queries: Array) -> Array:
+def _least_square(rows: Array, filled: Array, queries: Array) -> Array:
     """Each query's squared distance to the nearest row that is filled and finite."""
-    lengths = jnp.sum(rows**2, 1)
+    xp, lengths = namespace(rows), (rows * rows).sum(1)
     usable = filled & (lengths < np.inf)
-    rows, lengths = jnp.where(usable[:, None], rows, 0), jnp.where(usable, lengths, np.inf)
+    rows, lengths = xp.where(usable[:, None], rows, 0), xp.where(usable, lengths, np.inf)
     if queries.shape[1] <= 2:
-        return jnp.where(usable[:, None], _squared_gaps(rows, queries), np.inf).min(0)
-    cross = jnp.matmul(-2 * rows, queries.T, precision=lax.Precision.HIGHEST)
-    return (cross + lengths[:, None]).min(0) + jnp.sum(queries**2, 1)
+        return xp.where(usable[:, None], _squared_gaps(rows, queries), np.inf).min(0)
+    return (product(-2 * rows, queries.T) + lengths[:, None]).min(0) + (queries * queries).sum(1)
 
 
 def _squared_gaps(a: Array, b: Array) -> Array:
@@ -135,6 +145,8 @@ def admit(
         corpus, lanes, chosen, novel = _by_cells(corpus, measured.cells.of(usable), pick)
     else:
         corpus, lanes, chosen, novel = _by_distance(corpus, measured.vector, usable, steer, pick)
+    if namespace(chosen) is np and not chosen.any():
+        return corpus, novel
     points, vectors = pick((points, measured.vector), lanes)
     return _appended(corpus, points, vectors, chosen, step), novel
 
@@ -142,54 +154,53 @@ def admit(
 def _by_distance(
     corpus: Corpus, coverage: Array, usable: Array, steer: bool, pick: Pick
 ) -> tuple[Corpus, Array, Array, Array]:
-    usable &= jnp.sum(coverage**2, 1) < np.inf
-    listed = jnp.arange(len(usable), dtype=jnp.int32)
+    xp, usable = namespace(coverage), usable & ((coverage * coverage).sum(1) < np.inf)
+    listed = xp.arange(len(usable), dtype=np.int32)
     if len(usable) > SHORTLIST:
-        rough, listed = _leaders(jnp.where(usable, _rough_gap(corpus, coverage), -1), SHORTLIST)
+        rough, listed = _leaders(xp.where(usable, _rough_gap(corpus, coverage), -1), SHORTLIST)
         coverage, usable = pick(coverage, listed), rough >= 0
-    distance = jnp.where(usable, nearest_distance(corpus, coverage), -1)
+    distance = xp.where(usable, nearest_distance(corpus, coverage), -1)
     farthest, places = _ranked_leaders(distance, most_admitted(corpus.capacity))
     threshold = corpus.threshold
     if steer:
-        threshold = jnp.where(threshold > 0, threshold, _first_threshold(farthest))
+        threshold = xp.where(threshold > 0, threshold, _first_threshold(farthest))
     vectors = pick(coverage, places)
-    near = jnp.sum((vectors[:, None] - vectors[None]) ** 2, -1) <= threshold**2
-    chosen, novel = _greedy(farthest > threshold, near), jnp.sum(distance > threshold)
+    near = ((vectors[:, None] - vectors[None]) ** 2).sum(-1) <= threshold**2
+    chosen, novel = _greedy(farthest > threshold, near), (distance > threshold).sum(dtype=np.int32)
     if steer:
         threshold = _steered(threshold, farthest, chosen.sum(), len(distance))
-    return corpus._replace(threshold=threshold), listed[places], chosen, novel.astype(jnp.int32)
+    return corpus._replace(threshold=threshold), listed[places], chosen, novel
 
 
 def _rough_gap(corpus: Corpus, coverage: Array) -> Array:
     """The squared distance to a few entries: the newest, and some of every age."""
-    size, half = jnp.maximum(corpus.size, 1), np.arange(_LANDMARKS // 2, dtype=np.int32)
-    ages = jnp.concatenate([half % size, (half + 1) * (size - 1) // len(half)])
+    xp, half = namespace(coverage), np.arange(_LANDMARKS // 2, dtype=np.int32)
+    size = xp.maximum(corpus.size, 1)
+    ages = xp.concatenate([half % size, (half + 1) * (size - 1) // len(half)])
     rows = corpus.coverage[(corpus.head - 1 - ages) % corpus.capacity]
-    # Without the barrier, a GPU works out the landmarks again for every lane.
-    rows, centre = lax.optimization_barrier((rows, _typical(rows)))
-    return jnp.maximum(_least_square(rows - centre, True, coverage - centre), 0)
+    rows, centre = settled((rows, _typical(rows)), corpus.size < 0)
+    return xp.maximum(_least_square(rows - centre, True, coverage - centre), 0)
 
 
 def _by_cells(corpus: Corpus, cells: Cells, pick: Pick) -> tuple[Corpus, Array, Array, Array]:
     """A mutant is kept if it is the first to reach a cell."""
-
-    def is_new(index: Array) -> Array:
-        return ~corpus.covered.at[index].get(mode="fill", fill_value=True)
-
-    gains = is_new(cells.index).sum(1, dtype=jnp.int32)
+    xp = namespace(cells.index)
+    is_new = xp.append(~corpus.covered, False)
+    gains = is_new[cells.index].sum(1, dtype=np.int32)
     _, lanes = _ranked_leaders(gains, most_admitted(corpus.capacity))
-    index, ranks = pick(cells.index, lanes), jnp.arange(len(lanes), dtype=jnp.int32)[:, None]
-    first = jnp.full(cells.size, len(lanes), jnp.int32).at[index].min(ranks, mode="drop")
-    chosen = (is_new(index) & (first[index] == ranks)).any(1)
-    corpus = corpus._replace(covered=corpus.covered | (first < len(lanes)))
-    return corpus, lanes, chosen, jnp.sum(gains > 0, dtype=jnp.int32)
+    index, ranks = pick(cells.index, lanes), np.arange(len(lanes), dtype=np.int32)[:, None]
+    first = put_least(xp.full(cells.size + 1, len(lanes), np.int32), index, ranks)
+    chosen = (is_new[index] & (first[index] == ranks)).any(1)
+    corpus = corpus._replace(covered=corpus.covered | (first[:-1] < len(lanes)))
+    return corpus, lanes, chosen, (gains > 0).sum(dtype=np.int32)
 
 
 def _leaders(scores: Array, groups: int) -> tuple[Array, Array]:
     """The best of each run of lanes. Unlike a top-k, this needs no sort and no other device."""
     width = -(-len(scores) // groups)
-    rows = jnp.pad(scores, (0, -len(scores) % width), constant_values=-1).reshape(-1, width)
-    return rows.max(1), (rows.argmax(1) + np.arange(len(rows)) * width).astype(jnp.int32)
+    padding = np.full(-len(scores) % width, -1, scores.dtype)
+    rows = namespace(scores).concatenate([scores, padding]).reshape(-1, width)
+    return rows.max(1), (rows.argmax(1) + np.arange(len(rows)) * width).astype(np.int32)
 
 
 def _ranked_leaders(scores: Array, groups: int) -> tuple[Array, Array]:
@@ -198,7 +209,7 @@ def _ranked_leaders(scores: Array, groups: int) -> tuple[Array, Array]:
     ahead = (best[:, None] > best[None]) | (
         (best[:, None] == best[None]) & (order[:, None] < order[None])
     )
-    ranked = jnp.argmax(ahead.sum(0)[None] == order[:, None], 1)
+    ranked = (ahead.sum(0)[None] == order[:, None]).argmax(1)
     return best[ranked], lanes[ranked]
 
 
@@ -211,38 +222,35 @@ def _greedy(novel: Array, near: Array) -> Array:
         free = waiting & ~(earlier & waiting[None]).any(1)
         return waiting & ~free & ~(earlier & free[None]).any(1), chosen | free
 
-    return lax.while_loop(lambda s: s[0].any(), choose_more, (novel, jnp.zeros_like(novel)))[1]
+    return loop(lambda state: state[0].any(), choose_more, (novel, novel & False))[1]
 
 
 def _appended(
     corpus: Corpus, points: Points, coverage: Array, chosen: Array, step: Array
 ) -> Corpus:
     """Writes the chosen points from `head` on. The best goes in last, as the newest."""
-    most, count = len(chosen), chosen.sum(dtype=jnp.int32)
+    xp, most, count = namespace(chosen), len(chosen), chosen.sum(dtype=np.int32)
     order = np.arange(most, dtype=np.int32)
-    later = jnp.sum(chosen[None] & (order[None] > order[:, None]), 1)
+    later = (chosen[None] & (order[None] > order[:, None])).sum(1)
 
-    def write(rows: Any, first: Any) -> Any:
+    def write(rows: tuple[Array, ...], first: Array) -> tuple[Array, ...]:
         offset = (first + order - corpus.head) % corpus.capacity
-        lane = jnp.argmax(chosen[None] & (later[None] == offset[:, None]), 1)
+        lane = (chosen[None] & (later[None] == offset[:, None])).argmax(1)
         point, fuzzed = take(points, lane), jax.tree.map(lambda a: 0 * a[:most], corpus.fuzzed)
         # Never the parent's number. Reading that first saves the compiler a copy of the column.
-        numbered = point._replace(ancestor=jnp.maximum(corpus.admitted + offset, point.ancestor))
-        new = numbered, coverage[lane], point.ancestor, jnp.full(most, step + 1), fuzzed
-        old = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, most), rows)
-        return jax.tree.map(
-            lambda a, block: lax.dynamic_update_slice_in_dim(a, block, first, 0),
-            rows,
-            choose(offset < count, new, old),
-        )
+        numbered = point._replace(ancestor=xp.maximum(corpus.admitted + offset, point.ancestor))
+        new = numbered, coverage[lane], point.ancestor, xp.full(most, step + 1), fuzzed
+        old = jax.tree.map(lambda a: rows_from(a, first, most), rows)
+        blocks = choose(offset < count, new, old)
+        return jax.tree.map(lambda a, block: put_rows(a, first, block), rows, blocks)
 
-    # Two blocks cover a write that wraps around. A scatter would be a slow loop on the CPU.
-    rows = write((*corpus[:4], corpus.fuzzed), jnp.minimum(corpus.head, corpus.capacity - most))
+    # Two blocks cover a write that wraps around.
+    rows = write((*corpus[:4], corpus.fuzzed), xp.minimum(corpus.head, corpus.capacity - most))
     *entries, fuzzed = write(rows, 0)
     return corpus._replace(
         **dict(zip(Corpus._fields, entries)),
         fuzzed=fuzzed,
-        size=jnp.minimum(corpus.size + count, corpus.capacity),
+        size=xp.minimum(corpus.size + count, corpus.capacity),
         head=(corpus.head + count) % corpus.capacity,
         admitted=corpus.admitted + count,
     )
@@ -253,21 +261,17 @@ def _steered(threshold: Array, farthest: Array, admitted: Array, compared: int) 
 
     A threshold that followed each batch would refill old ground, and so stall the frontier.
     """
+    xp = namespace(farthest)
     compared = min(compared, 1024)  # The archive couldn't keep up with a share of a GPU's batch.
     usual, burst = (min(math.ceil(compared * s), len(farthest) - 1) for s in _ADMITTED_SHARES)
-    moved = jnp.select(
-        [admitted > burst, admitted > usual, admitted == 0],
-        [
-            threshold**0.7 * farthest[burst] ** 0.3,
-            threshold * _DRIFT,
-            jnp.minimum(threshold / _DRIFT, jnp.sqrt(2 * threshold * farthest[0])),
-        ],
-        threshold,
-    )
-    return jnp.where((moved > 0) & (moved < np.inf), moved, threshold)
+    lower = xp.minimum(threshold / _DRIFT, xp.sqrt(2 * threshold * farthest[0]))
+    moved = xp.where(admitted > usual, threshold * _DRIFT, xp.where(admitted, threshold, lower))
+    moved = xp.where(admitted > burst, threshold ** (1 - _JUMP) * farthest[burst] ** _JUMP, moved)
+    return xp.where((moved > 0) & (moved < np.inf), moved, threshold)
 
 
 def _first_threshold(farthest: Array) -> Array:
-    """A small part of the way that the boldest mutants went; 0 if none moved."""
-    least = jnp.where(farthest[:8] > 0, farthest[:8], np.inf).min()
-    return jnp.where(least < np.inf, least / 32, 0)
+    """0 if no mutant moved."""
+    xp, boldest = namespace(farthest), farthest[:8]
+    least = xp.where(boldest > 0, boldest, np.inf).min()
+    return xp.where(least < np.inf, least * _FIRST_SHARE, 0)

@@ -7,18 +7,20 @@ A hazard is a table of margins. It gives the goal "cross any element" and, if it
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core.arrays import add_at, put
 from jfuzz._core.codes import Points
-from jfuzz._core.types import Array, choose
+from jfuzz._core.types import Array, choose, namespace
 
 PROGRESS = 0.99  # A distance must fall to this share of its last mark to count as progress.
 HISTORY = 64  # Records are kept at each half power of two steps.
-_WIDTHS = (1, 8, 64, 256)  # Tables are padded to these, so that a few reductions serve all.
+_ALL_SHARE = 0.4  # Of a hazard's weight, for crossing all its elements: fewer faults need that.
+_WIDTHS = (1, 16, 32, 64, 256)  # Tables are padded to these, so that a few reductions serve all.
 
 
 class Aim(NamedTuple):
@@ -34,9 +36,14 @@ class GoalTable:
     """The fixed layout of all margins in one vector. Goal `h` is hazard `h`'s "any"."""
 
     def __init__(
-        self, shapes: Sequence[tuple[int, ...]], weights: Sequence[float], own: Sequence[bool] = ()
+        self,
+        shapes: Sequence[tuple[int, ...]],
+        weights: Sequence[float],
+        own: Sequence[bool],
+        harmful: Sequence[bool],
     ) -> None:
         """`own` marks the margins of objectives, where the others are the function's hazards."""
+        self.harmful = np.array(harmful, bool)
         self.rows, self.columns = np.array(shapes, np.int32).T
         sizes = self.rows * self.columns
         self.widths = np.array([next(w for w in _WIDTHS if w >= size) for size in sizes], np.int32)
@@ -49,7 +56,9 @@ class GoalTable:
         self.hazards = len(sizes)
         self.hazard_of = np.r_[: self.hazards, np.flatnonzero(sizes > 1)].astype(np.int32)
         self.size = len(self.hazard_of)
-        share = np.where(np.arange(self.size) < self.hazards, 1, 0.4)
+        all_goal = np.where(sizes > 1, self.hazards - 1 + np.cumsum(sizes > 1), self.size)
+        self.all_goal_at = all_goal[self.hazard_at].astype(np.int32)
+        share = np.where(np.arange(self.size) < self.hazards, 1, _ALL_SHARE)
         self.weights = np.float32(np.asarray(weights)[self.hazard_of] * share)
         self.own = np.isin(np.arange(self.size), np.flatnonzero(own))
 
@@ -72,18 +81,27 @@ class GoalTable:
         place[self.hazards :] += self.hazards
         return jnp.concatenate([*least, *totals])[place]
 
-    def distance(self, margins: Array, aim: Aim) -> tuple[Array, Array]:
-        """One aim's distance, and its derivative for each margin. No goal (-1) is at 0."""
-        hazard = jnp.where(aim.goal < 0, -1, jnp.asarray(self.hazard_of)[aim.goal])
-        chosen = (self.hazard_at == hazard) & (margins < np.inf)
-        chosen &= (aim.row < 0) | (self.row_at == aim.row)
-        chosen &= (aim.column < 0) | (self.column_at == aim.column)
-        lengths = jnp.where(aim.edge, jnp.abs(margins), jnp.maximum(margins, 0))
+    def distance(self, margins: Array, aim: Aim) -> Array:
+        """To one aim. No goal (-1) is at 0."""
+        chosen, lengths = self._within(margins, aim)
         least = jnp.where(chosen, lengths, np.inf).min()
         every = (aim.goal >= self.hazards) & (least < np.inf)
         distance = jnp.where(every, jnp.where(chosen, lengths, 0).sum(), least)
-        counts = chosen & (lengths > 0) & (every | (lengths == least))
-        return jnp.where(aim.goal < 0, 0, distance), jnp.where(counts, jnp.sign(margins), 0)
+        return jnp.where(aim.goal < 0, 0, distance)
+
+    def slope(self, margins: Array, aim: Aim, distance: Array) -> Array:
+        """The derivative of that distance for each margin."""
+        chosen, lengths = self._within(margins, aim)
+        counts = chosen & (lengths > 0) & ((aim.goal >= self.hazards) | (lengths == distance))
+        return jnp.where(counts, jnp.sign(margins), 0)
+
+    def _within(self, margins: Array, aim: Aim) -> tuple[Array, Array]:
+        """Which margins belong to an aim, and how far each is from it."""
+        chosen = (self.hazard_at == aim.goal) | (self.all_goal_at == aim.goal)
+        chosen &= (aim.row < 0) | (self.row_at == aim.row)
+        chosen &= (aim.column < 0) | (self.column_at == aim.column)
+        lengths = jnp.where(aim.edge, jnp.abs(margins), jnp.maximum(margins, 0))
+        return chosen & (margins < np.inf), lengths
 
 
 class Goals(NamedTuple):
@@ -94,26 +112,24 @@ class Goals(NamedTuple):
     mark: Array  # The distance at the last progress.
     idle: Array  # Executions spent on it since then.
     hits: Array  # Passing inputs that crossed it.
-    reward: Array  # Per goal and mutator, a fading sum of progress.
-    tries: Array  # Per goal and mutator, a fading count.
     crossings: Array  # Per margin.
     times_crossed: Array  # Per hazard, by any input.
     history: Array  # Per half power of two steps and hazard, the least distance yet.
     record: Array  # Per hazard.
 
 
-def start(table: GoalTable, seed: Points, mutators: int) -> Goals:
+def start(table: GoalTable, seed: Points) -> Goals:
+    xp = namespace(seed.seed_index)
+
     def full(value: float, *shape: int) -> Array:
-        return jnp.full(shape, value, jnp.float32)
+        return xp.full(shape, value, np.float32)
 
     return Goals(
-        champion=jax.tree.map(lambda a: jnp.broadcast_to(a, (table.size, *a.shape)), seed),
+        champion=jax.tree.map(lambda a: xp.broadcast_to(a, (table.size, *a.shape)), seed),
         distance=full(np.inf, table.size),
         mark=full(np.inf, table.size),
         idle=full(0, table.size),
         hits=full(0, table.size),
-        reward=full(0, table.size, mutators),
-        tries=full(0, table.size, mutators),
         crossings=full(0, len(table.hazard_at)),
         times_crossed=full(0, table.hazards),
         history=full(np.inf, HISTORY, table.hazards),
@@ -121,50 +137,51 @@ def start(table: GoalTable, seed: Points, mutators: int) -> Goals:
     )
 
 
-def history_row(steps: Any) -> Any:
+def _history_row(steps: Array) -> Array:
     """The row of `Goals.history` that is written once `steps` steps are done."""
-    return jnp.ceil(2 * jnp.log2(jnp.float32(steps)) - 1e-4).astype(jnp.int32)
+    xp = namespace(steps)
+    return xp.ceil(2 * xp.log2(steps.astype(np.float32)) - 1e-4).astype(np.int32)
 
 
 def crown(
     goals: Goals,
     pick: Callable[[Array], Points],
     distances: Array,
-    margins: Array,
+    crossed: Array,
     passed: Array,
     step: Array,
 ) -> Goals:
-    """Takes in the batch that `pick` indexes. A tie replaces the champion,
-    which so drifts across plateaus.
+    """Takes in the batch that `pick` indexes.
+
+    A tie replaces the champion, which so drifts across plateaus.
     """
-    eligible = jnp.where(passed[:, None], distances, np.inf)
+    xp = namespace(distances)
+    eligible = xp.where(passed[:, None], distances, np.inf)
     best = eligible.min(0)
     wins = (best <= goals.distance) & (best < np.inf)
     progressed = best < PROGRESS * goals.mark
     to_hazards = distances[:, : len(goals.record)]
-    record = jnp.minimum(goals.record, to_hazards.min(0))
-    return goals._replace(
+    record = xp.minimum(goals.record, to_hazards.min(0))
+    return Goals(
         champion=choose(wins, pick(eligible.argmin(0)), goals.champion),
-        distance=jnp.minimum(best, goals.distance),
-        mark=jnp.where(progressed, best, goals.mark),
-        idle=jnp.where(progressed, goals.idle / 2, goals.idle),
-        hits=goals.hits + jnp.sum(eligible == 0, 0, dtype=jnp.float32),
-        crossings=goals.crossings + jnp.sum(margins <= 0, 0, dtype=jnp.float32),
-        times_crossed=goals.times_crossed + jnp.sum(to_hazards == 0, 0, dtype=jnp.float32),
-        history=goals.history.at[history_row(step + 1)].set(record),
+        distance=xp.minimum(best, goals.distance),
+        mark=xp.where(progressed, best, goals.mark),
+        idle=xp.where(progressed, goals.idle / 2, goals.idle),
+        hits=goals.hits + (eligible == 0).sum(0, dtype=np.float32),
+        crossings=goals.crossings + crossed.sum(0, dtype=np.float32),
+        times_crossed=goals.times_crossed + (to_hazards == 0).sum(0, dtype=np.float32),
+        history=put(goals.history, _history_row(step + 1), record),
         record=record,
     )
 
 
-def credit(goals: Goals, goal: Array, mutator: Array, reward: Array, spent: Array) -> Goals:
-    """Books each lane's `spent` to its goal, and its `reward` (NaN: none) to its mutator."""
-    by_goal = jax.nn.one_hot(goal, len(goals.idle), dtype=jnp.float32).T
-    by_mutator = jax.nn.one_hot(mutator, goals.tries.shape[1], dtype=jnp.float32)
-    judged = jnp.where(jnp.isnan(reward)[:, None], 0, by_mutator)
-    tries = by_goal @ judged
-    fade = 1 / (1 + tries / 100)
-    return goals._replace(
-        idle=jnp.maximum(goals.idle + by_goal @ spent, 0),
-        reward=fade * (goals.reward + by_goal @ (judged * jnp.nan_to_num(reward)[:, None])),
-        tries=fade * (goals.tries + tries),
-    )
+def charge(goals: Goals, goal: Array, spent: Array) -> Goals:
+    """Books what each lane has `spent` to its goal."""
+    return goals._replace(idle=namespace(spent).maximum(add_at(goals.idle, goal, spent), 0))
+
+
+def signatures(goals: Goals, table: GoalTable, distances: Array) -> Array:
+    """Tells faults apart: for each lane, the rarest harmful hazard crossed, and how many were."""
+    crossed = (distances[:, : table.hazards] == 0) & table.harmful[None]
+    rarest = namespace(crossed).where(crossed, goals.times_crossed[None], np.inf).argmin(1)
+    return (rarest + table.hazards * crossed.sum(1)).astype(np.uint32)

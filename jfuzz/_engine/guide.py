@@ -8,40 +8,75 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jfuzz._core.codes import Code, Region, span
-from jfuzz._core.types import Array, PyTree, is_bool, is_float, is_integer, is_key, shapes_of
-from jfuzz._engine.goals import GoalTable
+from jfuzz._core.codes import Code
+from jfuzz._core.types import Array, PyTree, is_bool, is_float, is_integer, is_key, take
+from jfuzz._engine.goals import Aim, GoalTable
 from jfuzz._engine.probe import Outcome, Probe
-from jfuzz._engine.walkers import AIMS, Reading, Walker
+from jfuzz._engine.walkers import AIMS, TINY, Slope, largest, no_aims
 from jfuzz._jaxpr.ranges import Range, within_dtype
 from jfuzz._jaxpr.shadows import Dual, as_float, follow, unit_shadow
 from jfuzz._jaxpr.survey import Survey, Watch
-from jfuzz._jaxpr.taps import Tapper, as_table
+from jfuzz._jaxpr.taps import SLIGHT, Tapper, as_table
 from jfuzz.domains._space import Space
 
-_FAVOUR = 3.0
+_FAVOUR = 3.0  # For the hazards that lead straight to the objective's failure.
+_HALF_LIFT = 256.0  # Keeps cotangents above float16's least value, as loss scaling does.
 _CROWD = 16.0  # Beyond this weight of hazards, as in a deep model, an objective keeps its share.
 
 
+class Gaze(NamedTuple):
+    """Which gradient a lane wants."""
+
+    aims: Aim
+    through: Array
+    blur: Array
+
+
+def idle_gaze(lanes: int) -> Gaze:
+    return Gaze(no_aims(lanes), np.ones(lanes, bool), np.zeros(lanes, np.float32))
+
+
 class Sensed(NamedTuple):
-    margins: Array
+    crossed: Array  # Per margin.
     distances: Array  # Per goal.
-    reading: Reading
+    slope: Slope
+
+
+class Hazards(NamedTuple):
+    """The rows of a goal table. An objective's own margin has no watch."""
+
+    table: GoalTable
+    names: list[str]
+    watches: list[Watch | None]
 
 
 class Guide:
-    def __init__(self, probe: Probe, space: Space, arrays: list[Any], like: PyTree, slopes: bool):
+    def __init__(
+        self,
+        probe: Probe,
+        space: Space,
+        arrays: list[Array],
+        like: PyTree,
+        slopes: bool,
+        per_seed: bool,
+    ) -> None:
         self.probe, self.space, self.slopes = probe, space, slopes
-        own = [(o, v) for o, values in zip(probe.objectives, probe.margin_values) for v in values]
+        own = [(o, v) for o, values in zip(probe.objectives, probe.values.margins) for v in values]
         own = [(objective, value) for objective, value in own if value.aval.size]
+        self.attacks = per_seed and slopes and any(objective.weight > 1 for objective, _ in own)
         self.program = probe.full_program.keeping([*probe.program.outputs, *(v for _, v in own)])
         inputs = [Range() for _ in self.program.inputs]
         for number, (chart, leaf) in enumerate(zip(space.charts, space.leaves)):
             inputs[len(arrays) + number] = within_dtype(Range(*chart.hull, chart.moves), leaf)
-        observed = [v for o, v in zip(probe.objectives, probe.observed_values) if not o.reruns]
-        users = probe.full_program.keeping(jax.tree.leaves((probe.output_values, observed)))
-        self.survey = Survey(self.program, inputs, users.walk())
+        observed = [v for o, v in zip(probe.objectives, probe.values.observed) if not o.reruns]
+        users = probe.full_program.keeping(jax.tree.leaves((probe.values.output, observed)))
+        # Attacks blur the kinks that the slightest guards watch, and leave few lanes for those.
+        least = SLIGHT if self.attacks else 0
+        self.survey = Survey(
+            self.program, inputs, users.walk(), lambda hazard: hazard.weight > least
+        )
         sloped = self.program.keeping([*users.outputs, *(value for _, value in own)])
         for node in {*self.program.nodes} - {*sloped.nodes}:
             if node.bodies:  # Only the verdict needs it, so it can run without margins.
@@ -50,38 +85,48 @@ class Guide:
             v.aval.dtype == np.float16 for n in users.walk() for v in n.outputs if is_float(v.aval)
         )
 
-        code = Code(
-            *(
-                jnp.zeros(size, dtype) if size else None
-                for size, dtype in zip(space.layout.sizes, space.layout.dtypes)
+        self._own, self._shapes = [objective for objective, _ in own], (arrays, like)
+        self._hazards: Hazards | None = None
+
+    @property
+    def hazards(self) -> Hazards:
+        """They are known once the margins were traced, which `sense` has usually done by now."""
+        if self._hazards is None:
+            code, (arrays, like) = self.space.layout.shapes, self._shapes
+            margins = functools.partial(
+                self._margins, nudge=None, fuel=np.int32(1), gaze=take(idle_gaze(1), 0)
             )
-        )
-        operands = arrays, shapes_of(code), like, probe.baseline_shapes
-        tables, _ = jax.eval_shape(
-            functools.partial(self._tables, nudge=None, fuel=np.int32(1), through=np.float32(1)),
-            *operands,
-        )
-        self.keys = sorted(tables)
-        self.watches: list[Watch | None] = [*self.survey.watches, *[None] * (len(own) + 1)]
-        self.names = [f"{w.node.name} {w.hazard.event}" for w in self.survey.watches]
-        self.names += [f"{objective.name} fails" for objective, _ in own] + [""]
-        favoured = {event for objective in probe.objectives for event in objective.favours}
-        weights = [
-            w.hazard.weight * (_FAVOUR if w.hazard.event in favoured else 1)
+            jax.eval_shape(margins, arrays, code, like, self.probe.baseline_shapes)
+        assert self._hazards
+        return self._hazards
+
+    @property
+    def table(self) -> GoalTable:
+        return self.hazards.table
+
+    def _list_hazards(self, tables: dict[int, Array]) -> Hazards:
+        favoured = {event for objective in self.probe.objectives for event in objective.favours}
+        watched = [
+            (
+                f"{w.node.name} {w.hazard.event}",
+                w,
+                w.hazard.weight * _FAVOUR ** (w.hazard.event in favoured),
+                False,
+            )
             for w in self.survey.watches
         ]
-        crowding = max(sum(weights) / _CROWD, 1)
-        weights += [o.weight * (crowding if o.weight > 1 else 1) for o, _ in own] + [1e-6]
-        direct = [False] * len(self.survey.watches) + [o.weight > 1 for o, _ in own] + [False]
-        self.watches, self.names, weights, direct = (
-            [items[k] for k in self.keys] for items in (self.watches, self.names, weights, direct)
-        )
-        self.table = GoalTable([tables[key].shape for key in self.keys], weights, direct)
-        self.harmful = np.array(
-            [watch is not None and watch.hazard.harmful for watch in self.watches]
-        )
+        crowding = max(sum(weight for _, _, weight, _ in watched) / _CROWD, 1)
+        own = [
+            (f"{o.name} fails", None, o.weight * crowding ** (o.weight > 1), o.weight > 1)
+            for o in self._own
+        ]
+        rows = [*watched, *own, ("", None, 1.0, False)]
+        names, watches, weights, direct = zip(*(rows[key] for key in sorted(tables)))
+        shapes = [tables[key].shape for key in sorted(tables)]
+        harmful = [bool(watch and watch.hazard.harmful) for watch in watches]
+        return Hazards(GoalTable(shapes, weights, direct, harmful), list(names), list(watches))
 
-    def _tables(
+    def _margins(
         self,
         arrays: list[Any],
         code: Code,
@@ -89,10 +134,11 @@ class Guide:
         baselines: PyTree,
         nudge: Any,
         fuel: Any,
-        through: Any,
-    ) -> tuple[dict[int, Array], Outcome]:
+        gaze: Gaze,
+    ) -> tuple[Array, Outcome]:
         """`nudge` is all zeros, laid out like the code. The gradient is taken for it."""
-        tapper = Tapper(self.survey, fuel, jnp.asarray(through))
+        through, blur = jnp.float32(gaze.through), gaze.blur if self.attacks else None
+        tapper = Tapper(self.survey, fuel, through, blur=blur)
         inputs = [
             *map(Dual, arrays),
             *self._inputs(code, seed, nudge),
@@ -104,7 +150,9 @@ class Guide:
         tables = tapper.taps | dict(enumerate(own, len(self.survey.watches)))
         if not tables:  # Something to aim at, so that every function has the same machinery.
             tables = {len(self.survey.watches) + len(own): jnp.ones((1, 1), jnp.float32)}
-        return tables, self.probe.outcome([d.value for d in out[:plain]], tapper.fuel)
+        self._hazards = self._hazards or self._list_hazards(tables)
+        margins = self.table.pack([tables[key] for key in sorted(tables)])
+        return margins, self.probe.outcome([d.value for d in out[:plain]], tapper.fuel)
 
     def _inputs(self, code: Code, seed: PyTree, nudge: Any) -> list[Dual]:
         layout, seeds = self.space.layout, jax.tree.leaves(seed)
@@ -129,52 +177,44 @@ class Guide:
                 inputs.append(Dual(value, follow(level, push.astype(jnp.float32))))
         return inputs
 
-    def margins(
-        self, arrays: list[Any], code: Code, seed: PyTree, baselines: PyTree, fuel: Any
-    ) -> tuple[Array, Outcome]:
-        tables, outcome = self._tables(arrays, code, seed, baselines, None, fuel, np.float32(1))
-        return self.table.pack([tables[key] for key in self.keys]), outcome
-
     def sense(
         self,
-        arrays: list[Any],
+        arrays: list[Array],
         code: Code,
-        region: Region,
         seed: PyTree,
         baselines: PyTree,
-        walker: Walker,
-        fuel: Any,
+        gaze: Gaze,
+        fuel: Array,
     ) -> tuple[Outcome, Sensed]:
-        def packed(nudge: Any) -> tuple[Array, Outcome]:
-            through = walker.through.astype(jnp.float32)
-            tables, outcome = self._tables(arrays, code, seed, baselines, nudge, fuel, through)
-            return self.table.pack([tables[key] for key in self.keys]), outcome
+        def margins_at(nudge: Code | None) -> tuple[Array, Outcome]:
+            return self._margins(arrays, code, seed, baselines, nudge, fuel, gaze)
 
-        still = jax.tree.map(jnp.zeros_like, walker.gradient)
+        gradient = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), code)
         if self.slopes:
-            margins, backward, outcome = jax.vjp(packed, still, has_aux=True)
+            margins, backward, outcome = jax.vjp(margins_at, gradient, has_aux=True)
         else:
-            margins, outcome = packed(None)
-        to_aims, slopes = jax.vmap(self.table.distance, (None, 0))(margins, walker.aims)
-        level = jnp.where(to_aims > 0, jnp.arange(AIMS, dtype=jnp.int32), AIMS - 1).min()
-        gradient = still
+            margins, outcome = margins_at(None)
+        to_aims = jax.vmap(self.table.distance, (None, 0))(margins, gaze.aims)
+        level = sum(
+            functools.reduce(jnp.logical_and, to_aims[: n + 1] <= 0).astype(np.int32)
+            for n in range(AIMS - 1)
+        )
+
+        def at_level(values: Array) -> Array:
+            return lax.select_n(level, *values)
+
+        distance, steepness = at_level(to_aims), jnp.float32(0)
         if self.slopes:
             # The log distance: its gradient stays in range while the distance falls by 1e30.
-            lift = 256.0 if self.has_half else 1.0
-            (gradient,) = backward(slopes[level] * lift / jnp.maximum(to_aims[level], 1e-30))
-            gradient = jax.tree.map(
-                lambda g, *ends: _per_width(g / lift, *ends), gradient, region.low, region.high
-            )
-        distances = self.table.distances(margins)
-        return outcome, Sensed(margins, distances, Reading(level, to_aims[level], gradient))
-
-    def signature(self, distances: Array, times_crossed: Array) -> Array:
-        """Tells faults apart: the rarest harmful hazard crossed, and how many were."""
-        crossed = (distances[: self.table.hazards] == 0) & self.harmful
-        rarest = jnp.where(crossed, times_crossed, np.inf).argmin()
-        return (rarest + self.table.hazards * crossed.sum()).astype(jnp.uint32)
+            lift = _HALF_LIFT if self.has_half else 1.0
+            slope = self.table.slope(margins, jax.tree.map(at_level, gaze.aims), distance)
+            gradient = jax.tree.map(_finite, *backward(slope * lift / jnp.maximum(distance, TINY)))
+            steepness = largest(gradient)
+            gradient = jax.tree.map(lambda g: g * (1 / jnp.maximum(steepness, TINY)), gradient)
+            steepness /= lift
+        slope = Slope(level, distance, gradient, steepness)
+        return outcome, Sensed(margins <= 0, self.table.distances(margins), slope)
 
 
-def _per_width(gradient: Array, low: Array, high: Array) -> Array:
-    scaled = gradient * span(low, high).astype(jnp.float32)
-    return jnp.where(jnp.isnan(scaled), 0, jnp.clip(scaled, -1e30, 1e30))
+def _finite(gradient: Array) -> Array:
+    return jnp.where(jnp.isnan(gradient), 0, jnp.clip(gradient, -1 / TINY, 1 / TINY))

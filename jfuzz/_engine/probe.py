@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +14,11 @@ from jax import lax
 
 from jfuzz._core.types import Array, PyTree, choose, is_float, take
 from jfuzz._frontends.target import Target, untraceable
+from jfuzz._jaxpr.cost import Cost, cost_of
 from jfuzz._jaxpr.evaluate import evaluate, with_fast_convolutions
 from jfuzz._jaxpr.program import trace
 from jfuzz._jaxpr.survey import unbatchable
-from jfuzz.objectives._base import Objective, Trial
+from jfuzz.objectives._base import Objective, Trial, any_of, inexact_leaves
 
 _LARGEST_PER_LANE = 1 << 16  # Parameters; above this, per-lane gradients of them cost too much.
 
@@ -24,14 +26,30 @@ _LARGEST_PER_LANE = 1 << 16  # Parameters; above this, per-lane gradients of the
 class Outcome(NamedTuple):
     output: PyTree
     failed: Array  # Per objective.
-    fuel: Array  # Loop iterations left. At 0 the execution was cut off and says nothing.
+    tested: Array  # Per objective.
+    baselines: PyTree
+    fuel: Array
+
+
+class Examined(NamedTuple):
+    failed: Array
+    tested: Array
+    output: PyTree
+    baselines: PyTree
+    margins: PyTree
+    observed: PyTree
 
 
 class Probe:
-    """`program` maps (arrays, x, baselines) to (output, failed, margins, observed)."""
+    """`program` maps (arrays, x, baselines) to the fields of `Examined` that an `Outcome` has."""
 
     def __init__(
-        self, target: Target, objectives: Sequence[Objective], arrays: list[Any], like: PyTree
+        self,
+        target: Target,
+        objectives: Sequence[Objective],
+        arrays: list[Array],
+        like: PyTree,
+        output: PyTree,
     ) -> None:
         self.target, self.objectives = target, objectives
         large = sum(math.prod(a.shape) for a in arrays if is_float(a)) > _LARGEST_PER_LANE
@@ -40,25 +58,24 @@ class Probe:
         self.counts_loops = np.array([limit is not None for limit in limits])
         # Enough for the function and for each objective that runs it again.
         self.least_fuel = max(10_000, 5 * max(limit or 0 for limit in limits) + 5)
+        self.param_bytes = sum(a.size * a.dtype.itemsize for a in arrays)
         try:
-            self.baseline_program, self.baseline_shapes = trace(self._baselines, arrays, like)
+            self.baseline_shapes = jax.eval_shape(self._baselines, output)
             self.full_program, self.shapes = trace(
                 self._examine, arrays, like, self.baseline_shapes
             )
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise untraceable("The objective's property or reference", error) from error
-        self.output_values, self.failed_value, self.margin_values, self.observed_values = (
-            jax.tree.unflatten(jax.tree.structure(self.shapes), self.full_program.outputs)
+        self.values: Examined = jax.tree.unflatten(
+            jax.tree.structure(self.shapes), self.full_program.outputs
         )
-        self.program = self.full_program.keeping(
-            [self.failed_value, *jax.tree.leaves(self.output_values)]
-        )
+        self.program = self.full_program.keeping(jax.tree.leaves(self.values[:4]))
         self.unbatchable = unbatchable(self.program)
 
-    def _baselines(self, arrays: list[Any], seed: PyTree) -> list[PyTree]:
-        return [objective.baseline(self.target, arrays, seed) for objective in self.objectives]
+    def _baselines(self, output: PyTree) -> list[PyTree]:
+        return [o.of_seed and o.of_seed(output) for o in self.objectives]
 
-    def _examine(self, arrays: list[Any], x: PyTree, baselines: list[PyTree]) -> Any:
+    def _examine(self, arrays: list[Array], x: PyTree, baselines: list[PyTree]) -> Examined:
         y = self.target(arrays, x)
         observed = [
             (o.lean if screened and o.lean else o.sketch or o.observe)(self.target, arrays, x)
@@ -66,23 +83,18 @@ class Probe:
         ]
         trials = zip(self.objectives, observed, baselines)
         verdicts = [o.judge(Trial(x, y, seen, baseline)) for o, seen, baseline in trials]
-        return y, jnp.stack([v.failed for v in verdicts]), [v.margins for v in verdicts], observed
+        failed, has_numbers = jnp.stack([v.failed for v in verdicts]), _has_numbers(y)
+        tested = failed | jnp.stack([v.tested & has_numbers for v in verdicts])
+        margins = [v.margins for v in verdicts]
+        return Examined(failed, tested, y, self._baselines(y), margins, observed)
 
-    @property
-    def lane_bytes(self) -> tuple[int, int]:
-        """The largest array that one lane makes, and the sum of them all."""
-        varying, sizes = set(self.program.inputs[self.n_arrays :]), [1]
-        for node in self.program.nodes:
-            if not varying.isdisjoint(node.inputs):
-                varying.update(node.outputs)
-                inner = [n for body in node.bodies for n in body.walk()]
-                avals = [v.aval for n in (node, *inner) for v in n.outputs]
-                sizes += [a.size * a.dtype.itemsize for a in avals if hasattr(a, "size")]
-        return max(sizes), sum(sizes)
+    @functools.cached_property
+    def cost(self) -> Cost:
+        return cost_of(self.program, self.program.inputs[self.n_arrays :])
 
     @property
     def reads_input(self) -> bool:
-        outputs = self.program.keeping(self.program.outputs[1:])
+        outputs = self.program.keeping(jax.tree.leaves(self.values.output))
         read = {*outputs.outputs, *(value for node in outputs.nodes for value in node.inputs)}
         return not read.isdisjoint(outputs.inputs[self.n_arrays :])
 
@@ -93,14 +105,11 @@ class Probe:
     def over_lanes(self, fn: Callable[..., Any], *args: PyTree) -> PyTree:
         return lax.map(lambda row: fn(*row), args) if self.unbatchable else jax.vmap(fn)(*args)
 
-    def baselines(self, arrays: list[Any], seed: PyTree, fuel: Any) -> PyTree:
-        out, _ = evaluate(self.baseline_program, jax.tree.leaves((arrays, seed)), fuel)
-        return jax.tree.unflatten(jax.tree.structure(self.baseline_shapes), out)
-
-    def outcome(self, values: Sequence[Any], fuel: Any) -> Outcome:
+    def outcome(self, values: Sequence[Array], fuel: Array) -> Outcome:
         """From the outputs of `program`."""
-        output = jax.tree.unflatten(jax.tree.structure(self.shapes[0]), values[1:])
-        return Outcome(output, jnp.where(fuel > 0, values[0], self.counts_loops), jnp.asarray(fuel))
+        failed, tested, *rest = jax.tree.unflatten(jax.tree.structure(self.shapes[:4]), values)
+        failed, tested = (jnp.where(fuel > 0, a, self.counts_loops) for a in (failed, tested))
+        return Outcome(rest[0], failed, tested, rest[1], jnp.asarray(fuel))
 
     def run(self, arrays: list[Any], x: PyTree, baselines: PyTree, fuel: Any) -> Outcome:
         return self.outcome(*evaluate(self.program, jax.tree.leaves((arrays, x, baselines)), fuel))
@@ -131,3 +140,11 @@ class Probe:
             )
             failed = failed.at[:, number].set(known | found)
         return outcomes._replace(failed=failed)
+
+
+def _has_numbers(output: PyTree) -> Array:
+    """False for an output that is empty, or whose floats are all NaN."""
+    floats = [a for a in inexact_leaves(output) if a.size]
+    if floats:
+        return any_of(~jnp.isnan(a) for a in floats)
+    return any(a.size for a in jax.tree.leaves(output))

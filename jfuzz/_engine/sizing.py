@@ -1,4 +1,9 @@
-"""Batch and corpus sizes, from the device and the function's size and never from a timing."""
+"""How many lanes run, and where. It follows from the device and the shapes, never from a timing.
+
+A search starts on the host with few lanes, since the first findings take steps more than inputs.
+It widens as it goes on. Once it has run for about as long as compiling would take, it is fused:
+its three parts become one program on the device.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +13,90 @@ import os
 import pathlib
 from typing import NamedTuple
 
-import jax
-
+from jfuzz._core import compiling
+from jfuzz._core.codes import Layout
 from jfuzz._core.types import InputError
-from jfuzz.strategies import Strategy
+from jfuzz._engine.probe import Probe
+from jfuzz._engine.strategy import Strategy
 
 DEFAULT_SHARE = 0.6  # Of the device's memory, the most that default sizes may take.
-_CORPUS_BYTES = 256 << 20
+_CORPUS_BYTES, _CORPUS_SIZES = 256 << 20, (16, 1024)
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
+_FEWEST_LANES = 8
+_FIRST_GUIDED_LANES = 64
+_HOST_LANES = 1024  # More would leave the CPU's caches.
+_CPU_BATCH_BYTES = 128 << 20
+_FUSED_GUIDED_LANES = {True: 512, False: 1 << 16}  # On a CPU, and on an accelerator.
+_FUSED_LANES = {True: _HOST_LANES, False: 1 << 20}
+_STEPS_PER_WIDTH = 64  # The lanes double once the executions reach this many steps of the double.
 
-def _power_of_two_below(limit: float, least: int, most: int) -> int:
-    return min(max(2 ** int(math.log2(max(limit, 1))), least), most)
+# Work is counted in elements written, as in `Cost`.
+_GRADIENT_COST = 3  # Of a run with margins and a gradient, in plain runs.
+_HOST_WORK_PER_LANE, _HOST_WORK_PER_ELEMENT = 2000, 40
+_WIDE_ENOUGH = 1 << 23  # The work of a step whose fixed cost no longer shows.
+_CALL_WORK = 1 << 19  # Calling `execute` costs as much, so a batch below it may as well be padded.
+_CHEAP_CALL_LANES = 256
+_SMALL_CODE = 256  # Elements. The host is quick with these, and the default budget never fuses.
+_SMALL_CODE_EXECUTIONS = 1 << 18
+_HOST_ELEMENTS = {True: 1 << 24, False: 1 << 22}  # Before larger codes fuse, guided or not.
+_FEWEST_HOST_STEPS = 4  # Fewer aren't worth a stage of their own.
+_DOMINANT = 20  # If the function costs this many times what the host does, fusing gains nothing.
+
+
+class Wishes(NamedTuple):
+    """What the caller asks of the sizes."""
+
+    batch_size: int | None = None
+    per_seed: int | None = None
+    most_lanes: float = math.inf
+
+
+class Sizes(NamedTuple):
+    """Numbers of lanes, unless noted."""
+
+    chunk: int  # In one call of `execute` from the host.
+    first: int
+    widest_on_host: int
+    fused: int
+    fuses_at: float  # Executions.
+    corpus: int  # Entries.
+    shares: int  # Of a mesh.
+    is_default: bool
+
+    @property
+    def steady(self) -> int:
+        """For a state that can't change its shape."""
+        return self.first if compiling.on_cpu() else self.fused
+
+    def stage(self, executions: int) -> tuple[int, bool, float]:
+        """The lanes after so many executions, whether they are fused, and until when."""
+        if executions >= self.fuses_at:
+            return self.fused, True, math.inf
+        lanes = self.first
+        while lanes < self.widest_on_host and executions >= 2 * lanes * _STEPS_PER_WIDTH:
+            lanes *= 2
+        widens_at = 2 * lanes * _STEPS_PER_WIDTH if lanes < self.widest_on_host else math.inf
+        return lanes, False, min(widens_at, self.fuses_at)
+
+    def at_most(self, lanes: float) -> Sizes:
+        most = max(int(min(lanes, self.fused + self.chunk + self.widest_on_host)), 1)
+        shared = max(most // self.shares, 1) * self.shares
+        first = min(self.first, shared)
+        return self._replace(
+            chunk=min(self.chunk, most),
+            first=first,
+            widest_on_host=first * _power_of_two_below(min(self.widest_on_host, most) / first),
+            fused=min(self.fused, shared),
+        )
+
+
+def _power_of_two_below(limit: float, least: int = 1, most: float = math.inf) -> int:
+    return int(min(max(2 ** int(math.log2(max(limit, 1))), least), most))
 
 
 def device_memory() -> float:
-    stats = jax.local_devices()[0].memory_stats()
+    stats = compiling.default_device().memory_stats()
     if stats and "bytes_limit" in stats:
         return float(stats["bytes_limit"])
     limits = [math.inf]
@@ -38,65 +111,72 @@ def device_memory() -> float:
     return float(min(limit for limit in limits if limit > 0))
 
 
-class Wishes(NamedTuple):
-    """What the caller asks of the sizes. Only the defaults are halved."""
-
-    batch_size: int | None = None
-    per_seed: int | None = None
-    most_lanes: float = math.inf
-    halvings: int = 0
-
-
-class Sizes(NamedTuple):
-    batch: int
-    corpus: int
-    can_shrink: bool
-
-
 def sizes(
-    wishes: Wishes,
-    strategy: Strategy,
-    lane_bytes: tuple[int, int],
-    code_bytes: int,
-    seeds: int,
-    shares: int,
-    param_bytes: int = 0,
+    wishes: Wishes, strategy: Strategy, probe: Probe, layout: Layout, seeds: int, shares: int | None
 ) -> Sizes:
-    """`lane_bytes` is a lane's largest array and the sum of all. The batch has equal `shares`."""
-    if (wishes.batch_size or shares) % shares or wishes.most_lanes < shares:
+    """`shares` is None without a mesh."""
+    parts = shares or 1
+    if (wishes.batch_size or parts) % parts or wishes.most_lanes < parts:
         raise InputError(
-            f"The mesh divides the lanes into {shares} shares, so batch_size must be a multiple "
-            f"of {shares}, and max_executions at least {shares}."
+            f"The mesh divides the lanes into {parts} shares, so batch_size must be a multiple "
+            f"of {parts}, and max_executions at least {parts}."
         )
-    largest, total = lane_bytes
-    usual = _usual_batch(total + 8 * code_bytes, param_bytes, strategy.is_guided)
-    wanted = wishes.batch_size or usual * shares
-    share = int(min(wanted, wishes.most_lanes)) // shares
-    share = share if wishes.batch_size else max(share >> wishes.halvings, 1)
-    usual = _power_of_two_below(min(_CORPUS_BYTES, device_memory() / 16) / code_bytes, 16, 1024)
-    corpus = strategy.corpus_size or max(usual >> wishes.halvings, 16)
-    kept = corpus * bool(strategy.coverage)
-    own_seeds = seeds / shares if seeds > share * shares else seeds
-    needs = {
-        f"batch_size={share * shares}": (largest + 2 * code_bytes + 64)
-        * (share if wishes.batch_size else 1),
-        f"corpus_size={corpus}": kept * (code_bytes + 20),
-        f"{seeds} seeds with per_seed={wishes.per_seed}": own_seeds
-        * code_bytes
-        * (2 + (wishes.per_seed or 1)),
-    }
-    _require_memory(needs)
-    can_shrink = (share > 1 and not wishes.batch_size) or (kept > 16 and not strategy.corpus_size)
-    return Sizes(share * shares, corpus, can_shrink)
+    usual = _usual_sizes(strategy, probe, layout)
+    if lanes := wishes.batch_size:
+        chunk = lanes if lanes <= _HOST_LANES and not shares else usual.chunk
+        fuses_at = usual.fuses_at if lanes <= _HOST_LANES else 0
+        usual = Sizes(chunk, lanes, lanes, lanes, fuses_at, usual.corpus, parts, False)
+    else:
+        usual = usual._replace(first=usual.first * parts, fused=usual.fused * parts, shares=parts)
+    if shares or strategy.needs_jax:
+        usual = usual._replace(fuses_at=0, fused=usual.steady)
+    usual = usual.at_most(wishes.most_lanes)
+
+    share = usual.first // parts if wishes.batch_size else 1
+    own_seeds = seeds / parts if seeds > usual.first else seeds
+    per_lane = probe.cost.largest_bytes + 2 * layout.nbytes + 64
+    per_seed = layout.nbytes * (2 + (wishes.per_seed or 1))
+    _require_memory(
+        {
+            f"batch_size={usual.first}": share * per_lane,
+            f"corpus_size={usual.corpus}": usual.corpus
+            * bool(strategy.coverage)
+            * (layout.nbytes + 20),
+            f"{seeds} seeds with per_seed={wishes.per_seed}": own_seeds * per_seed,
+        }
+    )
+    return usual
 
 
-def _usual_batch(lane_bytes: int, param_bytes: int, guided: bool) -> int:
-    """For one device. Guided search wants many steps of few lanes; the others, the best rate."""
-    lane_bytes *= 3 if guided else 1
-    if jax.default_backend() == "cpu":
-        room = max(128 << 20, 2 * param_bytes)  # Each step reads all the parameters once.
-        return _power_of_two_below(room / lane_bytes, 8, 64 if guided else 1024)
-    return _power_of_two_below(device_memory() / 2 / lane_bytes, 8, 1024 if guided else 1 << 20)
+def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout) -> Sizes:
+    """For one device."""
+    guided, on_cpu, cost = strategy.is_guided, compiling.on_cpu(), probe.cost
+    factor = _GRADIENT_COST if guided else 1
+    lane_bytes, work = factor * (cost.total_bytes + 8 * layout.nbytes), factor * cost.work
+    # Each step reads all the parameters once, so a CPU's batch may be as large as they are.
+    room = max(_CPU_BATCH_BYTES, 2 * probe.param_bytes) if on_cpu else device_memory() / 2
+    most = (_FUSED_GUIDED_LANES if guided else _FUSED_LANES)[on_cpu]
+    fused = _power_of_two_below(room / lane_bytes, _FEWEST_LANES, most)
+    first = min(fused, _FIRST_GUIDED_LANES if guided else _HOST_LANES)
+
+    host_work = _HOST_WORK_PER_LANE + _HOST_WORK_PER_ELEMENT * layout.size
+    worth = _WIDE_ENOUGH / (host_work + work * on_cpu)
+    widest = _power_of_two_below(min(worth, room / lane_bytes), first, _HOST_LANES)
+    is_cheap = work * _CHEAP_CALL_LANES <= _CALL_WORK and not probe.unbatchable
+    chunk = max(first, min(widest, _CHEAP_CALL_LANES)) if is_cheap else first
+
+    fuses_at: float = _SMALL_CODE_EXECUTIONS
+    if layout.size > _SMALL_CODE:
+        fuses_at = _power_of_two_below(_HOST_ELEMENTS[guided] / layout.size)
+    if on_cpu and work > _DOMINANT * host_work:
+        fuses_at = math.inf
+    elif fuses_at < _FEWEST_HOST_STEPS * first:
+        fuses_at = 0
+    corpus_bytes = min(_CORPUS_BYTES, device_memory() / 16)
+    corpus = strategy.corpus_size or _power_of_two_below(
+        corpus_bytes / layout.nbytes, *_CORPUS_SIZES
+    )
+    return Sizes(chunk, first, widest, fused, fuses_at, corpus, 1, True)
 
 
 def _require_memory(needs: dict[str, float]) -> None:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core.arrays import either
 from jfuzz._core.codes import Code, Points
-from jfuzz._core.types import Array, choose
+from jfuzz._core.types import Array, choose, namespace
 from jfuzz._engine.goals import PROGRESS, Aim
 
 AIMS = 3  # The last is the walker's own; the others are held.
+TINY = 1e-30  # Keeps a division finite.
 _TOLERANCE = 2.0  # A gradient step may lengthen the distance this much, to get past kinks.
-_MOMENTUM = 0.8
+_MOMENTUM = 0.8  # Attacks have none, as it made them weaker.
+_GROWTH, _SHRINKAGE = 1.25, 0.55  # Of the step size, which so holds while 3 steps in 4 succeed.
+_STEP_SIZES = 1e-9, 1.0  # From below float32's precision to the whole range.
 
 
 class Walker(NamedTuple):
@@ -22,47 +26,65 @@ class Walker(NamedTuple):
 
     point: Points
     aims: Aim
-    level: Array
+    level: (
+        Array  # -1 until its point has run. The gradient and the momentum mean nothing till then.
+    )
     distance: Array
-    gradient: Code  # Of the log distance, per width of each element's range.
+    gradient: Code  # Of the log distance, over its largest element.
+    steepness: Array  # That element.
     momentum: Code
     step_size: Array
     mark: Array  # The own aim's distance at the last progress.
     stalled: Array  # Steps since then.
     patience: Array  # The walk ends when `stalled` passes this.
     through: Array  # Whether its gradient looks through rounding.
-    charges: Array  # Whether it heads straight for a corner of the domain, as PGD does.
+    attacks: Array  # Then `stalled` counts every step, and `patience` is the length of the walk.
+    blur: Array  # Of kinks in an attack's gradient, at its first step.
 
 
-class Reading(NamedTuple):
+class Slope(NamedTuple):
     """What one execution says to its walker."""
 
     level: Array
     distance: Array
     gradient: Code
+    steepness: Array
 
 
-def begin(
-    point: Points, aims: Aim, step_size: Any, patience: Any, through: Any, charges: Any
-) -> Walker:
-    still = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), point.code)
-    far, unread = jnp.float32(np.inf), jnp.int32(-1)
-    size, limit = jnp.float32(step_size), jnp.int32(patience)
-    habits = limit, through, charges
-    return Walker(point, aims, unread, far, still, still, size, far, jnp.int32(0), *habits)
+def no_aims(lanes: int) -> Aim:
+    none = np.full((lanes, AIMS), -1, np.int32)
+    return Aim(none, none, none, np.zeros((lanes, AIMS), bool))
 
 
-def idle(point: Points) -> Walker:
-    """A walker that the schedule will restart."""
-    none = jnp.full(AIMS, -1, jnp.int32)
-    return begin(
-        point,
-        Aim(none, none, none, jnp.zeros(AIMS, bool)),
-        0,
-        -1,
-        jnp.bool_(True),
-        jnp.bool_(False),
+def idle(points: Points) -> Walker:
+    """Walkers that the schedule will restart."""
+    xp, lanes = namespace(points.seed_index), len(points.seed_index)
+    still = jax.tree.map(lambda a: xp.zeros(a.shape, np.float32), points.code)
+    zero, unread = xp.zeros(lanes, np.float32), xp.full(lanes, -1, np.int32)
+    return Walker(
+        point=points,
+        aims=jax.tree.map(xp.asarray, no_aims(lanes)),
+        level=unread,
+        distance=zero + np.inf,
+        gradient=still,
+        steepness=zero,
+        momentum=still,
+        step_size=zero,
+        mark=zero + np.inf,
+        stalled=unread + 1,
+        patience=unread,
+        through=zero == 0,
+        attacks=zero != 0,
+        blur=zero,
     )
+
+
+def restarted(walker: Walker, restarts: Array, **habits: Array | Aim | Points) -> Walker:
+    """A new walk with these `habits`, in the lanes that `restarts` marks."""
+    far, zero = np.float32(np.inf), np.float32(0)
+    blank = {"level": np.int32(-1), "distance": far, "steepness": zero, "mark": far}
+    new = {**blank, "stalled": np.int32(0), **habits}
+    return walker._replace(**choose(restarts, new, {name: getattr(walker, name) for name in new}))
 
 
 def arrived(walker: Walker) -> Array:
@@ -70,51 +92,40 @@ def arrived(walker: Walker) -> Array:
 
 
 def largest(code: Code) -> Array:
-    return jnp.stack([jnp.abs(a).max() for a in jax.tree.leaves(code)]).max()
+    vectors = jax.tree.leaves(code)
+    return functools.reduce(namespace(*vectors).maximum, [abs(a).max(-1) for a in vectors])
 
 
 def advance(
-    walker: Walker, candidate: Points, reading: Reading, by_gradient: Array, usable: Array
-) -> tuple[Walker, Array]:
-    """The walker after trying `candidate`, and the reward for the mutator (NaN on a first step)."""
-    same = reading.level == walker.level
-    better = usable & jnp.where(
-        same, reading.distance < walker.distance, reading.level > walker.level
-    )
-    leeway = jnp.where(by_gradient, _TOLERANCE, 1.0)
-    tolerated = jnp.where(same, reading.distance <= leeway * walker.distance, by_gradient)
-    accepted = better | (usable & tolerated)
+    walker: Walker, candidate: Points, slope: Slope, by_gradient: Array, usable: Array
+) -> Walker:
+    """The walkers after trying their candidates."""
+    xp, same = namespace(usable), slope.level == walker.level
+    better = usable & xp.where(same, slope.distance < walker.distance, slope.level > walker.level)
+    leeway = either(by_gradient, _TOLERANCE, 1)
+    tolerated = xp.where(same, slope.distance <= leeway * walker.distance, by_gradient)
+    accepted = better | (usable & (tolerated | (walker.attacks & by_gradient)))
 
     # A rejected gradient step still tells which way the slope turns beyond the kink.
-    length = jnp.maximum(largest(reading.gradient), 1e-30)
     learns = usable & (by_gradient | accepted)
+    fade = xp.where(learns, either(walker.attacks, 0, _MOMENTUM), 1)
+    kept, added = (fade * (walker.level >= 0))[:, None], learns.astype(np.float32)[:, None]
     momentum = jax.tree.map(
-        lambda old, new: jnp.where(
-            learns, jnp.where(walker.charges, 0.3, _MOMENTUM) * old + new / length, old
-        ),
-        walker.momentum,
-        reading.gradient,
+        lambda old, new: kept * old + added * new, walker.momentum, slope.gradient
     )
-    flat = same & (reading.distance == walker.distance)
-    growth = jnp.where(better | flat, 1.25, 0.55)
-    step_size = jnp.where(
-        by_gradient, jnp.clip(walker.step_size * growth, 1e-9, 1), walker.step_size
-    )
+    flat = same & (slope.distance == walker.distance)
+    growth = xp.where(by_gradient, either(better | flat, _GROWTH, _SHRINKAGE), 1)
+    step_size = xp.minimum(xp.maximum(walker.step_size * growth, _STEP_SIZES[0]), _STEP_SIZES[1])
+    left = 1 - walker.stalled.astype(np.float32) / (walker.patience + 1).astype(np.float32)
+    step_size = xp.where(walker.attacks, left, step_size)
 
-    own = jnp.where(accepted & (reading.level == AIMS - 1), reading.distance, np.inf)
-    progressed = own < PROGRESS * walker.mark
-    gain = jnp.where(accepted & same, jnp.log(walker.distance) - jnp.log(reading.distance), 0)
-    reward = jnp.where(better, jnp.where(same, jnp.clip(10 * gain, 0, 1), 0.5), 0)
-    old = walker.point, walker.level, walker.distance, walker.gradient
-    point, level, distance, gradient = choose(accepted, (candidate, *reading), old)
-    moved = walker._replace(
-        point=point,
-        level=level,
-        distance=distance,
-        gradient=gradient,
+    own = xp.where(accepted & (slope.level == AIMS - 1), slope.distance, np.inf)
+    progressed = (own < PROGRESS * walker.mark) & ~walker.attacks
+    read = {"point": candidate, **slope._asdict()}
+    return walker._replace(
+        **choose(accepted, read, {name: getattr(walker, name) for name in read}),
         momentum=momentum,
         step_size=step_size,
-        mark=jnp.where(progressed, own, walker.mark),
-        stalled=jnp.where(progressed, 0, walker.stalled + 1),
+        mark=xp.where(progressed, own, walker.mark),
+        stalled=xp.where(progressed, 0, walker.stalled + 1),
     )
-    return moved, jnp.where(walker.level < 0, np.nan, reward)

@@ -4,98 +4,67 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core import compiling
-from jfuzz._core.codes import Code, Region
-from jfuzz._core.types import PyTree, Site, is_key, take
-from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.locate import Locator
-from jfuzz._findings.shrink import Shrinker
+from jfuzz._core.clock import Clock
+from jfuzz._core.codes import Code
+from jfuzz._core.sharding import host_copy
+from jfuzz._core.types import Array, PyTree, Site, is_key, take
+from jfuzz._findings.examiner import Examiner, Suspect, identity
 from jfuzz._results.recipe import Recipe
-from jfuzz._results.result import Failures, Finding
+from jfuzz._results.result import Failures, Finding, Result
 from jfuzz.objectives._base import Trial
 
-if TYPE_CHECKING:
-    from jfuzz._engine.loop import Engine
-
-
-class Suspect(NamedTuple):
-    code: Code
-    region: Region
-    seed: PyTree
-    seed_index: int
-    objective: int
-    execution: int
-
-
-class Examiner:
-    """The compiled tools for one engine's suspects."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.confirmer = Confirmer(engine.target, engine.objectives)
-        self.locator = Locator(engine.target, engine.objectives)
-        self.decode = compiling.jit(engine.space.decode, compiling.HASTY)
-        self._try_codes = compiling.jit(engine.try_codes, compiling.BRISK)
-
-    def confirm(self, arrays: list[Any], suspect: Suspect) -> Trial | None:
-        x = self.decode(suspect.code, suspect.seed) if suspect.execution else suspect.seed
-        return self.confirmer.trial(suspect.objective, arrays, x, suspect.seed)
-
-    def locate(self, arrays: list[Any], suspect: Suspect, trial: Trial) -> Site | None:
-        return self.locator.site(suspect.objective, arrays, trial, suspect.seed)
-
-    def shrink(
-        self, arrays: list[Any], suspect: Suspect, site: Site | None
-    ) -> tuple[Code, Trial, Site | None] | None:
-        """A smaller input with the same fault, if there is one."""
-
-        def try_batch(codes: Code) -> tuple[Code, np.ndarray]:
-            valid, failed = jax.device_get(
-                self._try_codes(arrays, codes, suspect.region, suspect.seed)
-            )
-            return valid, failed[:, suspect.objective]
-
-        def same_fault(code: Code) -> tuple[Code, Trial, Site | None] | None:
-            trial = self.confirm(arrays, suspect._replace(code=code))
-            new = trial and self.locate(arrays, suspect, trial)
-            return (code, trial, new) if trial and _identity(new) == _identity(site) else None
-
-        # Checking every step alone is slow, and seldom needed.
-        for accepts in (lambda code: True, lambda code: bool(same_fault(code))):
-            batch_size = min(self.engine.batch_size, 64)
-            shrinker = Shrinker(suspect.code, suspect.region.home, batch_size, try_batch, accepts)
-            if smaller := same_fault(shrinker.shrink()):
-                return smaller
-        return None
+_MOST_CANDIDATES = 64  # That the shrinker tries at once.
+Kind = tuple[int, int | None]  # An objective's number, and a signature or None for any.
 
 
 @dataclasses.dataclass
 class Casebook:
     examiner: Examiner
-    arrays: list[Any]
+    arrays: list[Array]
+    lanes: int  # That `execute` takes at once.
+    clock: Clock
     feature_names: tuple[str, ...] | None = None
+    worth_shrinking: Callable[[Finding], bool] = lambda finding: True
     on_finding: Callable[[Finding, bool], None] = lambda finding, is_final: None
     findings: list[Finding] = dataclasses.field(default_factory=list)
     failures: dict[int, list[PyTree]] = dataclasses.field(default_factory=dict)
     unconfirmed: int = 0
+    doubted: set[Kind] = dataclasses.field(default_factory=set)
+    confirmed: set[Kind] = dataclasses.field(default_factory=set)
+
+    def take_over(self, saved: Result) -> None:
+        self.findings, inputs = list(saved.findings), host_copy(saved.failures.inputs)
+        for row, seed in enumerate(saved.failures.seed_index.tolist()):
+            self.failures.setdefault(seed, []).append(take(inputs, row))
+
+    @property
+    def has_open_doubts(self) -> bool:
+        """Whether some kind of failure showed only in a batch, and never alone."""
+        return bool(self.unconfirmed and (self.doubted - self.confirmed or not self.findings))
 
     def examine(self, suspect: Suspect, locate: bool, is_failure: bool = True) -> bool:
         """Whether the suspect fails alone. With `locate`, a new site makes it a finding."""
         trial = self.examiner.confirm(self.arrays, suspect)
         if trial is None:
             # A sketch is meant to pass on more than will hold up.
-            self.unconfirmed += not self.examiner.engine.objectives[suspect.objective].sketch
+            if not self.examiner.engine.objectives[suspect.objective].sketch:
+                self.unconfirmed += 1
+                self.doubted.add((suspect.objective, suspect.signature))
             return False
+        self.confirmed |= {(suspect.objective, suspect.signature), (suspect.objective, None)}
         if is_failure:
             self.add_failure(suspect.seed_index, trial.input)
         if locate:
-            self._investigate(suspect, trial)
+            started, known = self.clock.seconds, len(self.findings)
+            with self.clock.allowance():
+                self._investigate(suspect, trial)
+            if len(self.findings) > known:  # A second look at a known fault is part of the search.
+                self.clock.finding_seconds += self.clock.seconds - started
         return True
 
     def add_failure(self, seed_index: int, x: PyTree) -> None:
@@ -106,10 +75,9 @@ class Casebook:
     def _investigate(self, suspect: Suspect, trial: Trial) -> None:
         objective = self.examiner.engine.objectives[suspect.objective]
         site = self.examiner.locate(self.arrays, suspect, trial)
-        if any(
-            (f.objective, _identity(f.site)) == (objective.name, _identity(site))
-            for f in self.findings
-        ):
+        known = [identity(f.site) for f in self.findings if f.objective == objective.name]
+        # In a hurry the site may be vague, and so look new when it isn't.
+        if identity(site) in known or (known and self.clock.must_hurry()):
             return
         changed = _changed(trial.input, suspect.seed)
         recipe = Recipe.of(self.examiner.engine.target, objective)
@@ -122,8 +90,10 @@ class Casebook:
 
         self.findings.append(finding(suspect.code, trial, site))
         self.on_finding(self.findings[-1], False)
-        if changed and (smaller := self.examiner.shrink(self.arrays, suspect, site)):
-            self.findings[-1] = finding(*smaller)
+        if changed and self.worth_shrinking(self.findings[-1]):
+            lanes = min(self.lanes, _MOST_CANDIDATES)
+            if smaller := self.examiner.shrink(self.arrays, suspect, site, lanes):
+                self.findings[-1] = finding(*smaller)
         self.on_finding(self.findings[-1], True)
 
     def stacked_failures(self, seeds: PyTree) -> Failures:
@@ -132,14 +102,10 @@ class Casebook:
         return Failures(inputs, np.array([index for index, _ in pairs], np.int32))
 
 
-def _stack(none: Any, *rows: Any) -> Any:
+def _stack(none: Array, *rows: Array) -> Array:
     if is_key(none):
         return jnp.stack(rows) if rows else none
     return jax.device_put(np.stack(rows) if rows else none)
-
-
-def _identity(site: Site | None) -> Any:
-    return site and site.identity
 
 
 def _changed(x: PyTree, seed: PyTree) -> int:

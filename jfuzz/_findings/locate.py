@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core import compiling
+from jfuzz._core.clock import compiling_time
 from jfuzz._core.types import Operation, PyTree, Site, is_float, is_inexact
 from jfuzz._findings import remedies
 from jfuzz._findings.error_sites import ErrorSites, LoopSites
@@ -84,7 +85,7 @@ class Locator:
         if number not in self._programs:
             observe = None if number is None else self.objectives[number].observe
             fn = functools.partial(observe, self.target) if observe else self.target
-            with module_scopes(), wide.opened():
+            with compiling_time(), module_scopes(), wide.opened():
                 self._programs[number], _ = trace(lambda *args: fn(*args), arrays, x, merge=False)
         return self._programs[number]
 

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from jfuzz._core.clock import must_hurry
 from jfuzz._core.codes import Code
 from jfuzz._core.types import take
 
 _MOST_BATCHES = 60  # For each of the two stages.
+_LAST_CHECK = 0.3  # Of a finding's time, what is kept for confirming and locating the result.
 _SPARE = 1.02  # A finding on the very edge of failing would not survive other hardware.
 
 
@@ -36,9 +38,9 @@ class Shrinker:
 
     def shrink(self) -> Code:
         misses = 0
-        while misses < 2 and self.batches < _MOST_BATCHES // 2 and len(self._changed()):
+        while misses < 2 and self._may_try(_MOST_BATCHES // 2) and len(self._changed()):
             misses = 0 if self._take_first(self._random_subsets()) else misses + 1
-        while self.batches < _MOST_BATCHES and self._sweep(0.0):
+        while self._may_try(_MOST_BATCHES) and self._sweep(0.0):
             pass
         self.batches = 0
         size = len(self._changes())
@@ -47,12 +49,15 @@ class Shrinker:
         )
         for factor in (1e-3, 0.03, 0.25, 0.5, 0.75, 0.9):
             for _ in range(3):
-                if self.batches >= _MOST_BATCHES or not self._sweep(factor):
+                if not self._may_try(_MOST_BATCHES) or not self._sweep(factor):
                     break
                 shrunk = True
         if shrunk and self.code.floats is not None:
             self._take_first(np.where(np.arange(size) < len(self.code.floats), _SPARE, 1)[None])
         return self.code
+
+    def _may_try(self, most_batches: int) -> bool:
+        return self.batches < most_batches and not must_hurry(_LAST_CHECK)
 
     def _changes(self) -> np.ndarray:
         pairs = zip(jax.tree.leaves(self.code), jax.tree.leaves(self.home))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core.types import InputError, PyTree, shapes_of
+from jfuzz._core.types import Array, InputError, PyTree
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -20,21 +21,26 @@ _NEEDS_VALUES = (
 )
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
-def arrays_of(params: PyTree) -> list[Any]:
+def _split(params: PyTree) -> tuple[Hashable, PyTree]:
+    """An NNX graph and its state, or None and `params`. Flattening would copy shared variables."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return None, params
+
+    def is_graph(node: object) -> bool:
+        return isinstance(node, nnx.Object | nnx.Variable)
+
+    has_graph = any(map(is_graph, jax.tree.leaves(params, is_leaf=is_graph)))
+    return nnx.split([params]) if has_graph else (None, params)
+
+
+def arrays_of(params: PyTree) -> list[Array]:
     """The leaves of `params` that are arguments of compiled code."""
-    return [leaf for leaf in jax.tree.leaves(params) if _is_array(leaf)]
-
-
-def signature_of(params: PyTree, seeds: PyTree) -> Any:
-    """Equal where compiled code can be shared."""
-    leaves, structure = jax.tree.flatten((params, seeds))
-    return structure, [
-        shapes_of(leaf) if _is_array(leaf) else (type(leaf), leaf) for leaf in leaves
-    ]
+    return [leaf for leaf in jax.tree.leaves(_split(params)[1]) if is_array(leaf)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +51,26 @@ class Target:
     batched: bool
     structure: Any  # Of params; None if there are none.
     static_leaves: tuple[Any, ...]  # None where an array goes.
+    graph: Hashable = None  # If params hold NNX objects, `structure` is that of their state.
 
     @classmethod
     def of(cls, fn: Callable[..., Any], params: PyTree, batched: bool) -> Target:
         if not callable(fn):
             raise InputError(f"fn must be a function of one example, not a {type(fn).__name__}.")
-        leaves, structure = jax.tree.flatten(params)
-        static = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
-        return cls(fn, batched, None if params is None else structure, static)
+        graph, state = _split(params)
+        leaves, structure = jax.tree.flatten(state)
+        static = tuple(None if is_array(leaf) else leaf for leaf in leaves)
+        return cls(fn, batched, None if params is None else structure, static, graph)
 
     @property
     def name(self) -> str:
         fn = getattr(self.fn, "func", self.fn)
         return str(getattr(fn, "__name__", type(fn).__name__))
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for parameters that differ only in the values and shapes of their arrays."""
+        return self.structure, self.graph, *((type(leaf), leaf) for leaf in self.static_leaves)
 
     def with_fn(self, fn: Callable[..., Any]) -> Target:
         """Another function, called in the same way."""
@@ -66,15 +79,17 @@ class Target:
     def params(self, arrays: list[Any]) -> PyTree:
         rest = iter(arrays)
         leaves = [next(rest) if leaf is None else leaf for leaf in self.static_leaves]
-        return self.structure.unflatten(leaves)
+        state = self.structure.unflatten(leaves)
+        return state if self.graph is None else sys.modules["flax.nnx"].merge(self.graph, state)[0]
 
     def __call__(self, arrays: list[Any], x: PyTree) -> PyTree:
         if not self.batched:
-            return self._call(arrays, x)
-        rows = self._call(arrays, jax.tree.map(lambda a: a[None], x))
+            return self.whole_batch(arrays, x)
+        rows = self.whole_batch(arrays, jax.tree.map(lambda a: a[None], x))
         return jax.tree.map(self._only_row, rows)
 
-    def _call(self, arrays: list[Any], x: PyTree) -> PyTree:
+    def whole_batch(self, arrays: list[Array], x: PyTree) -> PyTree:
+        """The function as the user calls it: if it is `batched`, on any number of rows."""
         # Rebuilt inside the trace, so an NNX model may update its own copy of its state.
         y = self.fn(x) if self.structure is None else self.fn(self.params(arrays), x)
         return jax.tree.map(jnp.asarray, y)
@@ -114,7 +129,7 @@ class Target:
         if isinstance(error, TypeError) and "argument" in str(error):
             return "The call is fn(x), or fn(params, x) with params=; tuples are never unpacked."
         try:
-            jax.eval_shape(self._call, arrays, seeds)
+            jax.eval_shape(self.whole_batch, arrays, seeds)
         except Exception:
             return "Check that it runs under jax.jit on seeds[0]."
         return (

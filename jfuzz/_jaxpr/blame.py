@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jfuzz._core.clock import must_hurry
 from jfuzz._core.types import is_key
 from jfuzz._jaxpr.culprits import culprits, lines_up
 from jfuzz._jaxpr.program import Node, Value
@@ -84,7 +85,7 @@ class Blame:
         return [None, *self.follow(self.recorder.branch(tape, node), after)]
 
     def _loop(self, tape: Tape, node: Node, after: list[Trail | None]) -> list[Trail | None]:
-        if node.params.get("length", 0) > MOST_RECORDED:
+        if node.params.get("length", 0) > MOST_RECORDED or must_hurry():
             return [None] * len(node.inputs)
         is_scan = node.name == "scan"
         split = node.scan_operands if is_scan else node.while_operands
@@ -93,7 +94,11 @@ class Blame:
             (first, len(second), third) if is_scan else (second, len(third), [])
         )
         carried, outside = after[:n_carry], {}  # type: ignore[var-annotated]
+        earlier = self.chain
         for body in reversed(list(self.recorder.iterations(tape, node))):
+            if must_hurry():  # The loop is then blamed as a whole.
+                self.chain = earlier
+                return [None] * len(node.inputs)
             row = body.iteration[-1]
             rows = [t and Trail(t.mask[row], t.chain) for t in after[n_carry:]]
             before = self.follow(body, [*carried, *rows])

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core import compiling
+from jfuzz._core.clock import must_hurry
 from jfuzz._core.trees import needs_x64
 from jfuzz._core.types import choose, is_key
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS, Evaluator
@@ -84,13 +85,15 @@ class Recorder:
         return self.record(node.bodies[int(index)], args, varies, tape.iteration)
 
     def iterations(self, tape: Tape, node: Node) -> Iterator[Tape]:
-        """The body of a loop, once for each iteration in the order they ran."""
+        """The body of a loop, for each iteration in the order they ran, while there is time."""
         args, varies = [tape[v] for v in node.inputs], [v in tape.varying for v in node.inputs]
         if node.name == "scan":
             constants, carry, scanned = node.scan_operands(args)
             moving, _, moving_rows = node.scan_operands(varies)
             rows = range(node.params["length"])[:: -1 if node.params["reverse"] else 1]
             for row in rows:
+                if must_hurry():
+                    return
                 operands = [*constants, *carry, *(a[row] for a in scanned)]
                 flags = [*moving, *[True] * len(carry), *moving_rows]
                 body = self.record(node.bodies[0], operands, flags, (*tape.iteration, row))
@@ -101,7 +104,7 @@ class Recorder:
         flags = [*node.while_operands(varies)[1], *[True] * len(carry)]
         for count in range(MOST_RECORDED + 1):
             (wanted,) = self.record(node.bodies[0], [*test_constants, *carry], ()).outputs
-            if not wanted.any():
+            if not wanted.any() or must_hurry():
                 return
             body = self.record(
                 node.bodies[1], [*constants, *carry], flags, (*tape.iteration, count)

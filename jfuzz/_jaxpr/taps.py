@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from jfuzz._jaxpr.shadows import Dual, as_float, follow, with_shadow
 from jfuzz._jaxpr.survey import Survey
 
 WIDEST = 256  # Margins of one hazard; more are pooled by their minimum.
+SLIGHT = 0.15  # Hazards of this weight or less, such as ReLU's kink, are many and seldom matter.
+_SLIGHT_WIDEST = 32
 FAR = np.float32(1e35)  # The greatest margin, which NaN gets too. Infinity marks padding.
 DIFFERENTIATED_ITERATIONS = 12  # Of a `while`, which has no reverse mode.
 
@@ -31,26 +34,49 @@ def as_table(margins: Array, widest: int = WIDEST) -> Array:
     columns = next((size for size in margins.shape[::-1] if size > 1), 1)
     table = margins.astype(jnp.float32).reshape(-1, columns)
     table = jnp.where(table < FAR, table, jnp.where(table == np.inf, table, FAR))
-    table = _pooled(table, 0, max(widest // columns, 1))
-    return _pooled(table, 1, widest)
+    rows = max(widest // columns, 1)
+    if len(table) > rows:  # Neighbouring rows are pooled, so that a row is still one place.
+        group = -(-len(table) // rows)
+        table = _least(_padded(table, group).reshape(-1, group, columns), 1)
+    if columns > widest:  # Columns are pooled by strides, which the compiler can vectorise.
+        group = -(-columns // widest)
+        table = _least(_padded(table[0], group).reshape(1, group, -1), 1)
+    return table
 
 
-def _pooled(table: Array, axis: int, most: int) -> Array:
-    if table.shape[axis] <= most:
-        return table
-    table = jnp.moveaxis(table, axis, 0)
-    group = -(-len(table) // most)
-    padded = jnp.pad(table, ((0, -len(table) % group), (0, 0)), constant_values=np.inf)
-    return jnp.moveaxis(padded.reshape(-1, group, table.shape[1]).min(1), 0, axis)
+def _padded(rows: Array, multiple: int) -> Array:
+    padding = [(0, -len(rows) % multiple, 0), *[(0, 0, 0)] * (rows.ndim - 1)]
+    return lax.pad(rows, np.float32(np.inf), padding)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _least(a: Array, axis: int) -> Array:
+    """`min`, with a whole slope for each of tied elements. Sharing it would cost another pass."""
+    return a.min(axis)
+
+
+@_least.defjvp
+def _least_slope(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    least = primals[0].min(axis, keepdims=True)
+    return least.squeeze(axis), jnp.where(primals[0] == least, tangents[0], 0).sum(axis)
 
 
 class Tapper:
     """Collects in `taps` a table of margins for each watch of the survey.
 
     `through` is 1 to look through rounding and `stop_gradient`, and 0 for the true gradient.
+    With `blur`, the slope of `max` and `min` turns over that share of their operands' mean gap.
     """
 
-    def __init__(self, survey: Survey, fuel: Any, through: Array, widest: int = WIDEST) -> None:
+    def __init__(
+        self,
+        survey: Survey,
+        fuel: Any,
+        through: Array,
+        widest: int = WIDEST,
+        blur: Array | None = None,
+    ) -> None:
+        self.blur = blur
         self.survey, self.fuel, self.through, self.widest = survey, fuel, through, widest
         self.taps: Taps = {}
 
@@ -80,6 +106,10 @@ class Tapper:
         ]
 
     def _with_slope(self, node: Node, args: list[Dual], results: list[Any]) -> list[Any]:
+        if self.blur is not None and node.name in ("max", "min") and is_float(results[0]):
+            return [
+                follow(results[0], _blurred(node.name, args[0].value, args[1].value, self.blur))
+            ]
         if shadows.is_step(node):
             guide = args[0].value
         elif (
@@ -103,7 +133,9 @@ class Tapper:
         for number, watch in self.survey.at[node]:
             if watch.hazard not in margins:
                 margins[watch.hazard] = margins_of(watch.hazard, op)
-            widest = self.widest if watch.hazard.weight > 0.15 else min(self.widest, 32)
+            widest = (
+                self.widest if watch.hazard.weight > SLIGHT else min(self.widest, _SLIGHT_WIDEST)
+            )
             self.taps[number] = as_table(margins[watch.hazard][watch.part], widest)
 
     def _plain(self, node: Node, args: list[Dual]) -> list[Dual]:
@@ -116,7 +148,9 @@ class Tapper:
     def _body(
         self, body: Program, args: list[Dual], fuel: Any, repeats: int = 1
     ) -> tuple[list[Dual], Any, Taps]:
-        inner = Tapper(self.survey, fuel, self.through, max(self.widest // max(repeats, 1), 4))
+        inner = Tapper(
+            self.survey, fuel, self.through, max(self.widest // max(repeats, 1), 4), self.blur
+        )
         out = inner.run(body, args)
         return list(map(with_shadow, out)), inner.fuel, inner.taps
 
@@ -195,6 +229,14 @@ class Tapper:
                 )
         out, self.fuel = jax.tree.map(lambda *cases: lax.select_n(index.value, *cases), *outcomes)
         return out
+
+
+def _blurred(name: str, a: Array, b: Array, blur: Array) -> Array:
+    """A mixture of the operands, whose slope is that of a softened `max` or `min`."""
+    lead = lax.stop_gradient(jnp.float32(a - b if name == "max" else b - a))
+    share = jax.nn.sigmoid(lead * (1 / (blur * jnp.abs(lead).mean() + 1e-30)))
+    share = jnp.where(jnp.isnan(share), lead > 0, share).astype(a.dtype)  # Beside an infinity.
+    return a * share + b * (1 - share)
 
 
 def _inside(node: Node) -> list[Node]:

@@ -1,6 +1,7 @@
 """Coverage measures: functions of an `Observation` that say what makes an execution novel."""
 
-from jfuzz.coverage._base import Observation, layers, margins, output
+from jfuzz._engine.coverage import Observation
+from jfuzz.coverage._base import layers, margins, output
 from jfuzz.coverage._criteria import boundary, multisection, neurons, strong_activation, top_k
 from jfuzz.coverage._measuring import Report, measure
 

@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core.types import Array, InputError, require_count
-from jfuzz.coverage._base import Cells, Observation, chosen_layers
+from jfuzz._engine.coverage import Cells, Observation
+from jfuzz.coverage._base import chosen_layers
 
 Ranges = dict[str, tuple[np.ndarray, np.ndarray]]
 

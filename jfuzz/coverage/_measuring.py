@@ -12,10 +12,10 @@ import numpy as np
 
 from jfuzz._core import examples
 from jfuzz._core.types import InputError, PyTree, Site, shapes_of, take
+from jfuzz._engine.coverage import Observation
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._jaxpr.activations import Network
 from jfuzz.coverage import _criteria as known
-from jfuzz.coverage._base import Observation
 from jfuzz.coverage._criteria import Criterion, Ranges
 
 if TYPE_CHECKING:

@@ -39,6 +39,7 @@ class Chart:
     code: jax.ShapeDtypeStruct | None = None
     constraint: Constraint | None = None
     hull: tuple[float, float] = (-math.inf, math.inf)  # Holds every value, whatever the seeds.
+    reads_seed = True  # Whether `decode` and `slope` need the seed.
     is_text = False  # Whether the code holds sequences of tokens.
     is_maskable = True  # Whether a value stays valid when some elements go back to the seed's.
 

@@ -31,6 +31,8 @@ def clip(x: Array, low: Array, high: Array) -> Array:
 class Interval(Chart):
     """The code is the value itself, between two bounds."""
 
+    reads_seed = False
+
     def __init__(self, leaf: Leaf) -> None:
         self.leaf = leaf
         self.code = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core.codes import Code, Layout, Region, shift, span, unsigned
+from jfuzz._core.codes import Code, Layout, Region, clipped, draw_between
 from jfuzz._core.examples import is_array_like
 from jfuzz._core.noise import Noise, key_words
-from jfuzz._core.types import Array, InputError, PyTree, is_float, require_count, shapes_of, take
+from jfuzz._core.types import Array, InputError, PyTree, require_count, shapes_of, take
 from jfuzz.domains import _intervals as intervals
 from jfuzz.domains._base import Constraint, Leaf, charts_of
 
@@ -23,6 +23,7 @@ _NOTHING_MOVES = (
 
 class Space:
     def __init__(self, domain: PyTree, like: PyTree) -> None:
+        self.domain = domain
         found, self.structure = jax.tree.flatten_with_path(like)
         self.leaves = [
             Leaf("x" + jax.tree_util.keystr(path), a.shape, a.dtype) for path, a in found
@@ -72,7 +73,7 @@ class Space:
 
     def project(self, code: Code, region: Region) -> Code:
         """The valid code that stands for any `code`, whatever a mutator made of it."""
-        code = jax.tree.map(_clip, code, *region)
+        code = clipped(code, region)
         if not self.constraints:
             return code
         codes = self.layout.unpack(code)
@@ -90,37 +91,10 @@ class Space:
         return "; ".join(text if name == "x" else f"{name}: {text}" for name, text in said)
 
 
-def _clip(code: Array, low: Array, high: Array, home: Array) -> Array:
-    # Comparisons, not min and max: they also send NaN to a bound, and cost less.
-    code = code.astype(home.dtype)
-    code = jnp.where(code > low, code, low)
-    return jnp.where(code < high, code, high)
-
-
-def region_of(regions: Region, seed_index: Array) -> Region:
-    """One seed's region."""
-    return jax.tree.map(lambda rows: rows[0] if len(rows) == 1 else rows[seed_index], regions)
-
-
 def require_room(regions: Region) -> None:
     pairs = zip(jax.tree.leaves(regions.low), jax.tree.leaves(regions.high))
     if not any((np.asarray(low) < np.asarray(high)).any() for low, high in pairs):
         raise InputError(_NOTHING_MOVES)
-
-
-def draw_between(noise: Noise, low: Array, high: Array) -> Array:
-    """Uniform on [low, high], for floats and for integers of any range."""
-    if is_float(low):
-        share = noise.uniform("floats", low.shape).astype(low.dtype)
-        return low * (1 - share) + high * share
-    count = unsigned(high - low) + 1
-    if count.dtype.itemsize > 4:
-        amount = jnp.floor(noise.uniform("ints", low.shape) * (span(low, high) + 1))
-        coarse = shift(low, amount, low, high)
-        exact = low + (noise.bits("fine", low.shape).astype(count.dtype) % count).astype(low.dtype)
-        return jnp.where(count - 1 < 2**32, exact, coarse)
-    bits = noise.bits("ints", low.shape)
-    return low + jnp.where(count == 0, bits, bits % count).astype(low.dtype)
 
 
 def sample(domain: PyTree, like: PyTree, n: int, *, key: Any = 0) -> PyTree:

@@ -1,6 +1,6 @@
 """Mutators: functions from a `Mutation` to a new code."""
 
-from jfuzz.mutators._base import Mutation
+from jfuzz._engine.mutation import Mutation
 from jfuzz.mutators._gradient import descent, newton
 from jfuzz.mutators._random import (
     block_noise,

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core.codes import Code
+from jfuzz._core.arrays import along
+from jfuzz._core.codes import Code, draw_between
 from jfuzz._core.types import Array
-from jfuzz.domains._space import draw_between
-from jfuzz.mutators._base import Mutation, Vector
+from jfuzz._engine.mutation import Mutation, Vector
+
+_INSERTS = _DELETES = 0.15  # The others substitute, which disturbs the rest of the text least.
+_REPEATS = 0.2  # A token from the text itself is the likelier way to a repetition or a pair.
 
 
 def with_text_edited(mutation: Mutation, mutant: Code) -> Code:
@@ -16,27 +18,27 @@ def with_text_edited(mutation: Mutation, mutant: Code) -> Code:
     rows, vector = mutation.layout.text_rows, mutation.vectors[1]
     if vector is None or rows.max() < 0:
         return mutant
-    return mutant._replace(ints=jnp.where(rows < 0, mutant.ints, _edited(vector, rows)))
+    edited = vector.noise.xp.where(vector.for_all(rows) < 0, mutant.ints, _edited(vector, rows))
+    return mutant._replace(ints=edited)
 
 
 def _edited(v: Vector, rows: np.ndarray) -> Array:
     """Substitutes, inserts or deletes one token. Fixed tokens and the ends of a row are walls."""
-    noise, places = v.noise.within("edit"), np.arange(len(rows), dtype=np.int32)
-    free = (v.low < v.high) & (rows >= 0)
-    at = noise.weighted("at", free.astype(jnp.float32))
-    wall = ~free | (rows != jnp.asarray(rows)[at])
-    first = jnp.where(wall & (places < at), places + 1, 0).max()
-    last = jnp.where(wall & (places > at), places - 1, len(rows) - 1).min()
-    end = jnp.where(noise.chance("leftward", 0.5), first, last)
-    between = (places >= jnp.minimum(at, end)) & (places <= jnp.maximum(at, end))
+    noise, xp, places = v.noise.within("edit"), v.noise.xp, v.places
+    low, high = (xp.broadcast_to(end, v.code.shape) for end in (v.low, v.high))
+    free = (low < high) & (v.for_all(rows) >= 0)
+    at = noise.weighted("at", free.astype(np.float32))[..., None]
+    wall = ~free | (v.for_all(rows) != xp.asarray(rows)[at])
+    first = xp.where(wall & (places < at), places + 1, 0).max(-1, keepdims=True)
+    last = xp.where(wall & (places > at), places - 1, len(rows) - 1).min(-1, keepdims=True)
+    end = xp.where(noise.chance("leftward", 0.5, (1,)), first, last)
+    between = (places >= xp.minimum(at, end)) & (places <= xp.maximum(at, end))
 
-    kind = noise.uniform("kind")
-    inserts, deletes = kind < 0.15, kind > 0.85
-    step = jnp.sign(end - at) * (deletes.astype(jnp.int32) - inserts.astype(jnp.int32))
-    shifted = v.code.at[places + jnp.where(between, step, 0)].get(mode="clip")
-    # A token from the text itself is the likelier way to a repetition or a matching pair.
-    repeated = v.code[noise.weighted("source", free.astype(jnp.float32))]
-    token = jnp.where(
-        noise.chance("repeat", 0.2), repeated, draw_between(noise, v.low[at], v.high[at])
-    )
-    return jnp.where(places == jnp.where(deletes, end, at), token, shifted)
+    kind = noise.uniform("kind", (1,))
+    inserts, deletes = kind < _INSERTS, kind > 1 - _DELETES
+    step = xp.sign(end - at) * (deletes.astype(np.int32) - inserts.astype(np.int32))
+    shifted = along(v.code, places + xp.where(between, step, 0))
+    repeated = along(v.code, noise.weighted("source", free.astype(np.float32))[..., None])
+    fresh = draw_between(noise, along(low, at), along(high, at))
+    token = xp.where(noise.chance("repeat", _REPEATS, (1,)), repeated, fresh)
+    return xp.where(places == xp.where(deletes, end, at), token, shifted)

@@ -2,66 +2,71 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 
-from jfuzz._core.codes import Code
-from jfuzz._engine.walkers import largest
-from jfuzz.mutators._base import Mutation, Mutator
+from jfuzz._core.codes import Code, span
+from jfuzz._core.types import Array, InputError
+from jfuzz._engine.mutation import BuiltInMutator, Mutation, Mutator
+from jfuzz._engine.walkers import TINY, Walker, largest
 
-
-@dataclasses.dataclass(frozen=True)
-class GradientMutator:
-    """Moves against `uphill(mutation)`, which is in shares of each element's range."""
-
-    uphill: Callable[[Mutation], Code]
-
-    def __call__(self, mutation: Mutation) -> Code:
-        moves = zip(mutation.vectors, self.uphill(mutation))
-        return Code(*(vector and vector.moved(-move) for vector, move in moves))
+_MOST_GAIN = 10.0  # Elements with a tenth of the steepest slope may take a whole step.
+_SIGNS_ONLY = 1e6  # The gain of an attack, for which only the slope's signs count.
+_OVERSHOOT = 1e-3, 1.5  # From only just across a linear margin to well beyond a curved one.
+_LONGEST_NEWTON = 8  # In step sizes: a flat margin would throw the walker to a corner.
 
 
-def _unblocked(mutation: Mutation, slope: Code) -> Code:
-    """Without the elements that a bound stops."""
-    return jax.tree.map(
-        lambda g, x, low, high: jnp.where(jnp.where(g > 0, x > low, x < high), g, 0),
-        slope,
-        mutation.code,
-        mutation.low,
-        mutation.high,
-    )
+def _against(uphill: Callable[[Mutation, Walker], tuple[Code, Array]]) -> Mutator:
+    """`uphill` gives a direction and a length, which make a share of each element's range."""
+
+    def mutate(mutation: Mutation) -> Code:
+        if mutation.walker is None:
+            raise InputError("descent() and newton() need guided() with its own schedule.")
+        direction, length = uphill(mutation, mutation.walker)
+        moves = zip(mutation.vectors, direction)
+        return Code(*(v and v.moved(-length[..., None] * move) for v, move in moves))
+
+    return BuiltInMutator(mutate, follows_gradient=True)
+
+
+def _unit(mutation: Mutation, slope: Code) -> tuple[Code, Array]:
+    """The slope per width of each range, over its largest element; and that element.
+
+    Elements that a bound stops are left out.
+    """
+
+    def free(g: Array, x: Array, low: Array, high: Array) -> Array:
+        moves = ((g > 0) & (x > low)) | ((g < 0) & (x < high))
+        # Momentum adds up to several units, which mustn't overflow in the widest range.
+        return g * moves * mutation.noise.xp.minimum(span(low, high), 1 / TINY).astype(g.dtype)
+
+    scaled = jax.tree.map(free, slope, mutation.code, mutation.low, mutation.high)
+    steepest = mutation.noise.xp.maximum(largest(scaled), TINY)
+    return jax.tree.map(lambda g: g * (1 / steepest)[..., None], scaled), steepest
 
 
 def descent() -> Mutator:
     """A step along the momentum, anywhere between its direction and its signs."""
 
-    def uphill(mutation: Mutation) -> Code:
-        momentum = _unblocked(mutation, mutation.walker.momentum)
-        gain = jnp.where(
-            mutation.walker.charges, 300, mutation.noise.log_uniform("gain", 1.0, 10.0)
-        )
-        gain /= jnp.maximum(largest(momentum), 1e-30)
-        return jax.tree.map(
-            lambda m: mutation.walker.step_size * jnp.clip(gain * m, -1, 1), momentum
-        )
+    def uphill(mutation: Mutation, walker: Walker) -> tuple[Code, Array]:
+        xp, (unit, _) = mutation.noise.xp, _unit(mutation, walker.momentum)
+        gain = mutation.noise.log_uniform("gain", 1.0, _MOST_GAIN)
+        gain = xp.where(walker.attacks, _SIGNS_ONLY, gain)[..., None]
+        clip = lambda u: xp.minimum(xp.maximum(gain * u, -1), 1)  # noqa: E731
+        return jax.tree.map(clip, unit), walker.step_size
 
-    return GradientMutator(uphill)
+    return _against(uphill)
 
 
 def newton() -> Mutator:
     """The shortest step to where a linear margin would be 0, or a little beyond."""
 
-    def uphill(mutation: Mutation) -> Code:
-        gradient = _unblocked(mutation, mutation.walker.gradient)
-        steepest = jnp.maximum(largest(gradient), 1e-30)
-        unit = jax.tree.map(lambda g: g / steepest, gradient)
-        squares = sum(jnp.sum(u**2) for u in jax.tree.leaves(unit))
-        overshoot = 1 + mutation.noise.log_uniform("overshoot", 1e-3, 1.5)
-        length = overshoot / (steepest * jnp.maximum(squares, 1))
-        length = jnp.minimum(length, 8 * mutation.walker.step_size)
-        return jax.tree.map(lambda u: length * u, unit)
+    def uphill(mutation: Mutation, walker: Walker) -> tuple[Code, Array]:
+        xp, (unit, steepest) = mutation.noise.xp, _unit(mutation, walker.gradient)
+        squares = sum((u * u).sum(-1) for u in jax.tree.leaves(unit))
+        overshoot = 1 + mutation.noise.log_uniform("overshoot", *_OVERSHOOT)
+        length = overshoot / (steepest * walker.steepness * xp.maximum(squares, 1))
+        return unit, xp.minimum(length, _LONGEST_NEWTON * walker.step_size)
 
-    return GradientMutator(uphill)
+    return _against(uphill)

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from collections.abc import Callable
 
-from jfuzz._core.codes import shift
+import numpy as np
+
+from jfuzz._core.arrays import along, bitcast, either
+from jfuzz._core.codes import draw_between, shift
 from jfuzz._core.types import Array, InputError, is_float
-from jfuzz.domains._space import draw_between
-from jfuzz.mutators._base import Block, Mutator, Vector
+from jfuzz._engine.mutation import Block, BuiltInMutator, Mutator, Vector
 from jfuzz.mutators._edits import with_text_edited
 
-_SPECIAL = np.array([0, 0, 0, 0, 1, 1, -1, 2, 0.5], np.float32)
+_FINEST = 1e-4  # Of the range. Finer steps are left to the gradient.
+_COARSENESS = 0.7  # A power that leans the scales toward the larger ones.
+_REDRAWN_FLOATS, _REDRAWN_INTS = 0.3, 0.8  # Integers are often labels, which have no neighbours.
+
+_SPECIAL = np.array([0, 0, 0, 0, 1, 1, -1, 2, 0.5], np.float32)  # Zero breaks the most code.
+_LISTED, _POWERS = 0.6, 0.75  # Running shares of floats. The rest become tiny.
+_LISTED_INTS, _POSITIVE = 0.7, 0.7
+_WIDEST_POWER = 20  # Of two, which passes both ends of float16.
+
+_ELEMENTS, _ROWS = 0.3, 0.6  # Running shares of copies. The rest come from another leaf.
+_MIRRORED = 0.15  # Opposite values cancel as equal ones tie.
+
+_LAST_PLACES = 1.5, 200.0
+_FARTHEST_INT = 1.3  # So that about one integer in four moves by two.
+
+
+def _in_block(change: Callable[[Vector, Block], Array]) -> Mutator:
+    return BuiltInMutator(lambda mutation: mutation.in_block(change))
 
 
 def gaussian(*, sigma: float = 0.1) -> Mutator:
@@ -25,91 +42,94 @@ def gaussian(*, sigma: float = 0.1) -> Mutator:
         raise InputError(f"sigma must be positive, not {sigma!r}.")
 
     def change(v: Vector) -> Array:
-        return v.moved(sigma * v.noise.normal("normal", v.code.shape))
+        return v.moved(float(sigma) * v.noise.normal("normal", v.shape))
 
-    return lambda mutation: with_text_edited(mutation, mutation.everywhere(change))
+    return BuiltInMutator(lambda mutation: with_text_edited(mutation, mutation.everywhere(change)))
 
 
 def uniform() -> Mutator:
     """A fresh draw from the whole domain."""
-    return lambda mutation: mutation.everywhere(lambda v: draw_between(v.noise, v.low, v.high))
+    return BuiltInMutator(lambda m: m.everywhere(lambda v: draw_between(v.noise, v.low, v.high)))
 
 
 def block_noise() -> Mutator:
     """Noise on a random block, at any scale, or a fresh draw of that block."""
 
     def change(v: Vector, block: Block) -> Array:
-        scale = v.noise.log_uniform("scale", 1e-4, 1.0) ** 0.7
-        nudged = v.moved(scale * (2 * v.noise.uniform("nudge", v.code.shape) - 1))
-        redraws = v.noise.chance("redraw", 0.3 if is_float(v.code) else 0.8)
-        return jnp.where(redraws, draw_between(v.noise, v.low, v.high), nudged)
+        scale = v.noise.log_uniform("scale", _FINEST**_COARSENESS, 1.0)[..., None]
+        nudged = v.moved(scale * (2 * v.each() - 1))
+        share = _REDRAWN_FLOATS if is_float(v.code) else _REDRAWN_INTS
+        redraws = v.noise.chance("redraw", share, (1,))
+        return v.noise.xp.where(redraws, draw_between(v.noise, v.low, v.high), nudged)
 
-    return lambda mutation: mutation.in_block(change)
+    return _in_block(change)
 
 
 def bounds() -> Mutator:
     """A random block goes to its bounds: all low, all high, or each its own way."""
 
     def change(v: Vector, block: Block) -> Array:
-        share = jnp.clip(3 * v.noise.uniform("high share") - 1, 0, 1)
-        return jnp.where(v.noise.chance("high", share, v.code.shape), v.high, v.low)
+        share = 3 * v.noise.uniform("high share", (1,)) - 1
+        return v.noise.xp.where(v.each() < share, v.high, v.low)
 
-    return lambda mutation: mutation.in_block(change)
+    return _in_block(change)
 
 
 def special_values() -> Mutator:
     """A random block becomes 0, ±1, a half, a power of two, or tiny."""
 
     def change(v: Vector, block: Block) -> Array:
-        noise, kind = v.noise, v.noise.uniform("special kind")
-        value = jnp.asarray(_SPECIAL)[noise.below("special", len(_SPECIAL))]
-        sign = jnp.where(noise.chance("sign", 0.7), 1.0, -1.0)
+        noise, xp, kind = v.noise, v.noise.xp, v.noise.uniform("special kind")
+        listed = xp.asarray(_SPECIAL)[noise.below("special", len(_SPECIAL))]
+        sign = either(noise.chance("sign", _POSITIVE), 1, -1)
         if not is_float(v.code):
-            power = jnp.left_shift(1, noise.below("power", 31)) - noise.below("less", 2)
-            value = jnp.where(kind < 0.7, value.astype(jnp.int32), power * sign.astype(jnp.int32))
-            return value.astype(v.code.dtype)
-        power = jnp.exp2(jnp.floor(noise.uniform("power") * 40 - 20))
-        value = jnp.where(kind < 0.6, value, sign * power).astype(v.code.dtype)
-        return jnp.where(kind < 0.75, value, v.code * noise.log_uniform("tiny", 1e-38, 1.0))
+            power = (1 << noise.below("power", 31)) - noise.below("less", 2)
+            power = power * sign.astype(np.int32)
+            value = xp.where(kind < _LISTED_INTS, listed.astype(np.int32), power)
+            return value.astype(v.code.dtype)[..., None]
+        power = xp.exp2(xp.floor((2 * noise.uniform("power") - 1) * _WIDEST_POWER))
+        value = xp.where(kind < _LISTED, listed, sign * power).astype(v.code.dtype)
+        tiny = v.code * noise.log_uniform("tiny", 1e-37, 1.0)[..., None]
+        return xp.where((kind < _POWERS)[..., None], value[..., None], tiny)
 
-    return lambda mutation: mutation.in_block(change)
+    return _in_block(change)
 
 
 def copies() -> Mutator:
     """A random block repeats one element, one row, or the same place in another leaf."""
 
     def change(v: Vector, block: Block) -> Array:
-        noise, kind = v.noise, v.noise.uniform("copy kind")
-        element = block.leaf_start + noise.below("source", block.leaf_size)
-        row = element - (element - block.leaf_start) % block.row_size + v.columns
-        other = jnp.asarray(v.grid.leaf_start)[noise.below("other", len(v.grid.leaf_start))]
-        across = np.arange(len(v.code), dtype=np.int32) + other - block.leaf_start
-        source = jnp.where(
-            kind < 0.3, element, jnp.where((kind < 0.6) | (other == block.leaf_start), row, across)
-        )
-        copied = v.code.at[source].get(mode="clip")
-        return jnp.where(noise.chance("mirror", 0.15), -copied, copied)
+        noise, xp, kind = v.noise, v.noise.xp, v.noise.uniform("copy kind", (1,))
+        start, offset = block.leaf_start[..., None], noise.below("source", block.leaf_size, (1,))
+        source = start + offset
+        if v.grid.columns.any():
+            row = source - offset % block.row_size[..., None] + v.for_all(v.grid.columns)
+            source = xp.where(kind < _ELEMENTS, source, row)
+        if len(v.grid.leaf_start) > 1:
+            other = xp.asarray(v.grid.leaf_start)[noise.below("to", len(v.grid.leaf_start), (1,))]
+            source = xp.where((kind < _ROWS) | (other == start), source, v.places + other - start)
+        copied = along(v.code, source)
+        return xp.where(noise.chance("mirror", _MIRRORED, (1,)), -copied, copied)
 
-    return lambda mutation: mutation.in_block(change)
+    return _in_block(change)
 
 
 def crossover() -> Mutator:
     """A random block comes from another lane."""
-    return lambda mutation: mutation.in_block(lambda v, block: v.mate)
+    return _in_block(lambda v, block: v.mate)
 
 
 def jitter() -> Mutator:
     """A random block moves by a few last bits; integers, by one or two; tokens, by an edit."""
 
     def change(v: Vector, block: Block) -> Array:
-        spread = 2 * v.noise.uniform("nudge", v.code.shape) - 1
+        xp, spread = v.noise.xp, 2 * v.each() - 1
         if not is_float(v.code):
-            return shift(v.code, jnp.sign(spread) * jnp.ceil(1.3 * abs(spread)), v.low, v.high)
+            amount = xp.sign(spread) * xp.ceil(_FARTHEST_INT * abs(spread))
+            return shift(v.code, amount, v.low, v.high)
         whole = np.dtype(f"i{v.code.dtype.itemsize}")
-        places = jnp.round(spread * v.noise.log_uniform("places", 1.5, 200.0)).astype(whole)
-        moved = lax.bitcast_convert_type(
-            lax.bitcast_convert_type(v.code, whole) + places, v.code.dtype
-        )
-        return jnp.where(v.code == 0, v.code, moved)
+        places = xp.round(spread * v.noise.log_uniform("places", *_LAST_PLACES)[..., None])
+        moved = bitcast(bitcast(v.code, whole) + places.astype(whole), v.code.dtype)
+        return xp.where(v.code == 0, v.code, moved)
 
-    return lambda mutation: with_text_edited(mutation, mutation.in_block(change))
+    return BuiltInMutator(lambda mutation: with_text_edited(mutation, mutation.in_block(change)))

@@ -28,13 +28,17 @@ class Trial(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """`failed` decides. `margins` only guide: floats that fall to 0, or bools that turn false."""
+    """`failed` decides. `margins` only guide: floats that fall to 0, or bools that turn false.
+
+    `tested` is false for a pass that says nothing, such as that of NaN compared with NaN.
+    """
 
     failed: Array
     margins: tuple[Array, ...] = ()
+    tested: Array = True
 
 
-def _nothing(target: Target, arrays: list[Any], x: PyTree) -> None:
+def nothing(target: Target, arrays: list[Any], x: PyTree) -> None:
     return None
 
 
@@ -45,7 +49,7 @@ class Objective:
     Attributes:
         judge: Decides from a `Trial`.
         observe: What it needs besides the output. To confirm, this is compiled on its own.
-        baseline: What it needs from the seed, computed once for each.
+        of_seed: What it needs from the seed's output, computed once for each.
         blame: Which bad value to trace back to its line.
         lean: A stand-in for `observe` whose memory doesn't grow with the parameters.
         screen: For a batch of inputs, whether `observe` might fail one that `lean` passes.
@@ -63,8 +67,8 @@ class Objective:
 
     name: str
     judge: Callable[[Trial], Verdict]
-    observe: Measure = _nothing
-    baseline: Measure = _nothing
+    observe: Measure = nothing
+    of_seed: Callable[[PyTree], PyTree] | None = None
     blame: Literal[
         "output", "observed", "difference", "label", "rule", "stall", "error", "loop", None
     ] = None
@@ -80,6 +84,9 @@ class Objective:
     weight: float = 6.0
     factory: str = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def baseline(self, target: Target, arrays: list[Array], seed: PyTree) -> PyTree:
+        return self.of_seed and self.of_seed(target(arrays, seed))
 
     def expected(self, trial: Trial) -> PyTree:
         """What a finding keeps to explain itself."""

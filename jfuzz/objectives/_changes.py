@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from jfuzz._core.types import Array, InputError, PyTree, is_float
-from jfuzz._frontends.target import Target
 from jfuzz.objectives._base import Objective, Trial, Verdict
 from jfuzz.objectives._properties import compare
 
@@ -25,13 +24,13 @@ def label_changes(*, scores: Callable[[PyTree], Array] | None = None) -> Objecti
     """
     require_picker(scores)
 
-    def baseline(target: Target, arrays: list[Any], seed: PyTree) -> Array:
-        return jnp.argmax(class_scores(target(arrays, seed), scores), -1)
+    def label(output: PyTree) -> Array:
+        return jnp.argmax(class_scores(output, scores), -1)
 
     def judge(trial: Trial) -> Verdict:
         return against_label(class_scores(trial.output, scores), trial.baseline)
 
-    objective = Objective("label_changes", judge, baseline=baseline)
+    objective = Objective("label_changes", judge, of_seed=label)
     return objective.made_by("label_changes", scores=scores)
 
 
@@ -40,13 +39,10 @@ def output_changes(*, atol: float = 1e-5, rtol: float = 1e-3) -> Objective:
     if not (atol >= 0 and rtol >= 0):
         raise InputError(f"atol and rtol must not be negative, but are {atol} and {rtol}.")
 
-    def baseline(target: Target, arrays: list[Any], seed: PyTree) -> PyTree:
-        return target(arrays, seed)
-
     def judge(trial: Trial) -> Verdict:
         return compare(trial.output, trial.baseline, atol, rtol)
 
-    objective = Objective("output_changes", judge, baseline=baseline, tolerance=(atol, rtol))
+    objective = Objective("output_changes", judge, of_seed=lambda y: y, tolerance=(atol, rtol))
     return objective.made_by("output_changes", atol=atol, rtol=rtol)
 
 
@@ -80,4 +76,9 @@ def against_label(scores: Array, label: Array) -> Verdict:
     )
     wide = scores if is_float(scores) and scores.dtype.itemsize > 2 else scores.astype(jnp.float32)
     lead = jnp.where(is_label, jnp.inf, jnp.where(is_label, wide, 0).sum(-1, keepdims=True) - wide)
-    return Verdict(jnp.any(jnp.argmax(scores, -1) != label), (lead,))
+    return Verdict(jnp.any(jnp.argmax(scores, -1) != label), (lead,), has_a_class(scores))
+
+
+def has_a_class(scores: Array) -> Array:
+    """One NaN among the scores wins every argmax, whatever the input."""
+    return jnp.any(~jnp.isnan(scores).any(-1))

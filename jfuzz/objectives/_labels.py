@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jfuzz._core.types import Array, InputError, PyTree
 from jfuzz._frontends.target import Target
 from jfuzz.objectives._base import Objective, Trial, Verdict
-from jfuzz.objectives._changes import class_scores, require_picker
+from jfuzz.objectives._changes import class_scores, has_a_class, require_picker
 
 
 def label_differs_from(
@@ -44,7 +44,7 @@ def label_differs_from(
         gaps = _to_boundary(own), _to_boundary(other)
         # A tie in one of them is not yet a disagreement, so the farther one counts a little.
         distance = jnp.minimum(*gaps) + 0.01 * jnp.maximum(*gaps)
-        return Verdict(differs, (jnp.where(differs, 0, distance),))
+        return Verdict(differs, (jnp.where(differs, 0, distance),), has_a_class(own))
 
     objective = Objective("label_differs_from", judge, observe, blame="label", reference=reference)
     return objective.made_by("label_differs_from", reference=reference, scores=scores)

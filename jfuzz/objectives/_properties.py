@@ -29,7 +29,8 @@ def violates(prop: Callable[[PyTree, PyTree], Any], *, name: str | None = None) 
         margins = tuple(map(jnp.asarray, jax.tree.leaves(prop(trial.input, trial.output))))
         if not margins:
             raise InputError("prop(x, y) returned nothing. Return a bool or margins; don't assert.")
-        return Verdict(any_of(~(m if is_bool(m) else m > 0) for m in margins), margins)
+        failed = any_of(~(m if is_bool(m) else m > 0) for m in margins)
+        return Verdict(failed, margins, any(m.size for m in margins))
 
     return Objective(name or "violates", judge).made_by("violates", prop=prop)
 
@@ -71,9 +72,9 @@ def compare(output: PyTree, expected: PyTree, atol: float, rtol: float) -> Verdi
             f"The function returns shapes {shapes[0]} but the reference returns {shapes[1]}. "
             "Make them return the same structure and shapes."
         )
-    pairs = zip(jax.tree.leaves(output), jax.tree.leaves(expected))
+    pairs = list(zip(jax.tree.leaves(output), jax.tree.leaves(expected)))
     apart, margins = zip(*(_compare_leaf(a, b, atol, rtol) for a, b in pairs))
-    return Verdict(any_of(apart), margins)
+    return Verdict(any_of(apart), margins, any_of(jnp.isfinite(a) for a, _ in pairs))
 
 
 def _compare_leaf(a: Array, b: Array, atol: float, rtol: float) -> tuple[Array, Array]:

@@ -4,154 +4,201 @@ A follower mutates a goal's champion once, an explorer a seed or a corpus entry,
 uniformly. A walker descends one margin until it stalls. If it crosses the margin without a
 failure, it holds it and takes on another, which is how conjunctions are found.
 
-Where every seed is to fail, what one seed teaches is of little use to the next. Most lanes then
-start as chargers: walkers that take the seeds in turn, and descend the objective's own margin.
+The shares below were tuned on the fault suite, and `benchmarks/ablation.py` measures their worth.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core.arrays import along, either
 from jfuzz._core.codes import Points
-from jfuzz._core.types import Array, choose, take
-from jfuzz._engine import walkers
+from jfuzz._core.types import Array, choose, namespace, take
+from jfuzz._engine import attacks, walkers
 from jfuzz._engine.goals import Aim
-from jfuzz.schedules._base import Lane, Plan, scattered
+from jfuzz._engine.lane import ANYWHERE, UNCHANGED, BuiltInSchedule, Lane, Plan
 
-_FOLLOWERS = 0.25
-_EXPLORERS, _LATE_EXPLORERS = 0.15, 0.5  # A fault that is still unfound may have no margin at all.
+FOLLOWERS = 0.25  # Of the lanes.
+# These pairs go from the first step to `_LATE_STEP`: a fault still unfound may have no margin.
+EXPLORERS = 0.15, 0.5  # Of the lanes.
+_UNIFORM_DRAWS = 0.2, 0.8  # Of the explorers.
 _LATE_STEP = 16_000
-_IDLE_SCALE = 200.0  # Executions without progress that halve a goal's share.
-_CHARGERS, _LATE_CHARGERS = 0.9, 0.4
-_CHARGE = 100.0  # Executions per open seed, over which the share of chargers falls by half.
+
+IDLE_SCALE = 200.0  # Executions without progress that halve a goal's share.
+_CROSSED_WEIGHT = 0.3  # A goal that was crossed without a failure is probably harmless alone.
+_FEW_HITS = 10  # Goals that were crossed fewer times than this count as equally rare.
+
+FROM_CROSSED = 0.25  # New walks that start where a rare goal is crossed, and hold it.
+_FROM_CHAMPION = 0.1  # Few, since a champion is often stuck in a local minimum.
+FROM_CORPUS = 0.5  # Of the other starts. The rest are seeds.
+CHAINS = 0.8  # Walkers that have arrived and go on to another aim.
+_UNMOVED = 0.5  # New walks that read the slope where they start, with no mutation first.
+
+_FIRST_STEP_SIZES = 0.03, 0.7  # Of each element's range.
+_PATIENCE = 8.0, 16.0  # Steps without progress. The upper end grows with the root of the steps,
+_PATIENCE_GROWTH = 4.0  # since the faults that remain need longer walks.
+_THROUGH = 0.85  # Walks that look through rounding. The others see the true, often flat, slope.
+GRADIENT_STEPS = 0.85  # Of the steps of a walker that has a slope.
+MIXED_STEPS = 32  # After these, the mutators take turns, since each one in a step has a fixed cost.
+
+_CANDIDATES = 3  # Elements drawn, of which the aim takes the least often crossed.
+_ONE_ELEMENT = 0.8, 0.4  # Aims narrowed to it, once some element was crossed and before.
+_ONE_LINE = 0.3  # Aims at all of one row, and as many at all of one column.
+_EDGES = 0.25  # Aims at exactly 0 of a margin that was crossed, where ties and kinks lie.
+
+# With `per_seed`, most lanes attack. Their share falls by half the way once each seed has had
+# `_EXPERIENCE` executions, since a seed that still stands may need more than a gradient.
+_ATTACKERS, _EXPERIENCE = (0.95, 0.4), 1000.0
+_ATTACK_STEPS = 10, 40  # A seed's first attack, which each later one outdoes by as much; the most.
+_BLURS = 0.1, 1.0
+_NARROW_ATTACKS = 0.2  # After the first, those at a single margin: the least may be a dead end.
 
 
-@dataclasses.dataclass(frozen=True)
-class Guided:
-    """The switches, which may be traced, exist to measure what each part contributes."""
+class _Walk(NamedTuple):
+    """The habits of a new walker."""
 
-    adapts: Any = True
-    holds: Any = True
-    follows: Any = True
-    mutators: Any = True  # One for all, or one each.
-
-    def __call__(self, lane: Lane) -> Plan:
-        noise, goals, old = lane.noise, lane.goals, lane.walker
-        place = (lane.number + 0.5) / lane.batch_size
-        chargers = _chargers(lane)
-        charger, place = place > 1 - chargers, place / (1 - chargers)
-        follower = place < _FOLLOWERS * self.follows
-        lateness = jnp.minimum(lane.step / _LATE_STEP, 1)
-        explorers = _EXPLORERS + lateness * (_LATE_EXPLORERS - _EXPLORERS)
-        explorer = ~follower & (place < _FOLLOWERS * self.follows + explorers)
-        walks = ~follower & ~explorer
-
-        goal = noise.weighted("goal", self._goal_weights(lane))
-        if lane.per_seed:
-            own = noise.weighted("own goal", self._goal_weights(lane) * lane.goal_table.own)
-            goal = jnp.where(charger, jnp.asarray(lane.goal_table.hazard_of)[own], goal)
-        rarity = jnp.where(goals.hits > 0, lane.goal_table.weights / jnp.sqrt(goals.hits + 10), 0)
-        crossed = noise.weighted("crossed", rarity)
-        source = jnp.where(charger, 0.5, noise.uniform("source"))
-        from_crossed = walks & (source < 0.25) & (goals.hits[crossed] > 0) & self.holds
-        from_champion = (follower | (walks & (source > 0.9))) & (goals.distance[goal] < np.inf)
-        champion = take(goals.champion, jnp.where(from_crossed, crossed, goal))
-        explored = lane.entry(noise.below("age", 2 * lane.corpus_size))
-        samples = explorer & (source < 0.2 + 0.6 * lateness)
-        explored = choose(samples, lane.anywhere(), explored)
-        start = lane.or_seed(choose(from_crossed | from_champion, champion, explored))
-        aim = _aim(lane, goal)
-        if lane.per_seed:
-            start, aim = choose(charger, _charge(lane, aim), (start, aim))
-
-        alive = walks & (old.patience >= 0) & lane.seeds.is_open[old.point.seed_index]
-        chains = alive & walkers.arrived(old) & noise.chance("chain", 0.8 * self.holds)
-        goes_on = alive & ~walkers.arrived(old) & (old.stalled <= old.patience)
-        nothing = walkers.idle(start).aims
-        held = nothing._replace(goal=nothing.goal.at[-1].set(jnp.where(from_crossed, crossed, -1)))
-        held = choose(chains, old.aims._replace(edge=nothing.edge), held)
-        aims = jax.tree.map(lambda a, new: jnp.append(a[1:], new), held, aim)
-        patience = noise.log_uniform("patience", 8.0, 16 + 4 * jnp.sqrt(lane.step))
-        new = walkers.begin(
-            choose(chains, old.point, start),
-            aims,
-            step_size=noise.log_uniform("step size", jnp.where(charger, 0.2, 0.03), 0.7),
-            patience=jnp.where(charger, patience / 6, patience),
-            through=noise.chance("through", 0.85),
-            charges=charger,
-        )
-        walker = choose(goes_on, old, new)
-        stays = samples | walks & ~goes_on & (
-            chains | from_crossed | charger | noise.chance("stay", 0.5)
-        )
-        return Plan(
-            walker.point, jnp.where(stays, -1, self._mutator(lane, walker, goes_on)), walker
-        )
-
-    def _goal_weights(self, lane: Lane) -> Array:
-        weights, goals = jnp.asarray(lane.goal_table.weights), lane.goals
-        adapted = weights * jnp.where(goals.hits > 0, 0.3, 1.0) / (1 + goals.idle / _IDLE_SCALE)
-        return jnp.where(self.adapts, adapted, weights)
-
-    def _mutator(self, lane: Lane, walker: walkers.Walker, goes_on: Array) -> Array:
-        by_gradient = np.array(lane.follows_gradient)
-        hope = np.where(by_gradient, 3.0, 0.1).astype(np.float32)
-        goal = walker.aims.goal[-1]
-        rates = (lane.goals.reward[goal] + hope) / (lane.goals.tries[goal] + 5) + hope / 30
-        rates = jnp.where(goes_on & self.adapts, rates, hope) * self.mutators
-        rates = jnp.where(walker.charges & by_gradient & (walker.stalled == 0), 30 * rates, rates)
-        sloped = walkers.largest(walker.gradient) > 0
-        return lane.noise.weighted("mutator", jnp.where(by_gradient & ~sloped, 0, rates))
+    aims: Aim
+    step_size: Array
+    patience: Array
+    through: Array
+    attacks: Array
+    blur: Array
 
 
-def _chargers(lane: Lane) -> Array:
-    if not (lane.per_seed and lane.goal_table.own.any() and any(lane.follows_gradient)):
-        return jnp.float32(0)
-    return _CHARGERS + (_LATE_CHARGERS - _CHARGERS) * _experience(lane)
+def _plan(lane: Lane) -> Plan:
+    assert lane.guidance
+    noise, xp, (old, goals, table, *_) = lane.noise, lane.noise.xp, lane.guidance
+    place = (lane.number.astype(np.float32) + 0.5) / lane.batch_size
+    attackers = _attackers(lane)
+    attacker, place = place > 1 - attackers, place / (1 - attackers)
+    lateness = xp.minimum(lane.step.astype(np.float32) / _LATE_STEP, 1)
+    follower, walks = place < FOLLOWERS, place >= FOLLOWERS + _between(EXPLORERS, lateness)
 
+    weights = table.weights * either(goals.hits > 0, _CROSSED_WEIGHT, 1)
+    goal = noise.weighted("goal", weights / (1 + goals.idle / IDLE_SCALE))
+    rarity = table.weights * (goals.hits > 0) / xp.sqrt(goals.hits + _FEW_HITS)
+    crossed, source = noise.weighted("crossed", rarity), noise.uniform("source")
+    from_crossed = walks & (source < FROM_CROSSED) & (goals.hits[crossed] > 0)
+    from_champion = follower | (walks & (source > 1 - _FROM_CHAMPION))
+    from_champion = from_crossed | (from_champion & (goals.distance[goal] < np.inf))
+    draws = ~follower & ~walks & (source < _between(_UNIFORM_DRAWS, lateness))
 
-def _experience(lane: Lane) -> Array:
-    """Grows from 0 to 1 with the executions that each seed has had."""
-    spent = jnp.float32(lane.step) * lane.batch_size / len(lane.seeds.order)
-    return spent / (spent + _CHARGE)
+    alive = walks & (old.patience >= 0) & lane.seeds.is_open[old.point.seed_index]
+    arrived = walkers.arrived(old)
+    chains = alive & arrived & ~attacker & noise.chance("chain", CHAINS)
+    goes_on = alive & ~arrived & (old.stalled <= old.patience)
+    stays = walks & ~goes_on & (chains | from_crossed | noise.chance("stay", _UNMOVED))
 
-
-def _charge(lane: Lane, aim: Aim) -> tuple[Points, Aim]:
-    """At first from the seed to the nearest failure. Hard seeds get other starts and aims."""
-    seed, experience = _next_seed(lane), _experience(lane)
-    nearest = aim._replace(row=jnp.int32(-1), column=jnp.int32(-1))
-    return (
-        choose(lane.noise.chance("afresh", 0.8 * experience), scattered(lane, seed), seed),
-        choose(lane.noise.chance("narrow", experience), aim, nearest),
+    kept = (xp.where(chains[:, None], a[:, 1:], -1) for a in old.aims[:3])
+    held = Aim._make([*kept, xp.zeros_like(old.aims.edge[:, 1:])])
+    holds_crossed = (from_crossed & ~chains)[:, None] & (
+        np.arange(2, walkers.AIMS + 1) == walkers.AIMS
+    )[None]
+    held = held._replace(goal=xp.where(holds_crossed, crossed[:, None], held.goal))
+    most_patience = _PATIENCE[1] + _PATIENCE_GROWTH * xp.sqrt(lane.step.astype(np.float32))
+    walk = _Walk(
+        aims=_then(held, _aim(lane, goal)),
+        step_size=noise.log_uniform("step size", *_FIRST_STEP_SIZES),
+        patience=noise.log_uniform("patience", _PATIENCE[0], most_patience).astype(np.int32),
+        through=noise.chance("through", _THROUGH),
+        attacks=np.False_,
+        blur=np.float32(0),
     )
+    champion = xp.where(from_crossed, crossed, goal)
+    from_champion &= lane.seeds.is_open[goals.champion.seed_index[champion]]
+    point = choose(from_champion, take(goals.champion, champion), _entry_or_seed(lane))
+    start = point, walk, stays, draws
+    if lane.guidance.attacks:
+        start = choose(attacker, (*_attack(lane), np.False_, ~goes_on), start)
+    point, walk, stays, draws = start
+
+    walker = walkers.restarted(old, ~goes_on, **walk._asdict())
+    walker = walker._replace(point=choose(goes_on | chains, old.point, point))
+    mutator = xp.where(stays, UNCHANGED, xp.where(draws, ANYWHERE, _mutator(lane, walker)))
+    return Plan(walker.point, mutator, walker)
 
 
-def _next_seed(lane: Lane) -> Points:
-    """Lanes take different seeds, where a random pick would leave a third of them out."""
-    turn = (lane.step // 4 * lane.batch_size + lane.number) % lane.seeds.size
-    index = lane.seeds.order[turn]
-    return Points(take(lane.regions.home, index), index, index)
+GUIDED = BuiltInSchedule(_plan, is_guided=True)
+
+
+def _between(ends: tuple[float, float], share: Array) -> Array:
+    return ends[0] + share * (ends[1] - ends[0])
+
+
+def _then(held: Aim, own: Aim) -> Aim:
+    join = namespace(own.goal).concatenate
+    return jax.tree.map(lambda a, last: join([a, last[:, None]], 1), held, own)
+
+
+def _attackers(lane: Lane) -> Array:
+    if not (lane.guidance and lane.guidance.attacks):
+        return np.float32(0)
+    spent = lane.step.astype(np.float32) * (lane.batch_size / len(lane.seeds.order))
+    return _between(_ATTACKERS, spent / (spent + _EXPERIENCE))
+
+
+def _attack(lane: Lane) -> tuple[Points, _Walk]:
+    assert lane.guidance and lane.guidance.attacks
+    noise, xp = lane.noise.within("attack"), lane.noise.xp
+    table, record = lane.guidance.table, lane.guidance.attacks
+    # Each lane draws from its own part of the weights, so that lanes take different seeds.
+    turn = (lane.number + lane.step % lane.batch_size) % lane.batch_size
+    share = (turn.astype(np.float32) + noise.uniform("seed")) / lane.batch_size
+    seed = noise.at_share(share, attacks.weights(record, lane.seeds.is_open))
+    earlier = record.count[seed]
+
+    goal = noise.weighted("goal", xp.asarray(table.weights * table.own))
+    is_narrow = noise.chance("narrow", _NARROW_ATTACKS) & (earlier > 0)
+    row, column = (
+        xp.where(is_narrow, noise.below(name, xp.asarray(sizes)[goal]), -1)
+        for name, sizes in (("row", table.rows), ("column", table.columns))
+    )
+    held = take(walkers.no_aims(lane.batch_size), np.s_[:, 1:])
+    steps = xp.minimum((earlier + 1) * _ATTACK_STEPS[0], _ATTACK_STEPS[1]).astype(np.int32)
+    aims = _then(held, Aim(goal, row, column, xp.zeros_like(is_narrow)))
+    blur = noise.log_uniform("blur", *_BLURS)
+    return lane.home_of(seed), _Walk(aims, np.float32(1), steps, np.True_, np.True_, blur)
+
+
+def _entry_or_seed(lane: Lane) -> Points:
+    age = lane.noise.below("age", lane.corpus_size)
+    from_corpus = lane.noise.chance("from corpus", FROM_CORPUS)
+    return lane.entry(lane.noise.xp.where(from_corpus, age, lane.corpus_size))
+
+
+def _mutator(lane: Lane, walker: walkers.Walker) -> Array:
+    assert lane.guidance
+    noise, follows = lane.noise, np.array(lane.guidance.follows_gradient)
+    descends = noise.chance("descends", GRADIENT_STEPS) | walker.attacks
+    descends &= (walker.steepness > 0) & follows.any()
+
+    def one_of(name: str, wanted: np.ndarray, first_only: Array = False) -> Array:
+        numbers = np.array(np.flatnonzero(wanted) if wanted.any() else [UNCHANGED], np.int32)
+        turn = noise.xp.where(lane.step < MIXED_STEPS, noise.below(name, numbers.size), lane.step)
+        return noise.xp.asarray(numbers)[noise.xp.where(first_only, 0, turn % numbers.size)]
+
+    step, other = one_of("step", follows, walker.attacks), one_of("mutator", ~follows)
+    return noise.xp.where(descends, step, other)
 
 
 def _aim(lane: Lane, goal: Array) -> Aim:
     """The whole goal, or the part of it around an element that was seldom crossed."""
-    noise, table = lane.noise, lane.goal_table
+    assert lane.guidance
+    noise, xp, (_, goals, table, *_) = lane.noise, lane.noise.xp, lane.guidance
     start, rows, columns = (
-        jnp.asarray(a[table.hazard_of])[goal] for a in (table.starts, table.rows, table.columns)
+        xp.asarray(a[table.hazard_of])[goal] for a in (table.starts, table.rows, table.columns)
     )
-    elements = noise.below("elements", rows * columns, (3,))
-    crossings = lane.goals.crossings[start + elements]
-    row, column = jnp.divmod(elements[crossings.argmin()], columns)
-    kind, every = noise.uniform("focus"), goal >= table.hazards
-    one = kind < jnp.where(lane.goals.hits[goal] > 0, 0.8, 0.4)
+    elements = noise.below("elements", rows * columns, (_CANDIDATES,))
+    rarest = goals.crossings[start[:, None] + elements].argmin(1)
+    row, column = xp.divmod(along(elements, rarest[:, None])[:, 0], columns)
+    kind, every, was_hit = noise.uniform("focus"), goal >= table.hazards, goals.hits[goal] > 0
+    one = kind < either(was_hit, *_ONE_ELEMENT)
     return Aim(
         goal,
-        jnp.where(jnp.where(every, kind < 0.3, one), row, -1),
-        jnp.where(jnp.where(every, kind > 0.7, one), column, -1),
-        ~every & (lane.goals.hits[goal] > 0) & noise.chance("edge", 0.25),
+        xp.where(xp.where(every, kind < _ONE_LINE, one), row, -1),
+        xp.where(xp.where(every, kind > 1 - _ONE_LINE, one), column, -1),
+        ~every & was_hit & noise.chance("edge", _EDGES),
     )

@@ -1,0 +1,167 @@
+"""The engine's executables, and the one back-off that makes their sizes fit the memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from jfuzz._campaign.health import RowCheck
+from jfuzz._campaign.processes import Processes
+from jfuzz._core import compiling, examples, sharding
+from jfuzz._core.types import Array, InputError, PyTree, is_key, namespace, take
+from jfuzz._engine import sizing
+from jfuzz._engine.engine import Engine
+from jfuzz._engine.execute import Batch, Execute, Reading
+from jfuzz._engine.state import State
+from jfuzz._findings.examiner import Examiner
+from jfuzz.domains._space import require_room
+
+Outcome = TypeVar("Outcome")
+Executable = Callable[..., PyTree]
+_MEMORY_ERRORS = jax.errors.JaxRuntimeError, ValueError
+_MOST_COUNTED = 2**31 - 1
+_REFUSED_EXCESS = 1.1  # Stands for the unknown need of a program that the compiler refused.
+
+
+class CompiledEngine:
+    """A state of NumPy arrays runs on the host around a compiled `execute`, and any other fused."""
+
+    def __init__(self, engine: Engine, sizes: sizing.Sizes) -> None:
+        self.engine, self.sizes = engine, sizes
+        self.examiner = Examiner(engine, self.on_host)
+        self.row_check = RowCheck(engine.target)
+        self.regions = compiling.jit(engine.space.regions, compiling.HASTY)
+        self.execute = compiling.jit(engine.executor.execute, compiling.BRISK)
+        self._advance = compiling.jit(self._fused_advance, compiling.BRISK, donates=True)
+        self._place = compiling.jit(engine.placed, compiling.HASTY)
+        self._shardings: PyTree = None
+
+    def on_host(self, arrays: list[Array]) -> Execute:
+        """`execute` for any number of NumPy rows. Every width shares one executable."""
+        executable, lanes = None, self.sizes.chunk
+
+        def execute(fuel: Array, batch: Batch) -> Reading:
+            nonlocal executable
+            count = examples.count(batch.code)
+            if count % lanes:
+                batch = take(batch, np.minimum(np.arange(count + -count % lanes), count - 1))
+            chunks = [take(batch, slice(n, n + lanes)) for n in range(0, count, lanes)]
+            executable = executable or self.execute.executable(arrays, fuel, chunks[0])
+            parts = [executable(arrays, fuel, chunk) for chunk in chunks]
+            return jax.tree.map(functools.partial(_joined, count), *parts)
+
+        return execute
+
+    def traced(self, arrays: list[Array]) -> Execute:
+        return functools.partial(self.execute, arrays)
+
+    def start(self, key: Array, seeds: PyTree, own_arrays: list[Array]) -> State:
+        """The first state, on the host. `own_arrays` are parameters that need no other process."""
+        regions = sharding.host_copy(self.regions(seeds))
+        require_room(regions)
+
+        def first_state(_: Executable) -> State:
+            given = np.asarray(key), seeds, regions, self.sizes.first, self.sizes.corpus
+            return self.engine.start(self.on_host(own_arrays), *given)
+
+        return self.fitted("chunk", lambda: self.execute_for(own_arrays, seeds), first_state)
+
+    def execute_for(self, arrays: list[Array], seeds: PyTree) -> Executable:
+        batch = self.engine.executor.batch_shapes(seeds, self.sizes.chunk)
+        return self.execute.executable(arrays, np.int32(0), batch)
+
+    def fused(self, state: State, arrays: list[Array]) -> State:
+        """A state on the host, moved to the devices with as many lanes as fit there."""
+        placed, none = state, np.int32(0)
+
+        def compiled() -> Executable:
+            nonlocal placed
+            placed = self.engine.placement.put(
+                sharding.host_copy(state.with_width(self.sizes.fused))
+            )
+            placed = self._place(placed) if self.engine.placement.mesh else placed
+            self._shardings = jax.tree.map(lambda a: a.sharding, placed)
+            return self._advance.executable(placed, arrays, none, none)
+
+        # No step is taken, but its memory is claimed.
+        return self.fitted(
+            "fused", compiled, lambda run: jax.block_until_ready(run(placed, arrays, none, none))
+        )
+
+    def stepper(self, state: State, arrays: list[Array]) -> Callable[[State, int, float], State]:
+        """`Engine.advance` for states like this one. It uses up the state that it is given."""
+        if namespace(state.step) is np:
+            return functools.partial(self.engine.advance, self.on_host(arrays))
+        executable = self._advance.executable(state, arrays, np.int32(0), np.int32(0))
+
+        def advance(state: State, until: int, admitted_limit: float) -> State:
+            if self.engine.placement.mesh:  # The host may have changed some parts.
+                state = jax.tree.map(sharding.put, state, self._shardings)
+            limits = np.int32(until), np.int32(min(admitted_limit, _MOST_COUNTED))
+            return executable(state, arrays, *limits)
+
+        return advance
+
+    def _fused_advance(self, state: State, arrays: list[Array], *limits: Array) -> State:
+        return self.engine.advance(self.traced(arrays), state, *limits)
+
+    def fitted(
+        self,
+        size: str,
+        compiled: Callable[[], Executable],
+        first_use: Callable[[Executable], Outcome],
+    ) -> Outcome:
+        """Halves the default lanes until the executable fits, by its own account and in use.
+
+        `size` names the field of `sizes` that it is compiled for.
+        """
+        processes = Processes(self.engine.placement)
+        while True:
+            lanes, (executable, excess) = getattr(self.sizes, size), _with_need(compiled)
+            excess = max(processes.exchange(excess))
+            can_shrink = self.sizes.is_default and lanes > self.sizes.shares
+            # A default leaves room to examine findings. The user's own size only has to fit.
+            if executable and excess <= (sizing.DEFAULT_SHARE if can_shrink else 1):
+                try:
+                    return first_use(executable)
+                except _MEMORY_ERRORS as error:
+                    if processes.mesh or not _is_out_of_memory(error):
+                        raise
+            if not can_shrink:
+                raise InputError(
+                    f"The search doesn't fit in memory with batch_size={lanes} and "
+                    f"corpus_size={self.sizes.corpus}. Make them smaller, pass fewer seeds, free "
+                    "some of the device's memory, or shard the parameters."
+                )
+            halvings = math.ceil(math.log2(max(excess / sizing.DEFAULT_SHARE, 2)))
+            self.sizes = self.sizes.at_most(lanes >> halvings)
+
+
+def _joined(count: int, *parts: Array) -> Array:
+    if is_key(parts[0]):
+        return jax.numpy.concatenate(parts)[:count]
+    return (np.concatenate(parts) if len(parts) > 1 else np.asarray(parts[0]))[:count]
+
+
+def _with_need(compiled: Callable[[], Executable]) -> tuple[Executable | None, float]:
+    """The executable, and the memory that it needs on each device, as a share of all."""
+    try:
+        executable = compiled()
+    except _MEMORY_ERRORS as error:  # A GPU's or TPU's compiler may refuse already.
+        if not _is_out_of_memory(error):
+            raise
+        return None, _REFUSED_EXCESS
+    use = executable.memory_analysis() if isinstance(executable, jax.stages.Compiled) else None
+    if not use:
+        return executable, 0.0
+    kept = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    return executable, (kept + use.temp_size_in_bytes) / sizing.device_memory()
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)

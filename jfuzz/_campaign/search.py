@@ -1,0 +1,80 @@
+"""The checked arguments that `run`, `Fuzzer` and `Monitor` share, and the engine that they make."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jfuzz import domains, objectives, strategies
+from jfuzz._campaign.compiled import CompiledEngine
+from jfuzz._core import examples
+from jfuzz._core.clock import compiling_time
+from jfuzz._core.sharding import Placement
+from jfuzz._core.types import InputError, PyTree, require_count, shapes_of
+from jfuzz._engine import sizing
+from jfuzz._engine.engine import Engine
+from jfuzz._engine.execute import Executor
+from jfuzz._engine.guide import Guide
+from jfuzz._engine.probe import Probe
+from jfuzz._engine.strategy import Strategy
+from jfuzz._frontends.target import Target, arrays_of
+from jfuzz.domains._space import Space
+from jfuzz.objectives._base import Objective, as_objectives
+
+KEPT_ENGINES = 8  # By a `Fuzzer` or a `Monitor`: one for each shape of seeds and parameters.
+
+
+class Search(NamedTuple):
+    fn: Callable[..., PyTree]
+    objectives: tuple[Objective, ...]
+    domain: PyTree
+    strategy: Strategy
+    batched: bool
+    batch_size: int | None
+    per_seed: int | None
+
+    @classmethod
+    def of(
+        cls,
+        fn: Callable[..., PyTree],
+        objective: Objective | list[Objective] | None = None,
+        domain: PyTree = None,
+        strategy: Strategy | None = None,
+        batched: bool = False,
+        batch_size: int | None = None,
+        per_seed: int | None = None,
+    ) -> Search:
+        Target.of(fn, None, batched)
+        if strategy is not None and not isinstance(strategy, Strategy):
+            raise InputError(
+                f"{strategy!r} is not a strategy. Call one, as in strategies.guided()."
+            )
+        return cls(
+            fn,
+            as_objectives(objectives.non_finite() if objective is None else objective),
+            domains.from_seeds() if domain is None else domain,
+            strategy or strategies.guided(),
+            batched,
+            None if batch_size is None else require_count("batch_size", batch_size),
+            None if per_seed is None else require_count("per_seed", per_seed),
+        )
+
+    def compiled(
+        self, seeds: PyTree, params: PyTree, placement: Placement, most_lanes: float = math.inf
+    ) -> CompiledEngine:
+        """Traces the function, and checks the seeds unless they are only shapes."""
+        target, arrays = Target.of(self.fn, params, self.batched), shapes_of(arrays_of(params))
+        like = examples.one_example(seeds)
+        with compiling_time():
+            output = target.output_shapes(arrays, shapes_of(seeds))
+            space = Space(self.domain, like)
+            space.check(seeds)
+            probe = Probe(target, self.objectives, arrays, like, output)
+            wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes)
+            counts = examples.count(seeds), placement.mesh and placement.shares
+            sizes = sizing.sizes(wishes, self.strategy, probe, space.layout, *counts)
+            habits = any(self.strategy.follows_gradient), self.per_seed is not None
+            guide = Guide(probe, space, arrays, like, *habits) if self.strategy.is_guided else None
+        executor = Executor(probe, space, self.strategy.coverage, guide)
+        return CompiledEngine(Engine(executor, self.strategy, self.per_seed, placement), sizes)

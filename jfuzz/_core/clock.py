@@ -1,0 +1,81 @@
+"""Divides a call's wall time between compiling, work on findings, and the search itself."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import math
+import time
+from collections.abc import Iterator
+
+# Under a time limit, the seconds that locating and shrinking one finding may add to it.
+FINDING_SECONDS = 5.0
+
+
+class Clock:
+    """While it is `running`, code further down books its time here without being handed it.
+
+    Unless it `hurries`, neither the time nor Ctrl-C cuts work on a finding short.
+    """
+
+    def __init__(self, limit: float = math.inf, hurries: bool = True) -> None:
+        self.limit, self.hurries, self.interrupted = limit, hurries, False
+        self.compile_seconds = self.finding_seconds = 0.0
+        self._started, self._allowed_until = time.perf_counter(), math.inf
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        token = _clock.set(self)
+        try:
+            yield
+        finally:
+            _clock.reset(token)
+
+    @property
+    def seconds(self) -> float:
+        """Since it was made, without compilation."""
+        return time.perf_counter() - self._started - self.compile_seconds
+
+    @property
+    def seconds_left(self) -> float:
+        return self.limit - (self.seconds - self.finding_seconds)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether to leave all work that can wait for a resumed run."""
+        return self.hurries and (self.interrupted or self.seconds_left <= 0)
+
+    @contextlib.contextmanager
+    def allowance(self) -> Iterator[None]:
+        """For the work on one suspect."""
+        if self.limit < math.inf:
+            self._allowed_until = self.seconds + FINDING_SECONDS
+        try:
+            yield
+        finally:
+            self._allowed_until = math.inf
+
+    def must_hurry(self, spare: float = 0.0) -> bool:
+        is_late = self.seconds >= self._allowed_until - spare * FINDING_SECONDS
+        return self.hurries and (self.interrupted or is_late)
+
+
+_clock: contextvars.ContextVar[Clock | None] = contextvars.ContextVar("clock", default=None)
+
+
+def must_hurry(spare: float = 0.0) -> bool:
+    """Whether work on a finding should end with what it has, to leave a `spare` share over."""
+    clock = _clock.get()
+    return clock is not None and clock.must_hurry(spare)
+
+
+@contextlib.contextmanager
+def compiling_time() -> Iterator[None]:
+    """Books the block as compilation, once however deeply it nests."""
+    clock, started, token = _clock.get(), time.perf_counter(), _clock.set(None)
+    try:
+        yield
+    finally:
+        _clock.reset(token)
+        if clock:
+            clock.compile_seconds += time.perf_counter() - started

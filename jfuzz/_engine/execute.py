@@ -1,0 +1,141 @@
+"""The second part of a step, and the only one that depends on the function: it runs a batch.
+
+It runs the seeds and the shrinker's candidates too, so one compilation serves them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core.codes import Code, Points, Region, region_of
+from jfuzz._core.types import Array, PyTree, choose, is_key, namespace, shapes_of, take
+from jfuzz._engine import walkers
+from jfuzz._engine.coverage import Coverage, Measured, Observation
+from jfuzz._engine.guide import Gaze, Guide, Sensed, idle_gaze
+from jfuzz._engine.probe import Outcome, Probe
+from jfuzz._jaxpr.activations import Network
+from jfuzz._jaxpr.evaluate import with_fast_convolutions
+from jfuzz.domains._space import Space
+from jfuzz.objectives._base import any_of
+
+
+class Origins(NamedTuple):
+    """What codes are relative to, with a row for each seed."""
+
+    inputs: PyTree
+    regions: Region
+    baselines: PyTree
+
+
+class Batch(NamedTuple):
+    """A row for each lane. What the execution doesn't need is None."""
+
+    code: Code
+    seed: list[Array | None]  # The leaves of the lane's seed.
+    region: Region | None
+    baselines: PyTree
+    gaze: Gaze | None
+
+
+class Reading(NamedTuple):
+    """A row for each lane."""
+
+    code: Code | None  # If the domain asks more than its bounds, the valid code that really ran.
+    failed: Array  # Per objective.
+    tested: Array  # Per objective.
+    fuel: Array  # Loop iterations left. At 0 the execution was cut off and says nothing.
+    varied: Array  # Whether the output differs from the first lane's.
+    baselines: PyTree  # Those that this input would have as a seed.
+    coverage: Measured | None
+    sensed: Sensed | None
+
+
+Execute = Callable[[Array, Batch], Reading]  # `Executor.execute` for given parameters.
+
+
+class Executor:
+    def __init__(
+        self, probe: Probe, space: Space, measure: Coverage | None, guide: Guide | None
+    ) -> None:
+        self.probe, self.space, self.measure, self.guide = probe, space, measure, guide
+        self._network: Network | None = None
+
+    def batch(
+        self, origins: Origins, points: Points, walker: walkers.Walker | None = None
+    ) -> Batch:
+        index, leaves = points.seed_index, zip(self.space.charts, jax.tree.leaves(origins.inputs))
+        seed = [leaf[index] if chart.reads_seed else None for chart, leaf in leaves]
+        region = gaze = None
+        if self.space.constraints:
+            whole = namespace(index).broadcast_to
+            rows = region_of(origins.regions, index)
+            region = jax.tree.map(lambda a: whole(a, (len(index), a.shape[1])), rows)
+        if walker:
+            gaze = Gaze(walker.aims, walker.through, walker.blur * walker.step_size)
+        elif self.guide:
+            gaze = idle_gaze(len(index))
+        return Batch(points.code, seed, region, take(origins.baselines, index), gaze)
+
+    def batch_shapes(self, seeds: PyTree, lanes: int) -> Batch:
+        def rows(tree: PyTree, skipped: int = 0) -> PyTree:
+            return jax.tree.map(
+                lambda a: jax.ShapeDtypeStruct((lanes, *a.shape[skipped:]), a.dtype), tree
+            )
+
+        code, leaves = rows(self.space.layout.shapes), jax.tree.leaves(rows(seeds, 1))
+        seed = [a if chart.reads_seed else None for chart, a in zip(self.space.charts, leaves)]
+        region = Region(code, code, code) if self.space.constraints else None
+        gaze = rows(idle_gaze(1), 1) if self.guide else None
+        return Batch(code, seed, region, rows(self.probe.baseline_shapes), gaze)
+
+    def execute(self, arrays: list[Array], fuel: Array, batch: Batch) -> Reading:
+        probe = self.probe
+        codes, xs, outcomes, sensed, coverage = probe.over_lanes(
+            lambda lane: self._run(arrays, fuel, lane), batch
+        )
+        outcomes = probe.with_screens(arrays, xs, outcomes)
+        outputs = [a for a in jax.tree.leaves(outcomes.output) if not is_key(a)]
+        varied = jax.vmap(lambda *rows: any_of(a != b[0] for a, b in zip(rows, outputs)))
+        return Reading(
+            codes if batch.region else None,
+            outcomes.failed,
+            outcomes.tested,
+            outcomes.fuel,
+            varied(*outputs) if outputs else outcomes.fuel > 0,
+            outcomes.baselines,
+            coverage,
+            sensed,
+        )
+
+    def _run(
+        self, arrays: list[Array], fuel: Array, lane: Batch
+    ) -> tuple[Code, PyTree, Outcome, Sensed | None, Measured | None]:
+        space, code, sensed = self.space, lane.code, None
+        if lane.region:
+            at_home = ~any_of(jax.tree.leaves(jax.tree.map(jnp.not_equal, code, lane.region.home)))
+            code = choose(at_home, code, space.project(code, lane.region))
+        given = zip(lane.seed, space.leaves)
+        seed = [np.zeros((), leaf.dtype) if a is None else a for a, leaf in given]
+        x = space.decode(code, seed)
+        if self.guide and lane.gaze:
+            operands = arrays, code, seed, lane.baselines, lane.gaze, fuel
+            if self.probe.program.uses("conv_general_dilated"):
+                outcome, sensed = with_fast_convolutions(self.guide.sense, *operands)
+            else:
+                outcome, sensed = self.guide.sense(*operands)
+        else:
+            outcome = self.probe.run(arrays, x, lane.baselines, fuel)
+
+        def activations() -> dict[str, Array]:
+            # The compiler merges this second forward pass with the first.
+            self._network = self._network or Network(self.probe.target, *shapes_of((arrays, x)))
+            return dict(zip(self._network.names, self._network.read(arrays, x, fuel)[0]))
+
+        margins = sensed.distances[: self.guide.table.hazards] if self.guide and sensed else None
+        seen = Observation(x, outcome.output, margins, activations)
+        return code, x, outcome, sensed, self.measure and Measured.of(self.measure, seen)

@@ -1,0 +1,88 @@
+"""Confirms, locates and shrinks the suspects of one engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jfuzz._core import compiling
+from jfuzz._core.clock import must_hurry
+from jfuzz._core.codes import Code, Points, clipped
+from jfuzz._core.types import Array, PyTree, Site, take
+from jfuzz._engine.engine import Engine
+from jfuzz._engine.execute import Execute, Origins
+from jfuzz._findings.confirm import Confirmer
+from jfuzz._findings.locate import Locator
+from jfuzz._findings.shrink import Shrinker
+from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
+from jfuzz.objectives._base import Trial
+
+_CANDIDATE_ITERATIONS = np.int32(MOST_ITERATIONS // 100)  # A candidate that loops on is no help.
+
+
+class Suspect(NamedTuple):
+    code: Code
+    origin: Origins  # With one row.
+    seed_index: int
+    objective: int
+    execution: int
+    signature: int | None = None  # Suspects with the same one probably share their fault.
+
+    @property
+    def seed(self) -> PyTree:
+        return take(self.origin.inputs, 0)
+
+
+class Shrunk(NamedTuple):
+    code: Code
+    trial: Trial
+    site: Site | None
+
+
+class Examiner:
+    def __init__(self, engine: Engine, execute_with: Callable[[list[Array]], Execute]) -> None:
+        self.engine, self._execute_with = engine, execute_with
+        has_loops = engine.probe.full_program.uses("while")
+        self.confirmer = Confirmer(engine.target, engine.objectives, has_loops)
+        self.locator = Locator(engine.target, engine.objectives)
+        self.decode = compiling.jit(engine.space.decode, compiling.HASTY)
+
+    def confirm(self, arrays: list[Array], suspect: Suspect) -> Trial | None:
+        x = self.decode(suspect.code, suspect.seed) if suspect.execution else suspect.seed
+        return self.confirmer.trial(suspect.objective, arrays, x, suspect.seed)
+
+    def locate(self, arrays: list[Array], suspect: Suspect, trial: Trial) -> Site | None:
+        return self.locator.site(suspect.objective, arrays, trial, suspect.seed)
+
+    def shrink(
+        self, arrays: list[Array], suspect: Suspect, site: Site | None, lanes: int
+    ) -> Shrunk | None:
+        """A smaller input with the same fault, if there is one. It tries `lanes` at a time."""
+        execute, regions = self._execute_with(arrays), suspect.origin.regions
+
+        def try_batch(codes: Code) -> tuple[Code, np.ndarray]:
+            first = np.zeros(lanes, np.int32)
+            points = Points(clipped(codes, regions), first, first)
+            batch = self.engine.executor.batch(suspect.origin, points)
+            reading = execute(_CANDIDATE_ITERATIONS, batch)
+            return reading.code or points.code, reading.failed[:, suspect.objective]
+
+        def same_fault(code: Code) -> Shrunk | None:
+            trial = self.confirm(arrays, suspect._replace(code=code))
+            new = trial and self.locate(arrays, suspect, trial)
+            return Shrunk(code, trial, new) if trial and identity(new) == identity(site) else None
+
+        # Checking every step alone is slow, and seldom needed.
+        for accepts in (lambda code: True, lambda code: bool(same_fault(code))):
+            if must_hurry():
+                break
+            shrinker = Shrinker(suspect.code, take(regions.home, 0), lanes, try_batch, accepts)
+            if smaller := same_fault(shrinker.shrink()):
+                return smaller
+        return None
+
+
+def identity(site: Site | None) -> tuple[str, str, int] | None:
+    return site.identity if site else None
