@@ -1,7 +1,8 @@
 """A jaxpr as a flat list of nodes, and the one interpreter over it.
 
 Calls (`jit`, `remat`, custom derivatives) are inlined, so only `scan`, `while` and `cond` have
-bodies. Inlining drops custom derivative rules: to study a gradient, trace the gradient.
+bodies. Inlining drops custom derivative rules: to study a gradient, trace the gradient. Refs
+become arrays, and what is spread over a mesh runs on one device.
 """
 
 from __future__ import annotations
@@ -15,18 +16,12 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jfuzz._core.types import PyTree, is_inexact, is_key
+from jfuzz._jaxpr.plain.refs import without_refs
+from jfuzz._jaxpr.plain.retracing import CALLS
+from jfuzz._jaxpr.plain.shards import on_one_device
 from jfuzz._jaxpr.sites import Origin
 from jfuzz._jaxpr.spellings import HIGH_LEVEL, SPELLED, spelled
 
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
 RULES = {"custom_jvp_call", "custom_vjp_call", HIGH_LEVEL}
 _PRINTS = {"debug_callback", "debug_print"}  # A million executions must not print a million lines.
 _LARGEST_COMPARED_CONSTANT = 1 << 18
@@ -155,7 +150,7 @@ class _Options(NamedTuple):
 def trace(fn: Callable[..., Any], *args: PyTree, **options: bool) -> tuple[Program, PyTree]:
     """The program of `fn` over the leaves of `args`, and the shapes of its result."""
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return _Flattener(_Options(**options), {}).program(closed, None), shapes
+    return _Flattener(_Options(**options), {}).program(on_one_device(closed), None), shapes
 
 
 def body_of(rule: Node) -> Program:
@@ -179,6 +174,7 @@ class _Flattener:
         return Program(inputs, self.nodes, outputs).keeping(outputs)
 
     def inline(self, closed: Any, args: list[Value], parent: Origin | None) -> list[Value]:
+        closed = without_refs(closed)
         jaxpr = getattr(closed, "jaxpr", closed)
         values = dict(zip(jaxpr.invars, args, strict=True))
         for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ())):

@@ -93,7 +93,10 @@ def _compared(node: Node, a: Dual, b: Dual, holds: Array) -> Array:
     else:
         gap = jnp.abs(as_float(a) - as_float(b)).astype(jnp.float32)
     if is_integer(node.inputs[0].aval):
-        exact = lax.max(a.value, b.value) - lax.min(a.value, b.value)
+        x, y = (jnp.asarray(side.value) for side in (a, b))
+        if jnp.iinfo(x.dtype).bits < 8:
+            x, y = x.astype(jnp.int8), y.astype(jnp.int8)
+        exact = lax.max(x, y) - lax.min(x, y)
         exact = lax.bitcast_convert_type(exact, np.dtype(f"u{exact.dtype.itemsize}"))
         gap = follow(exact.astype(jnp.float32), gap) + 0.01
     return jnp.where(holds, gap + 1e-30, -gap - 1e-30)

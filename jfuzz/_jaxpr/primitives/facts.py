@@ -14,8 +14,9 @@ from jax import lax
 
 from jfuzz._core.types import Array
 from jfuzz._jaxpr.hazards import BY_PRIMITIVE, Hazard
+from jfuzz._jaxpr.plain.retracing import CALLS
 from jfuzz._jaxpr.primitives.curves import CURVES, Curve
-from jfuzz._jaxpr.program import CALLS, Node, Program, trace
+from jfuzz._jaxpr.program import Node, Program, trace
 from jfuzz._jaxpr.spellings import SPELLED
 
 

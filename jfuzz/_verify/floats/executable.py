@@ -26,6 +26,7 @@ from jfuzz._verify.floats.hlo import Unreadable, dtype_of, integers, name_of, sh
 from jfuzz._verify.reals.graph import Unsupported, check_time
 from jfuzz._verify.reals.problem import wide
 
+_OTHER_ARRAYS = "the compiled program is spread over several devices, or reads a Ref from outside"
 _LINE = re.compile(r'"([^"]+)":(\d+)')
 _WITHOUT_MEANING = ("result_layout", "xla_shape", "mhlo.", "sdy.")
 _ON_EACH_ELEMENT = {*hlo.ELEMENTWISE, "compare", "convert"}
@@ -50,6 +51,9 @@ def read(fn: Callable[..., PyTree], *args: PyTree, deadline: float = math.inf) -
         raise Unsupported(f"jax.jit refuses the function: {str(error)[:80]}") from None
     compiled = lowered.compile()
     given, returned = ([*map(_stored, jax.tree.leaves(a))] for a in (args, lowered.out_info))
+    # JAX 0.12 passes large constants as the first arguments, and has no public way to read them.
+    hoisted = getattr(getattr(compiled, "_params", None), "const_args", ())
+    hoisted = [np.asarray(jax.random.key_data(a) if is_key(a) else a) for a in hoisted]
     with make_ir_context(), wide():
         try:
             (module,) = compiled.runtime_executable().hlo_modules()  # type: ignore[union-attr]
@@ -57,9 +61,9 @@ def read(fn: Callable[..., PyTree], *args: PyTree, deadline: float = math.inf) -
         except (jax.errors.JaxRuntimeError, ir.MLIRError, AttributeError) as error:
             raise Unsupported(f"XLA can't show the compiled program: {str(error)[:80]}") from None
         reader = _Reader(parsed, deadline)
-        program, results = trace(reader.main, *given)
+        program, results = trace(lambda *args: reader.main(*hoisted, *args), *given)
     if _types(results) != _types(returned):
-        raise Unsupported("the compiled program is spread over several devices")
+        raise Unsupported(_OTHER_ARRAYS)
     return Executable(program, reader.lines)
 
 
@@ -92,7 +96,7 @@ class _Reader:
         parameters = self.functions["main"].regions[0].blocks[0].arguments
         arrays = [p for p in parameters if isinstance(p.type, ir.RankedTensorType)]
         if [(shape_of(p), dtype_of(p)) for p in arrays] != _types(args):
-            raise Unsupported("the compiled program is spread over several devices")
+            raise Unsupported(_OTHER_ARRAYS)
         rest = iter(args)
         given = [
             next(rest) if isinstance(p.type, ir.RankedTensorType) else None for p in parameters
