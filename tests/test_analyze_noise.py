@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -115,3 +116,29 @@ def test_bad_input(message):
 def test_a_query_outside_the_analysis_is_refused(report, noise):
     with pytest.raises(jfuzz.InputError, match="0.12 is 12 %"):
         report.count(noise)
+
+
+@pytest.mark.parametrize(
+    "scale, message",
+    [(pd.Series({"B": 100.0, "a": 0.0}), "scale names 'B'"), ({"a": 1.0}, "no entry for 'b'")],
+)
+def test_a_misspelt_or_missing_feature_is_refused(scale, message):
+    with pytest.raises(jfuzz.InputError, match=message):
+        jfuzz.analyze_noise(lambda x: x, pd.DataFrame({"a": [10.0], "b": [8.0]}), [0], scale=scale)
+
+
+def test_many_inputs_are_classified_as_each_is_alone():
+    inputs = np.float32(np.random.default_rng(0).integers(1, 4, (1500, 2)))
+    report = jfuzz.analyze_noise(lambda x: x, inputs, np.zeros(1500), max_seconds=1e-3)
+    assert np.array_equal(~np.isnan(report.first_flip), inputs[:, 0] >= inputs[:, 1])
+
+
+def test_debugging_settings_and_another_default_device_change_nothing():
+    with (
+        jax.debug_nans(True),
+        jax.debug_infs(True),
+        jax.numpy_dtype_promotion("strict"),
+        jax.default_device(jax.devices()[-1]),
+    ):
+        report = jfuzz.analyze_noise(lambda x: x, np.array([[10.0, 8.0]]), [0])
+        assert (report.tolerance, report.count(0.12)) == (0.11, 3)

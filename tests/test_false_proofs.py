@@ -1,6 +1,7 @@
 """Functions that look safe as they are written, and are not."""
 
 import math
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,12 @@ from jax import lax
 
 import jfuzz
 from jfuzz import domains, objectives
+from jfuzz._core import compiling
 from jfuzz._frontends.target import Target
 from jfuzz._verify import verification
 from jfuzz._verify.finiteness import Finiteness
 from jfuzz._verify.floats import ranges
+from jfuzz._verify.reals.problem import wide
 from jfuzz._verify.subject import Subject
 
 half, single = np.float16, np.float32
@@ -131,3 +134,15 @@ def test_a_proof_says_that_nothing_could_move():
     options = {"objective": objectives.non_finite(), "domain": domains.ball(8 / 255)}
     assert "nothing can move" in str(jfuzz.verify(jnp.tanh, np.ones((2, 3), np.uint8), **options))
     assert "move" not in str(jfuzz.verify(jnp.tanh, np.ones((2, 3), single), **options))
+
+
+def test_an_empty_property_is_not_proved():
+    empty = objectives.violates(lambda x, y: y[4:] > 5)
+    options = {"objective": empty, "domain": domains.ball(1), "max_seconds": 1e-3}
+    assert "empty" in jfuzz.verify(jnp.tanh, np.ones((1, 4), single), **options).reasons[0]
+
+
+def test_bounds_leave_a_device_that_lacks_float64(monkeypatch):
+    monkeypatch.setattr(compiling, "default_device", lambda: types.SimpleNamespace(platform="tpu"))
+    with wide():
+        assert jax.config.jax_default_device.platform == "cpu"

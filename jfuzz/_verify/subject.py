@@ -81,6 +81,17 @@ class Subject:
             self._baselines = jax.tree.map(lambda *parts: np.stack(parts), *rows)
         return self._baselines
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the verdict reads the input only through arrays without elements."""
+        needed, meets_empty = {self.program.outputs[0]}, False
+        for node in reversed(self.program.nodes):
+            if not needed.isdisjoint(node.outputs):
+                filled = [value for value in node.inputs if getattr(value.aval, "size", 1)]
+                meets_empty |= len(filled) < len(node.inputs)
+                needed.update(filled)
+        return meets_empty and needed.isdisjoint(self.program.inputs)
+
     def program_values(self) -> list[Value]:
         made = (value for node in self.program.walk() for value in node.outputs)
         return [*self.program.inputs, *made]

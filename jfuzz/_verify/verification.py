@@ -151,6 +151,9 @@ class _Attempt:
         try:
             if not subject.is_provable:
                 raise Unsupported(f"{subject.objective.name} can be refuted, but not proved")
+            if subject.is_empty:
+                self.may_fuzz = False
+                raise Unsupported("the property is about an empty array, so it claims nothing")
             grid = Grid(space, subject.seeds)
             self.twins, self.may_fuzz = grid.twins(subject.baselines), bool(grid.has_room.any())
             self.still = set(np.flatnonzero(~grid.has_room).tolist())

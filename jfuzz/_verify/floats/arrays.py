@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jfuzz._core import compiling
 from jfuzz._core.types import is_bool, is_float
 from jfuzz._jaxpr.primitives.moves import NUMPY_MOVES
 from jfuzz._jaxpr.program import Node
@@ -211,7 +211,7 @@ def _products(node: Node, a: Range, b: Range) -> Range | None:
         product = lambda x, y: _bind(node, x, y, preferred_element_type=None, precision=None)[0]  # noqa: E731
     if is_bool(a):
         return None
-    if is_float(a) and jax.default_backend() != "cpu":  # There, operands may lose their low bits.
+    if is_float(a) and not compiling.on_cpu():  # There, operands may lose their low bits.
         ulps = max(2.0**-7 / eps_of(a.dtype), 1)
         a, b = (rounded(x.low, x.high, x.nan, x.dtype, ulps) for x in (a, b))
     # One infinity or NaN may spoil every sum that it is in.

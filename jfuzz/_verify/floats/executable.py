@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from jfuzz._verify.reals.graph import Unsupported, check_time
 from jfuzz._verify.reals.problem import wide
 
 _OTHER_ARRAYS = "the compiled program is spread over several devices, or reads a Ref from outside"
+_FAST_MATH = re.compile(r"xla_cpu_enable_fast_math(?!=false|=0)", re.IGNORECASE)
 _LINE = re.compile(r'"([^"]+)":(\d+)')
 _WITHOUT_MEANING = ("result_layout", "xla_shape", "mhlo.", "sdy.")
 _ON_EACH_ELEMENT = {*hlo.ELEMENTWISE, "compare", "convert"}
@@ -45,6 +47,8 @@ class Executable(NamedTuple):
 
 def read(fn: Callable[..., PyTree], *args: PyTree, deadline: float = math.inf) -> Executable:
     """Compiles `fn` as `jax.jit` does."""
+    if _FAST_MATH.search(os.environ.get("XLA_FLAGS", "")):
+        raise Unsupported("XLA_FLAGS switches on fast math, which rewrites what no proof can see")
     try:
         lowered = jax.jit(fn, keep_unused=True).lower(*args)
     except ValueError as error:  # As for a `checkify.check`.
@@ -145,7 +149,7 @@ class _Reader:
                 return self._branch(op, args[0], values)
         try:
             out = self._array_operation(op, args)
-        except Unreadable:
+        except (Unreadable, TypeError):  # XLA takes some dtypes that JAX doesn't, as in bool sums.
             return [_anything(result.type) for result in op.results]
         return list(out) if isinstance(out, list | tuple) else [out]
 

@@ -207,7 +207,7 @@ def _as_labels(labels: Any, count: int, classes: int) -> np.ndarray:
 
 
 def _correct(model: Classifier, inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    scores = np.stack([model.scores(x) for x in inputs])
+    scores = model.all_scores(inputs)
     if np.isnan(scores).any():
         raise InputError(
             f"The scores of input {np.argwhere(np.isnan(scores))[0, 0]} hold NaN before any noise. "

@@ -11,10 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jfuzz._core import compiling
 from jfuzz._core.examples import one_example
 from jfuzz._core.settings import own_settings
-from jfuzz._core.types import Array
+from jfuzz._core.types import Array, is_float
 from jfuzz._frontends.target import Target
 from jfuzz._verify.grid import Grid
 from jfuzz._verify.noise.radii import Radii
@@ -27,6 +29,8 @@ from jfuzz.domains._space import Space
 from jfuzz.objectives._base import Trial, Verdict
 from jfuzz.objectives._changes import class_scores, label_changes
 
+_ONE_BY_ONE = 1024  # A call for each of more inputs would take longer than a compilation.
+
 
 class Classifier:
     def __init__(self, target: Target, arrays: list[Any]) -> None:
@@ -37,6 +41,22 @@ class Classifier:
     def scores(self, x: Any) -> np.ndarray:
         """Of one input alone, on the user's function under `jax.jit`."""
         return np.asarray(jax.tree.leaves(self._output(self.arrays, x))[0])
+
+    def all_scores(self, inputs: np.ndarray) -> np.ndarray:
+        """Many inputs run in a compiled loop, and again alone where rounding may pick the label."""
+        if len(inputs) <= _ONE_BY_ONE:
+            return np.stack([self.scores(x) for x in inputs])
+        loop = compiling.jit(lambda arrays, xs: lax.map(lambda x: self.target(arrays, x), xs), {})
+        starts = range(0, len(inputs), _ONE_BY_ONE)
+        chunks = (inputs.take(start + np.arange(_ONE_BY_ONE), 0, mode="wrap") for start in starts)
+        parts = [np.asarray(jax.tree.leaves(loop(self.arrays, chunk))[0]) for chunk in chunks]
+        scores = np.concatenate(parts)[: len(inputs)]
+        ranked = np.sort(scores.astype(np.float64), 1)
+        close = 100 * jnp.finfo(scores.dtype).eps if is_float(scores) else 0
+        clear = ranked[:, -1] - ranked[:, -2] > float(close) * np.abs(ranked).max(1)
+        for row in np.flatnonzero(~clear):
+            scores[row] = self.scores(inputs[row])
+        return scores
 
     def label(self, x: Any) -> int:
         return int(np.argmax(self.scores(x)))

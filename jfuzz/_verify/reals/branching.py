@@ -61,7 +61,7 @@ class Search:
         """Descends from random points, and from each open seed's row of `starts`."""
         problem, seeds = self.problem, np.array(self.open_seeds, int)
         lanes = min(_LANES_PER_SEED, problem.plan.lanes)
-        group = problem.plan.lanes // lanes
+        group, steps = problem.plan.lanes // lanes, min(_ATTACK_STEPS, problem.plan.most_steps)
         for start in range(0, len(seeds), group):
             if time.monotonic() > deadline:
                 return
@@ -74,7 +74,11 @@ class Search:
             if starts is not None:
                 first = np.unique(seed, return_index=True)[1]
                 points[first], goal[first] = starts[seed[first]], -1
-            self._try(seed, *problem.descend(seed, points, box, _ATTACK_STEPS, goal, stride))
+            for _ in range(-(-_ATTACK_STEPS // steps)):
+                margins, points = problem.descend(seed, points, box, steps, goal, stride)
+                self._try(seed, margins, points)
+                if time.monotonic() > deadline or self._stacks.keys().isdisjoint(seed.tolist()):
+                    break
 
     def drop(self, seeds: Iterable[int]) -> None:
         """Leaves them unproved."""
@@ -205,6 +209,7 @@ class Search:
         box = self.low[seed], self.high[seed]
         share = np.nan_to_num((boxes.high - boxes.low)[wanted] / (box[1] - box[0])[: wanted.sum()])
         stride, steps = np.tile(share.mean(1) / 4, 2), 10 * (self.steps % 8 == 0)
+        steps = min(steps, self.problem.plan.most_steps)
         self._try(seed, *self.problem.descend(seed, points, box, steps, -1, stride))
 
     def _last_resort(self, box: Boxes, defined: bool) -> None:

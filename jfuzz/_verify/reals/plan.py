@@ -13,6 +13,7 @@ from jfuzz._verify.reals import nonlinear, segments
 from jfuzz._verify.reals.graph import Graph, Known, Linear, Nonlinear
 
 FEW_DIMENSIONS = 16  # Up to here inputs are split, and beyond it ReLUs.
+_UNINTERRUPTED_ELEMENTS = 1e8  # They take about half a second, in which Ctrl-C has to wait.
 
 
 def _power_of_two(value: float, least: int, most: int) -> int:
@@ -28,6 +29,7 @@ class Plan:
         splittable: Per unit, whether it is the kink of a maximum.
         work: About the multiplications in one pass.
         batch, lanes: How many boxes are bounded at once, and how many points evaluated.
+        most_steps: How many steps of an attack may run in one compiled call.
         tiles, tile: A backward pass takes `tiles` groups of `tile` units, each from one box.
     """
 
@@ -55,6 +57,8 @@ class Plan:
             else _power_of_two(4e6 / self.work, 1, 64)
         )
         self.lanes = _power_of_two(1e7 / self.work, 8, 256)
+        elements = self.lanes * sum(op.size for op in varying)
+        self.most_steps = max(int(_UNINTERRUPTED_ELEMENTS / elements), 1)
         self.tile = 2 if self.few_inputs else 8
         self.tiles = _power_of_two(4.5e6 / self.work / self.tile, 2, 256 // self.tile)
 

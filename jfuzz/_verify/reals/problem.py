@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jfuzz._core import compiling
 from jfuzz._core.settings import own_settings
 from jfuzz._verify.reals import attack
 from jfuzz._verify.reals.clauses import Claim
@@ -59,13 +60,12 @@ def stacked(trees: list[Rows]) -> Rows:
 @contextlib.contextmanager
 def wide() -> Iterator[None]:
     """Float64, in this thread only, and on the CPU if the default device lacks it."""
-    device = jax.config.values["jax_default_device"]
-    platform = getattr(device, "platform", device) or jax.default_backend()
+    lacks = compiling.default_device().platform not in _WITH_FLOAT64
     with (
         jax.enable_x64(True),
-        jax.default_device(
-            device if platform in _WITH_FLOAT64 else jax.local_devices(backend="cpu")[0]
-        ),
+        jax.default_device(jax.local_devices(backend="cpu")[0])
+        if lacks
+        else contextlib.nullcontext(),
         jax.numpy_rank_promotion("allow"),
         own_settings(),
     ):
