@@ -32,6 +32,11 @@ def doubt(fn, like, low, high, objective=None):
     return Finiteness(subject, None, math.inf).doubt([ranges.enclosing(*ends, like.dtype)])
 
 
+def skip_if_finite(fn, witness):
+    if np.isfinite(jax.jit(fn)(witness)).all():
+        pytest.skip("this version of XLA gives a finite value")
+
+
 # A function, its box, and an input on which it is not finite under jit on JAX 0.10.
 NOT_FINITE = {
     "constants leave a product": (lambda x: (x[0] / 255) * (x[1] / 255), 0, 1e3, half([300, 300])),
@@ -56,13 +61,13 @@ NOT_FINITE = {
 
 @pytest.mark.parametrize("fn, low, high, witness", NOT_FINITE.values(), ids=NOT_FINITE)
 def test_intervals_doubt_what_fails_under_jit(fn, low, high, witness):
-    if np.isfinite(jax.jit(fn)(witness)).all():
-        pytest.skip("this version of XLA gives a finite value")
+    skip_if_finite(fn, witness)
     assert "can't clear" in doubt(fn, witness, low, high)
 
 
 def test_a_rewrite_is_named_with_its_line():
     fn, low, high, witness = NOT_FINITE["constants fold"]
+    skip_if_finite(fn, witness)
     reason = doubt(fn, witness, low, high)
     assert f"log at tests/test_false_proofs.py:{fn.__code__.co_firstlineno}" in reason.replace(
         "\\", "/"

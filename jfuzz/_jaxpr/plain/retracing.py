@@ -36,7 +36,7 @@ def opened(closed: Any) -> Any:
 
 def equations(closed: Any) -> Iterator[Any]:
     """Those of inner jaxprs too. One that is called twice counts once."""
-    stack, seen = [opened(closed)], set()
+    stack, seen = [opened(closed)], set[int]()
     while stack:
         for eqn in stack.pop().eqns:
             yield eqn

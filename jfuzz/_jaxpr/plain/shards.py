@@ -70,7 +70,7 @@ def _has_mesh(eqn: Any) -> bool:
 
 def _shard_map(params: dict[str, Any], args: list[Any]) -> list[Array]:
     """Each array gets a leading axis for each axis of the mesh."""
-    manual = params.get("newly_manual_axes", params.get("manual_axes"))
+    manual = params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
     sizes = {name: size for name, size in params["mesh"].shape.items() if name in manual}
 
     def names_in(spec: Any, rank: int) -> list[list[Any]]:
