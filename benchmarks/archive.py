@@ -27,14 +27,19 @@ def network(x):
     return jnp.tanh(x @ LAYERS[0]) @ LAYERS[1]
 
 
+def clocks():
+    """On a busy machine, the processor's time tells work from waiting for a core."""
+    return np.array([time.perf_counter(), time.thread_time()])
+
+
 def campaign(name, executions, **options):
     """A row of the table, and what the archive remembers."""
-    exchange, halts, last = Archive.exchange, [0.0], {}
+    exchange, halts, last = Archive.exchange, [(0.0, 0.0)], {}
 
     def timed(archive, corpus, agreed):
-        started = time.perf_counter()
+        started = clocks()
         corpus = exchange(archive, corpus, agreed)
-        halts.append(time.perf_counter() - started)
+        halts.append(clocks() - started)
         last["store"] = archive.neighbours
         return corpus
 
@@ -45,7 +50,8 @@ def campaign(name, executions, **options):
         )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     counts = f"{result.executions:,}", f"{result.corpus_size:,}"
-    times = f"{result.seconds:.1f}", f"{sum(halts):.1f}", f"{max(halts):.2f}"
+    both = "{:.2f} ({:.2f})".format
+    times = f"{result.seconds:.1f}", both(*np.sum(halts, 0)), both(*np.max(halts, 0))
     return (name, *counts, *times, f"{peak:,.0f}"), last["store"]
 
 
@@ -79,8 +85,8 @@ def main():
             compare_with_exact_search(store)
             store.close()
             rows.append(campaign("1, Numba's cache full", executions, threshold=THRESHOLD)[0])
-    columns = "threshold", "executions", "kept", "seconds", "in the archive", "longest halt"
-    common.print_table([*columns, "peak MB"], rows)
+    columns = "threshold", "executions", "kept", "seconds", "in the archive (CPU)"
+    common.print_table([*columns, "longest halt (CPU)", "peak MB"], rows)
     print(f"At most {(neighbours.MOST_SEGMENTS + 1) * neighbours.SEGMENT:,} vectors are kept.")
 
 
