@@ -61,7 +61,9 @@ class Runner:
 
     def __init__(self, fn, seeds, *, params=None, **choices):
         self.seeds, self.arrays = examples.as_seeds(seeds), jax.device_put(arrays_of(params))
-        self.compiled = Search.of(fn, **choices).compiled(self.seeds, params, Placement())
+        self.compiled = Search.of(fn, **choices).compiled(
+            self.seeds, params, Placement(), runs_once=True
+        )
 
     def campaign(self, key, executions=math.inf, seconds=math.inf, findings=math.inf):
         given = key_words(key), self.seeds, self.arrays, Budget(executions, findings)

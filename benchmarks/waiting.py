@@ -95,14 +95,15 @@ def first_step(fn, seeds, **options):
 
 def large(quick):
     def chain(x):
+        """Each round has three operations that could go wrong."""
         for n in range(3 if quick else 300):
-            y = jnp.exp(x * (0.3 + n / 1e4))
-            x = jnp.tanh(jnp.log(jnp.abs(y - 0.1)) + jnp.sqrt(x + 0.9) / (y - 0.2))
+            y = jnp.sin(x * (1 + n / 1e4))
+            x = jnp.log(y * x + 9) + jnp.sqrt(x + y) / (x - y)
         return x
 
-    seeds = np.random.default_rng(0).uniform(0, 1, (4, 16))
+    seeds = np.random.default_rng(0).uniform(2, 3, (4, 16))
     size = len(jax.make_jaxpr(chain)(seeds[0]).eqns)
-    seconds = first_step(chain, seeds, domain=domains.box(-1, 1), objective=small_functions.NEVER)
+    seconds = first_step(chain, seeds, domain=domains.box(-3, 3), objective=small_functions.NEVER)
     say(f"The first step in a program of {size:,} operations", seconds)
 
 

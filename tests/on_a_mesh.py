@@ -49,10 +49,9 @@ def shares():
         search = Search.of(fragile, None, BOX, strategy, False, 1024)
         compiled = search.compiled(seeds, WEIGHTS, placement)
         state = compiled.fused(compiled.start(np.uint32([0, 1]), seeds, arrays), arrays)
-        program = compiled._advance.executable(state, arrays, np.int32(0), np.int32(0))
-        state = compiled.stepper(state, arrays)(state, 3, 10**6)
+        state = compiled.advance(state, arrays, 3, 10**6)
         assert {s.data.shape for s in state.lanes.code.floats.addressable_shards} == {(256, 12)}
-        traffic.append(exchanged_bytes(program.as_text()))
+        traffic.append(exchanged_bytes(compiled.fused_steps.as_text()))
     assert {s.data.shape for s in state.inputs.addressable_shards} == {(257, 12)}
     assert 0 < traffic[0] == traffic[1] < 1024 * 12 * 4
 

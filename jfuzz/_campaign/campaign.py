@@ -13,7 +13,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -90,8 +90,7 @@ class Campaign:
         self.store: storage.Store | None = None
         self.notes: dict[str, str] = {}
         self.earlier_seconds = self.earlier_compile_seconds = 0.0
-        self.next_checkpoint = time.perf_counter()
-        self._stepper: Callable[[State, int, float], State] | None = None
+        self.next_checkpoint, self._is_ending = time.perf_counter(), False
 
     @property
     def executions(self) -> int:
@@ -142,8 +141,10 @@ class Campaign:
             return "seeds_done"
         if pace.interrupted:
             return "interrupted"
-        lanes = self.state.width if self.state.step else self._stage()[0]
-        if self.executions + lanes > self.budget.executions or self.state.step >= _MOST_STEPS:
+        if (
+            self.executions + self._stage()[0] > self.budget.executions
+            or self.state.step >= _MOST_STEPS
+        ):
             return "max_executions"
         return "max_seconds" if pace.out_of_time else None
 
@@ -151,40 +152,51 @@ class Campaign:
         """The lanes for the next step, whether they are fused, and until how many executions."""
         sizes, left = self.compiled.sizes, self.budget.executions - self.executions
         lanes, is_fused, end = sizes.stage(self.executions)
-        if lanes > left >= self.state.width and sizes.fuses_at:  # It ends before it would widen.
-            return self.state.width, namespace(self.state.step) is not np, math.inf
-        return lanes, is_fused, end
+        if lanes <= left or not sizes.fuses_at or namespace(self.state.step) is not np:
+            return lanes, is_fused, end
+        # The budget ends within a step, so narrower ones use up the rest.
+        return max(int(left) // sizes.first, 1) * sizes.first, False, math.inf
 
     def _enter_stage(self) -> float:
         """Widens or fuses the search if that is due. Returns the executions at the next change."""
         lanes, is_fused, end = self._stage()
+        end = min(
+            end,
+            self.compiled.ripen(self.state, self.arrays, self.executions, self.budget.executions),
+        )
         if is_fused and namespace(self.state.step) is np:
             self.progress.doing("compiling")
             try:
-                self.state, self._stepper = self.compiled.fused(self.state, self.arrays), None
+                self.state = self.compiled.fused(self.state, self.arrays)
             except InputError:
                 if not self.compiled.sizes.fuses_at:
                     raise
                 self.compiled.sizes = self.compiled.sizes._replace(fuses_at=math.inf)
-        elif not is_fused and lanes != self.state.width:
-            self.state = self.state.with_width(lanes)
+        elif not is_fused:
+            self._note_last_whole_step(lanes)
+            self.state = self.state if lanes == self.state.width else self.state.with_width(lanes)
         self.progress.doing("")
         self.collector.timeline.change_width(int(self.state.step), self.state.width)
         return end
 
+    def _note_last_whole_step(self, next_lanes: int) -> None:
+        """A resumed search goes on from here, so that it takes the path of an unbroken one."""
+        if next_lanes != self.compiled.sizes.stage(self.executions)[0]:
+            self._save_checkpoint()
+            self._is_ending = True
+
     def _advance(self, stride: int) -> int:
         """One dispatch. Returns how many steps the next should take."""
-        end, step = self._enter_stage(), int(self.state.step)
-        if self._stepper is None:
-            self._stepper, stride = self.compiled.stepper(self.state, self.arrays), 1
+        narrow, end, step = self.state.width, self._enter_stage(), int(self.state.step)
+        stride = max(stride * narrow // self.state.width, 1)
         width, executions = self.state.width, self.executions
         steps = min(stride, (self.budget.executions - executions) / width)
         steps = math.ceil(min(int(steps), (end - executions) / width))
         until = min(step + steps, 1 << step.bit_length(), _MOST_STEPS)
-        started = time.perf_counter()
+        started = self.clock.seconds
         limit = self.archive.due_at if self.archive else math.inf
-        self.state = self._stepper(self.state, until, limit)
-        step_seconds = max(time.perf_counter() - started, 1e-9) / (int(self.state.step) - step)
+        self.state = self.compiled.advance(self.state, self.arrays, until, limit)
+        step_seconds = max(self.clock.seconds - started, 1e-9) / (int(self.state.step) - step)
         seconds = min(_DISPATCH_SECONDS, self.clock.seconds_left)
         return min(max(int(seconds / step_seconds), 1), _MOST_STEPS)
 
@@ -242,6 +254,8 @@ class Campaign:
             self.note_not_saved(self.store.path, error)
 
     def _save_checkpoint(self) -> None:
+        if not self.store or self._is_ending:
+            return
         started = time.perf_counter()
         self._save(state=host_copy(resuming.changing(self.state)))
         now = time.perf_counter()

@@ -24,6 +24,9 @@ from jfuzz.domains._space import require_room
 Outcome = TypeVar("Outcome")
 Executable = Callable[..., PyTree]
 _MEMORY_ERRORS = jax.errors.JaxRuntimeError, ValueError
+_HEAD_START = (
+    0.25  # Of the unoptimised stage. From then on, the optimised code is compiled beside it.
+)
 _MOST_COUNTED = 2**31 - 1
 _REFUSED_EXCESS = 1.1  # Stands for the unknown need of a program that the compiler refused.
 
@@ -40,6 +43,7 @@ class CompiledEngine:
         self._advance = compiling.jit(self._fused_advance, compiling.BRISK, donates=True)
         self._place = compiling.jit(engine.placed, compiling.HASTY)
         self._shardings: PyTree = None
+        self.fused_steps: Executable = self._advance
 
     def on_host(self, arrays: list[Array]) -> Execute:
         """`execute` for any number of NumPy rows. Every width shares one executable."""
@@ -64,16 +68,31 @@ class CompiledEngine:
         """The first state, on the host. `own_arrays` are parameters that need no other process."""
         regions = sharding.host_copy(self.regions(seeds))
         require_room(regions)
+        self.execute.options = compiling.HASTY if self.sizes.hasty_until else compiling.BRISK
 
         def first_state(_: Executable) -> State:
             given = np.asarray(key), seeds, regions, self.sizes.first, self.sizes.corpus
             return self.engine.start(self.on_host(own_arrays), *given)
 
-        return self.fitted("chunk", lambda: self.execute_for(own_arrays, seeds), first_state)
+        def compiled() -> Executable:
+            return self.execute.executable(*self._execute_like(own_arrays, seeds))
 
-    def execute_for(self, arrays: list[Array], seeds: PyTree) -> Executable:
-        batch = self.engine.executor.batch_shapes(seeds, self.sizes.chunk)
-        return self.execute.executable(arrays, np.int32(0), batch)
+        return self.fitted("chunk", compiled, first_state)
+
+    def _execute_like(self, arrays: list[Array], seeds: PyTree) -> tuple[list[Array], Array, Batch]:
+        return arrays, np.int32(0), self.engine.executor.batch_shapes(seeds, self.sizes.chunk)
+
+    def ripen(self, state: State, arrays: list[Array], executions: int, most: float) -> float:
+        """Moves `execute` to optimised code if that is due. Returns when to be asked again."""
+        until = self.sizes.hasty_until
+        if executions >= until:
+            self.execute.options = compiling.BRISK
+            return math.inf
+        if executions < until * _HEAD_START:
+            return until * _HEAD_START
+        if most > until:
+            self.execute.prepare(compiling.BRISK, *self._execute_like(arrays, state.inputs))
+        return until
 
     def fused(self, state: State, arrays: list[Array]) -> State:
         """A state on the host, moved to the devices with as many lanes as fit there."""
@@ -86,26 +105,24 @@ class CompiledEngine:
             )
             placed = self._place(placed) if self.engine.placement.mesh else placed
             self._shardings = jax.tree.map(lambda a: a.sharding, placed)
-            return self._advance.executable(placed, arrays, none, none)
+            self.fused_steps = self._advance.executable(placed, arrays, none, none)
+            return self.fused_steps
 
         # No step is taken, but its memory is claimed.
         return self.fitted(
             "fused", compiled, lambda run: jax.block_until_ready(run(placed, arrays, none, none))
         )
 
-    def stepper(self, state: State, arrays: list[Array]) -> Callable[[State, int, float], State]:
-        """`Engine.advance` for states like this one. It uses up the state that it is given."""
+    def advance(
+        self, state: State, arrays: list[Array], until: int, admitted_limit: float
+    ) -> State:
+        """`Engine.advance`. It uses up the state that it is given."""
+        limits = np.int32(until), np.int32(min(admitted_limit, _MOST_COUNTED))
         if namespace(state.step) is np:
-            return functools.partial(self.engine.advance, self.on_host(arrays))
-        executable = self._advance.executable(state, arrays, np.int32(0), np.int32(0))
-
-        def advance(state: State, until: int, admitted_limit: float) -> State:
-            if self.engine.placement.mesh:  # The host may have changed some parts.
-                state = jax.tree.map(sharding.put, state, self._shardings)
-            limits = np.int32(until), np.int32(min(admitted_limit, _MOST_COUNTED))
-            return executable(state, arrays, *limits)
-
-        return advance
+            return self.engine.advance(self.on_host(arrays), state, *limits)
+        if self.engine.placement.mesh:  # The host may have changed some parts.
+            state = jax.tree.map(sharding.put, state, self._shardings)
+        return self.fused_steps(state, arrays, *limits)
 
     def _fused_advance(self, state: State, arrays: list[Array], *limits: Array) -> State:
         return self.engine.advance(self.traced(arrays), state, *limits)

@@ -117,7 +117,7 @@ def run_campaign(
     clock = Clock(seconds, hurries=not processes.mesh)
     with clock.running(), own_settings(), placement.context(), contextlib.ExitStack() as stack:
         compiled, arrays = (
-            search.compiled(seeds, params, placement, executions),
+            search.compiled(seeds, params, placement, executions, runs_once=True),
             placement.put(arrays),
         )
         total = None if executions == math.inf else int(executions)

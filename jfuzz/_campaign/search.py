@@ -61,7 +61,12 @@ class Search(NamedTuple):
         )
 
     def compiled(
-        self, seeds: PyTree, params: PyTree, placement: Placement, most_lanes: float = math.inf
+        self,
+        seeds: PyTree,
+        params: PyTree,
+        placement: Placement,
+        most_lanes: float = math.inf,
+        runs_once: bool = False,
     ) -> CompiledEngine:
         """Traces the function, and checks the seeds unless they are only shapes."""
         target, arrays = Target.of(self.fn, params, self.batched), shapes_of(arrays_of(params))
@@ -71,7 +76,7 @@ class Search(NamedTuple):
             space = Space(self.domain, like)
             space.check(seeds)
             probe = Probe(target, self.objectives, arrays, like, output)
-            wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes)
+            wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes, runs_once)
             counts = examples.count(seeds), placement.mesh and placement.shares
             sizes = sizing.sizes(wishes, self.strategy, probe, space.layout, *counts)
             habits = any(self.strategy.follows_gradient), self.per_seed is not None

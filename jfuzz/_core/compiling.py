@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import cachetools
@@ -32,7 +33,7 @@ _EXECUTABLE_BYTES = 4 << 20  # A generous charge for code, so that 64 small prog
 
 
 class _Entry(NamedTuple):
-    executable: jax.stages.Compiled
+    executable: Future[jax.stages.Compiled]
     size: int
 
 
@@ -40,6 +41,7 @@ _cache: cachetools.LRUCache[Hashable, _Entry] = cachetools.LRUCache(
     _CACHE_BYTES, lambda entry: entry.size
 )
 _cache_lock = threading.Lock()
+_background = ThreadPoolExecutor(1, "jfuzz compiler")
 
 
 def default_device() -> jax.Device:
@@ -78,48 +80,81 @@ def _place(leaf: Array) -> jax.sharding.Sharding | None:
     return getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
 
 
+class _Program:
+    """A function as traced for one signature."""
+
+    def __init__(self, traced: jax.stages.Traced, context: Hashable) -> None:
+        self._traced, fingerprint = traced, Fingerprint(traced.jaxpr)
+        self._key = fingerprint.key, jax.tree.structure(traced.out_info), context
+        self._size = _EXECUTABLE_BYTES + fingerprint.constant_bytes
+        self._executables: dict[Hashable, Future[jax.stages.Compiled]] = {}
+
+    @functools.cached_property
+    def _lowered(self) -> jax.stages.Lowered:
+        return self._traced.lower()
+
+    def compiled(self, options: Options, in_background: bool) -> Future[jax.stages.Compiled]:
+        own = tuple(options.items())
+        if own not in self._executables:
+            self._executables[own] = self._look_up(usable(options), in_background)
+        return self._executables[own]
+
+    def _look_up(self, options: dict[str, Any], in_background: bool) -> Future[jax.stages.Compiled]:
+        key = self._key, *options.items()
+        with _cache_lock:
+            entry = _cache.get(key)
+        if entry and not (entry.executable.done() and entry.executable.exception()):
+            return entry.executable
+        if in_background:
+            executable = _background.submit(self._lowered.compile, options)
+        else:
+            executable = Future()
+            executable.set_result(self._lowered.compile(options))
+        if self._size <= _CACHE_BYTES:
+            with _cache_lock:
+                _cache[key] = _Entry(executable, self._size)
+        return executable
+
+
 class Jitted:
     """Like `jax.jit(fn)`, but it shares its executables with every equal program."""
 
     def __init__(self, fn: Callable[..., PyTree], options: Options, donates: bool) -> None:
-        self._fn, self._options, self._donates = fn, options, donates
+        self._fn, self.options, self._donates = fn, options, donates
         self.forget()
-
-    def __call__(self, *args: PyTree) -> PyTree:
-        return self._jitted(*args) if is_traced(args) else self.executable(*args)(*args)
-
-    def executable(self, *args: PyTree) -> Callable[..., PyTree]:
-        """For arguments like these. Calling it saves a hot loop the look-up."""
-        signature = _signature(args)
-        if signature not in self._executables:
-            with compiling_time():
-                traced = self._jitted.trace(*args)
-                if len(traced.jaxpr.in_avals) != len(jax.tree.leaves(args)):
-                    return self._jitted  # It closes over a Ref, or values of the caller's trace.
-                self._executables[signature] = self._look_up(traced, signature)
-        return self._executables[signature]
 
     def forget(self) -> None:
         """Traces the function again at its next call."""
         fn = self._fn
         # A new function object, since JAX would answer for an old one from its cache of traces.
         self._jitted = jax.jit(lambda *args: fn(*args), donate_argnums=[0] * self._donates)
-        self._executables: dict[Hashable, jax.stages.Compiled] = {}
+        self._programs: dict[Hashable, _Program] = {}
 
-    def _look_up(self, traced: jax.stages.Traced, signature: Hashable) -> jax.stages.Compiled:
-        program, options = Fingerprint(traced.jaxpr), usable(self._options)
-        settings = repr(jax.config.values), jax.sharding.get_abstract_mesh()
-        results = jax.tree.structure(traced.out_info)
-        key = program.key, signature, results, settings, self._donates, *options.items()
-        with _cache_lock:
-            entry = _cache.get(key)
-        if entry is None:
-            size = _EXECUTABLE_BYTES + program.constant_bytes
-            entry = _Entry(traced.lower().compile(options), size)
-            if size <= _CACHE_BYTES:
-                with _cache_lock:
-                    _cache[key] = entry
-        return entry.executable
+    def __call__(self, *args: PyTree) -> PyTree:
+        return self._jitted(*args) if is_traced(args) else self.executable(*args)(*args)
+
+    def executable(self, *args: PyTree) -> Callable[..., PyTree]:
+        """For arguments like these. Calling it saves a hot loop the look-up."""
+        with compiling_time():
+            program = self._program(args)
+            return program.compiled(self.options, False).result() if program else self._jitted
+
+    def prepare(self, options: Options, *args: PyTree) -> None:
+        """Starts compiling in another thread, for when `options` are to change."""
+        with compiling_time():
+            if program := self._program(args):
+                program.compiled(options, True)
+
+    def _program(self, args: tuple[PyTree, ...]) -> _Program | None:
+        """None if the function closes over a Ref, or over values of the caller's trace."""
+        signature = _signature(args)
+        if signature not in self._programs:
+            traced = self._jitted.trace(*args)
+            if len(traced.jaxpr.in_avals) != len(jax.tree.leaves(args)):
+                return None
+            settings = repr(jax.config.values), jax.sharding.get_abstract_mesh()
+            self._programs[signature] = _Program(traced, (signature, settings, self._donates))
+        return self._programs[signature]
 
 
 def jit(fn: Callable[..., PyTree], options: Options = USUAL, *, donates: bool = False) -> Jitted:

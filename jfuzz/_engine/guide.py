@@ -16,13 +16,15 @@ from jfuzz._engine.goals import Aim, GoalTable
 from jfuzz._engine.probe import Outcome, Probe
 from jfuzz._engine.walkers import AIMS, TINY, Slope, largest, no_aims
 from jfuzz._jaxpr.ranges import Range, within_dtype
-from jfuzz._jaxpr.shadows import Dual, as_float, follow, unit_shadow
+from jfuzz._jaxpr.shadows import Dual, as_float, unit_shadow
 from jfuzz._jaxpr.survey import Survey, Watch
-from jfuzz._jaxpr.taps import SLIGHT, Tapper, as_table
+from jfuzz._jaxpr.tangents import follow, stored
+from jfuzz._jaxpr.taps import SLIGHT, Tapper, as_table, without_nan
 from jfuzz.domains._space import Space
 
 _FAVOUR = 3.0  # For the hazards that lead straight to the objective's failure.
 _HALF_LIFT = 256.0  # Keeps cotangents above float16's least value, as loss scaling does.
+_FEW_HAZARDS = 8  # With more, XLA would compute the aim again for the slope of each.
 _CROWD = 16.0  # Beyond this weight of hazards, as in a deep model, an objective keeps its share.
 
 
@@ -151,7 +153,9 @@ class Guide:
         if not tables:  # Something to aim at, so that every function has the same machinery.
             tables = {len(self.survey.watches) + len(own): jnp.ones((1, 1), jnp.float32)}
         self._hazards = self._hazards or self._list_hazards(tables)
-        margins = self.table.pack([tables[key] for key in sorted(tables)])
+        margins = without_nan(self.table.pack([tables[key] for key in sorted(tables)]))
+        if self.table.hazards > _FEW_HAZARDS:
+            margins = stored(margins, fuel)
         return margins, self.probe.outcome([d.value for d in out[:plain]], tapper.fuel)
 
     def _inputs(self, code: Code, seed: PyTree, nudge: Any) -> list[Dual]:

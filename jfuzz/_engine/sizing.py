@@ -25,23 +25,29 @@ _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 _FEWEST_LANES = 8
 _FIRST_GUIDED_LANES = 64
-_HOST_LANES = 1024  # More would leave the CPU's caches.
+_HOST_LANES, _WIDEST_GUIDED = 1024, 2048  # More would leave the CPU's caches.
 _CPU_BATCH_BYTES = 128 << 20
 _FUSED_GUIDED_LANES = {True: 512, False: 1 << 16}  # On a CPU, and on an accelerator.
 _FUSED_LANES = {True: _HOST_LANES, False: 1 << 20}
-_STEPS_PER_WIDTH = 64  # The lanes double once the executions reach this many steps of the double.
+_STEPS_PER_WIDTH = 24  # The lanes double once the executions reach this many steps of the double.
 
 # Work is counted in elements written, as in `Cost`.
 _GRADIENT_COST = 3  # Of a run with margins and a gradient, in plain runs.
 _HOST_WORK_PER_LANE, _HOST_WORK_PER_ELEMENT = 2000, 40
 _WIDE_ENOUGH = 1 << 23  # The work of a step whose fixed cost no longer shows.
 _CALL_WORK = 1 << 19  # Calling `execute` costs as much, so a batch below it may as well be padded.
-_CHEAP_CALL_LANES = 256
+_CHEAP_CALL_LANES = 128
 _SMALL_CODE = 256  # Elements. The host is quick with these, and the default budget never fuses.
 _SMALL_CODE_EXECUTIONS = 1 << 18
 _HOST_ELEMENTS = {True: 1 << 24, False: 1 << 22}  # Before larger codes fuse, guided or not.
 _FEWEST_HOST_STEPS = 4  # Fewer aren't worth a stage of their own.
 _DOMINANT = 20  # If the function costs this many times what the host does, fusing gains nothing.
+
+# Unoptimised code takes a quarter of the time to compile and three times as long to run, and most
+# faults are found before that evens out. Optimising a long program takes minutes.
+_HASTY_EXECUTIONS = {False: 1 << 12, True: 1 << 16}
+_LONG_PROGRAM = 1000  # Operations.
+_HASTY_WORK = 1 << 25  # In one call. Beyond it, a few steps cost more than optimising does.
 
 
 class Wishes(NamedTuple):
@@ -50,6 +56,7 @@ class Wishes(NamedTuple):
     batch_size: int | None = None
     per_seed: int | None = None
     most_lanes: float = math.inf
+    runs_once: bool = False  # As `run` does, so that a slow start-up can't be earned back.
 
 
 class Sizes(NamedTuple):
@@ -63,6 +70,7 @@ class Sizes(NamedTuple):
     corpus: int  # Entries.
     shares: int  # Of a mesh.
     is_default: bool
+    hasty_until: int = 0  # Executions, for which `execute` is compiled without optimisation.
 
     @property
     def steady(self) -> int:
@@ -131,6 +139,16 @@ def sizes(
     if shares or strategy.needs_jax:
         usual = usual._replace(fuses_at=0, fused=usual.steady)
     usual = usual.at_most(wishes.most_lanes)
+    is_light = _GRADIENT_COST * probe.cost.work * usual.chunk < _HASTY_WORK
+    if (
+        wishes.runs_once
+        and strategy.is_guided
+        and is_light
+        and usual.fuses_at
+        and compiling.on_cpu()
+    ):
+        is_long = sum(1 for _ in probe.program.walk()) > _LONG_PROGRAM
+        usual = usual._replace(hasty_until=_HASTY_EXECUTIONS[is_long])
 
     share = usual.first // parts if wishes.batch_size else 1
     own_seeds = seeds / parts if seeds > usual.first else seeds
@@ -161,7 +179,9 @@ def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout) -> Sizes:
 
     host_work = _HOST_WORK_PER_LANE + _HOST_WORK_PER_ELEMENT * layout.size
     worth = _WIDE_ENOUGH / (host_work + work * on_cpu)
-    widest = _power_of_two_below(min(worth, room / lane_bytes), first, _HOST_LANES)
+    widest = _power_of_two_below(
+        min(worth, room / lane_bytes), first, _WIDEST_GUIDED if guided else first
+    )
     is_cheap = work * _CHEAP_CALL_LANES <= _CALL_WORK and not probe.unbatchable
     chunk = max(first, min(widest, _CHEAP_CALL_LANES)) if is_cheap else first
 

@@ -17,6 +17,7 @@ from jax import lax
 from jfuzz._core.types import Array, is_bool, is_float, is_integer
 from jfuzz._jaxpr.primitives.facts import MOVES, Role, with_role
 from jfuzz._jaxpr.program import Node
+from jfuzz._jaxpr.tangents import follow
 
 
 class Dual(NamedTuple):
@@ -43,23 +44,6 @@ def with_shadow(dual: Dual) -> Dual:
 def _narrow(dual: Dual) -> Array:
     return as_float(dual).astype(jnp.float32)
 
-
-@jax.custom_jvp
-def follow(value: Array, guide: Array) -> Array:
-    """`value`, with the slope of `guide`."""
-    return value
-
-
-follow.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
-
-
-@jax.custom_vjp
-def screened(x: Array) -> Array:
-    """`x`, dropping non-finite cotangents: one singular margin would poison all the others."""
-    return x
-
-
-screened.defvjp(lambda x: (x, None), lambda _, g: (jnp.where(jnp.isfinite(g), g, 0),))
 
 _STEPS = with_role(Role.STEPS) | {"stop_gradient"}
 _ARRANGES, _COMPARISONS = with_role(Role.JOINS), with_role(Role.COMPARES)

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jfuzz._core.types import is_bool, is_float, is_inexact, is_integer
 from jfuzz._jaxpr.hazards import BY_PRIMITIVE, Hazard, Op, margins_of
 from jfuzz._jaxpr.primitives.facts import ORDINARY
-from jfuzz._jaxpr.program import Node, Program, trace
+from jfuzz._jaxpr.program import Node, Program, Value, trace
 from jfuzz._jaxpr.ranges import INF, Range, RangePass
 
+LONGEST_CHAIN = 12  # Shorter pieces make more loops to compile, and longer ones more copies.
+_STORED = {"dot_general", "conv_general_dilated", "reduce_sum", "reduce_max", "reduce_min"}
 MOST_HARMFUL, MOST_GUARDS = 160, 48  # Each costs compile time.
 
 
@@ -45,6 +47,7 @@ class Survey:
         }
         self.blocking = {n for n in self.varying if not n.bodies and not _differentiable(n)}
         self.watches = _fewer(list(self._reachable(n for n in nodes if n in self.varying)))
+        self.chain_ends = set(_chain_ends(program, self.varying))
         self.at: dict[Node, list[tuple[int, Watch]]] = {}
         for number, watch in enumerate(self.watches):
             self.at.setdefault(watch.node, []).append((number, watch))
@@ -70,6 +73,23 @@ class Survey:
                         if identity not in seen:
                             yield Watch(node, hazard, part)
                         seen.add(identity)
+
+
+def _chain_ends(program: Program, varying: set[Node]) -> Iterator[Node]:
+    """Where to cut long chains of elementwise operations.
+
+    XLA computes a chain again in each loop that reads it. Margins and gradients read every link,
+    so the time to compile an uncut one grows with the square of its length.
+    """
+    lengths: dict[Value, int] = {}
+    for node in filter(varying.__contains__, program.walk()):
+        length = 1 + max((lengths.get(value, 0) for value in node.inputs), default=0)
+        if node.bodies or node.name in _STORED or len(node.outputs) != 1:
+            continue
+        if length >= LONGEST_CHAIN and is_float(node.outputs[0].aval):
+            yield node
+        else:
+            lengths[node.outputs[0]] = length
 
 
 def _margin_program(hazard: Hazard, node: Node, values: list[Any]) -> Program:

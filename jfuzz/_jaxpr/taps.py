@@ -17,8 +17,9 @@ from jfuzz._jaxpr.evaluate import Evaluator, run_node, scan_like
 from jfuzz._jaxpr.hazards import Op, margins_of
 from jfuzz._jaxpr.primitives.facts import BOUNDED_SLOPE
 from jfuzz._jaxpr.program import Node, Program, interpret
-from jfuzz._jaxpr.shadows import Dual, as_float, follow, with_shadow
+from jfuzz._jaxpr.shadows import Dual, as_float, with_shadow
 from jfuzz._jaxpr.survey import Survey
+from jfuzz._jaxpr.tangents import follow, screened, stored
 
 WIDEST = 256  # Margins of one hazard; more are pooled by their minimum.
 SLIGHT = 0.15  # Hazards of this weight or less, such as ReLU's kink, are many and seldom matter.
@@ -33,7 +34,7 @@ def as_table(margins: Array, widest: int = WIDEST) -> Array:
     """Margins as rows and columns, at most `widest` in all."""
     columns = next((size for size in margins.shape[::-1] if size > 1), 1)
     table = margins.astype(jnp.float32).reshape(-1, columns)
-    table = jnp.where(table < FAR, table, jnp.where(table == np.inf, table, FAR))
+    table = without_nan(table) if table.size > widest else table
     rows = max(widest // columns, 1)
     if len(table) > rows:  # Neighbouring rows are pooled, so that a row is still one place.
         group = -(-len(table) // rows)
@@ -42,6 +43,10 @@ def as_table(margins: Array, widest: int = WIDEST) -> Array:
         group = -(-columns // widest)
         table = _least(_padded(table[0], group).reshape(1, group, -1), 1)
     return table
+
+
+def without_nan(margins: Array) -> Array:
+    return jnp.where((margins < FAR) | (margins == np.inf), margins, FAR)
 
 
 def _padded(rows: Array, multiple: int) -> Array:
@@ -94,10 +99,12 @@ class Tapper:
         values = [a.value for a in args]
         if node in self.survey.blocking:
             values = lax.stop_gradient(values)
-        elif node.name not in BOUNDED_SLOPE and is_float(node.outputs[0].aval):
+        elif not _has_bounded_slope(node) and is_float(node.outputs[0].aval):
             known = zip(values, self.survey.ranges.operands[node])
-            values = [shadows.screened(v) if r.varies and is_float(v) else v for v, r in known]
+            values = [screened(v) if r.varies and is_float(v) else v for v, r in known]
         results = self._with_slope(node, args, run_node(node, values))
+        if node in self.survey.chain_ends:
+            results = [stored(results[0], self.fuel)]
         unwrapped = shadows.shadows_of(node, args, results)
         self._tap(node, args, list(map(Dual, results, unwrapped)))
         return [
@@ -152,7 +159,7 @@ class Tapper:
             self.survey, fuel, self.through, max(self.widest // max(repeats, 1), 4), self.blur
         )
         out = inner.run(body, args)
-        return list(map(with_shadow, out)), inner.fuel, inner.taps
+        return list(map(with_shadow, out)), inner.fuel, jax.tree.map(without_nan, inner.taps)
 
     def _keep_stacked(self, taps: Taps) -> None:
         for number, tables in taps.items():
@@ -229,6 +236,12 @@ class Tapper:
                 )
         out, self.fuel = jax.tree.map(lambda *cases: lax.select_n(index.value, *cases), *outcomes)
         return out
+
+
+def _has_bounded_slope(node: Node) -> bool:
+    literal = node.inputs[-1].constant if node.name in ("mul", "div") else None
+    is_scaling = np.ndim(literal) == 0 and isinstance(literal, float | np.floating | np.ndarray)
+    return node.name in BOUNDED_SLOPE or bool(is_scaling and literal and np.isfinite(literal))
 
 
 def _blurred(name: str, a: Array, b: Array, blur: Array) -> Array:
