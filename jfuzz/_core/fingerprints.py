@@ -8,7 +8,7 @@ Unlike lowered text it tells callbacks apart, and it costs a tenth as much.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
@@ -16,14 +16,18 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jfuzz._core.types import Array, is_key
 
+# For primitives with parameters that are functions: what in their place tells the operation.
 # Differentiation is over by the time that a program is compiled, so its rules don't count.
-_ONLY_THE_CALL = {"custom_jvp_call", "custom_vjp_call"}
+STAND_INS: dict[str, Callable[[JaxprEqn], object]] = {
+    "custom_jvp_call": lambda eqn: eqn.params["call_jaxpr"],
+    "custom_vjp_call": lambda eqn: eqn.params["call_jaxpr"],
+}
 
 
 class Fingerprint:
     def __init__(self, program: ClosedJaxpr) -> None:
         self.constant_bytes = 0
-        self._seen: dict[int, Hashable] = {}
+        self._seen: dict[int, tuple[int, object]] = {}  # Kept alive, so that no id is reused.
         self._numbers: dict[Hashable, int] = {}  # Inner programs are listed once, and numbered.
         self.key = self._value(program), tuple(self._numbers)
 
@@ -31,8 +35,8 @@ class Fingerprint:
         if isinstance(value, Jaxpr | ClosedJaxpr):
             if id(value) not in self._seen:
                 program = self._program(value)
-                self._seen[id(value)] = self._numbers.setdefault(program, len(self._numbers))
-            return Jaxpr, self._seen[id(value)]
+                self._seen[id(value)] = self._numbers.setdefault(program, len(self._numbers)), value
+            return Jaxpr, self._seen[id(value)][0]
         if isinstance(value, tuple | list):
             return type(value), *map(self._value, value)
         if isinstance(value, float | complex):
@@ -63,9 +67,9 @@ class Fingerprint:
         return *(var.aval for var in given), *constants, *steps, *map(wire, jaxpr.outvars)
 
     def _operation(self, eqn: JaxprEqn) -> Hashable:
-        names = ["call_jaxpr"] if eqn.primitive.name in _ONLY_THE_CALL else sorted(eqn.params)
-        params = [(name, self._value(eqn.params[name])) for name in names]
-        return eqn.primitive, repr(eqn.ctx), *params
+        stand_in = STAND_INS.get(eqn.primitive.name)
+        params = stand_in(eqn) if stand_in else sorted(eqn.params.items())
+        return eqn.primitive, repr(eqn.ctx), self._value(params)
 
     def _constant(self, constant: Array) -> Hashable:
         if isinstance(constant, jax.core.Tracer | jax.Ref):

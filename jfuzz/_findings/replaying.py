@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz import objectives
+from jfuzz._core.settings import own_settings
 from jfuzz._core.trees import needs_x64
 from jfuzz._core.types import InputError, PyTree, is_key, take
 from jfuzz._findings.confirm import Confirmer
@@ -31,6 +32,7 @@ class _Case(NamedTuple):
     finding: Finding | None  # None for the other rows of `failures`.
 
 
+@own_settings()
 def replay(
     fn: Callable[..., PyTree],
     result: Result | str | os.PathLike[str],

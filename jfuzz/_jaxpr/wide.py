@@ -13,8 +13,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
+
+from jfuzz._core import fingerprints
 
 Flat = Callable[..., Sequence[Any]]
 NAME = "call_in_x64"
@@ -72,6 +74,11 @@ def _lower(context: Any, *args: Any, fn: Flat, **_: Any) -> Any:
         return mlir.lower_fun(fn, multiple_results=True)(context, *args)
 
 
+def _program(eqn: JaxprEqn) -> ClosedJaxpr:
+    with jax.enable_x64(True):
+        return jax.make_jaxpr(eqn.params["fn"])(*(var.aval for var in eqn.invars))
+
+
 def _batch(args: Any, axes: Any, *, fn: Flat, slope_of: Flat | None, label: str) -> Any:
     batched = slope_of and jax.vmap(slope_of, tuple(axes))
     out = call_in_x64(jax.vmap(fn, tuple(axes)), args, batched, label)
@@ -91,3 +98,4 @@ _call.def_abstract_eval(_shapes)
 mlir.register_lowering(_call, _lower)
 batching.primitive_batchers[_call] = _batch
 ad.primitive_jvps[_call] = _differentiate
+fingerprints.STAND_INS[NAME] = _program

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core import examples
+from jfuzz._core import compiling, examples
+from jfuzz._core.settings import own_settings
 from jfuzz._core.types import InputError, PyTree, Site, shapes_of, take
 from jfuzz._engine.coverage import Observation
 from jfuzz._frontends.target import Target, arrays_of
@@ -76,6 +77,7 @@ def _first_few(lines: list[str]) -> list[str]:
     return lines[:_MOST_LISTED] + [f"and {more} more"] * (more > 0)
 
 
+@own_settings()
 def measure(
     fn: Callable[..., Any],
     inputs: PyTree,
@@ -112,7 +114,7 @@ def measure(
         seen = Observation(x, None, None, lambda: dict(zip(network.names, units)))
         return units, taken, [criterion(seen) for criterion in criteria]
 
-    @jax.jit
+    @compiling.jit
     def batch(arrays: list[Any], xs: PyTree) -> Any:
         """What to take the greatest of, over the batches."""
         if network.unbatchable:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core import compiling
 from jfuzz._core.codes import Region
 from jfuzz._core.types import Array, InputError, PyTree, is_float, is_key
 from jfuzz.domains import _intervals as intervals
@@ -88,7 +89,7 @@ class Projection:
             return jnp.stack([_same(*pair, 100) for pair in zip(self._apply(seed), seed)])
 
         with jax.ensure_compile_time_eval():
-            moved = np.argwhere(~np.asarray(jax.jit(jax.vmap(stays))(seeds)))
+            moved = np.argwhere(~np.asarray(compiling.jit(jax.vmap(stays))(seeds)))
         if len(moved):
             raise InputError(
                 f"Seed {moved[0, 0]} is outside the domain: project changes its "

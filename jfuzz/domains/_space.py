@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core import compiling
 from jfuzz._core.codes import Code, Layout, Region, clipped, draw_between
 from jfuzz._core.examples import is_array_like
 from jfuzz._core.noise import Noise, key_words
+from jfuzz._core.settings import own_settings
 from jfuzz._core.types import Array, InputError, PyTree, require_count, shapes_of, take
 from jfuzz.domains import _intervals as intervals
 from jfuzz.domains._base import Constraint, Leaf, charts_of
@@ -97,6 +99,7 @@ def require_room(regions: Region) -> None:
         raise InputError(_NOTHING_MOVES)
 
 
+@own_settings()
 def sample(domain: PyTree, like: PyTree, n: int, *, key: Any = 0) -> PyTree:
     """`n` seeds drawn uniformly from `domain`.
 
@@ -134,4 +137,4 @@ def sample(domain: PyTree, like: PyTree, n: int, *, key: Any = 0) -> PyTree:
         code = space.layout.pack([chart.spread_evenly(part) for chart, part in parts])
         return space.decode(space.project(code, region), centre)
 
-    return jax.jit(jax.vmap(draw))(jnp.arange(n))
+    return compiling.jit(jax.vmap(draw))(np.arange(n))

@@ -1,0 +1,65 @@
+"""Files that release 0.1.0 saved, and what that release said of them."""
+
+import json
+import pathlib
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import released
+
+import jfuzz
+
+DATA = pathlib.Path(__file__).parent / "data" / "released"
+FACTS = json.loads((DATA / "facts.json").read_text())
+
+
+def restored(name):
+    checkpoints = pytest.importorskip("orbax.checkpoint")
+    with checkpoints.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(DATA / f"{name}_state")
+
+
+@pytest.mark.parametrize("name", FACTS)
+def test_a_campaign_loads_replays_and_resumes(name, tmp_path):
+    facts, path = (
+        FACTS[name]["campaign"],
+        shutil.copytree(DATA / f"{name}_campaign", tmp_path / "c"),
+    )
+    saved = jfuzz.load(path)
+    again = jfuzz.replay(released.model, path, params=released.LIMIT)
+    resumed = released.run(name, resume=path, max_executions=facts["executions"] + 160)
+    for result in (saved, again, resumed):
+        assert [finding.site.primitive for finding in result.findings] == facts["sites"]
+    assert resumed.executions == facts["executions"] + 160 and not resumed.warnings
+    assert saved.corpus_size == facts["corpus_size"]
+    assert resumed.corpus.number.max() >= saved.corpus.number.max()
+
+
+@pytest.mark.parametrize("name", FACTS)
+def test_a_fuzzer_state_keeps_its_counts_suspects_and_corpus(name):
+    facts, fuzzer = FACTS[name], released.fuzzer(name)
+    state = fuzzer.upgrade(restored(name))
+    inputs, found = fuzzer.suspects(state)
+    assert {k: float(v) for k, v in fuzzer.metrics(state).items()} == facts["metrics"]
+    assert jax.tree.map(lambda a: a.tolist(), inputs) == facts["suspects"]
+    assert found.tolist() == facts["found"]
+    result = fuzzer.result(state, released.LIMIT)
+    assert sorted(finding.site.primitive for finding in result.findings) == facts["sites"]
+    assert result.corpus.number.tolist() == facts["corpus"] and not result.warnings
+
+    types = lambda tree: jax.tree.map(lambda a: (a.shape, a.dtype), tree)
+    stepped, _ = jax.eval_shape(fuzzer.step, state, released.LIMIT)
+    fresh = jax.eval_shape(fuzzer.init, 0, released.SEEDS, released.LIMIT)
+    assert types(stepped) == types(fresh) == types(fuzzer.upgrade(restored(name), released.LIMIT))
+
+
+def test_an_upgraded_state_goes_on():
+    fuzzer = released.fuzzer("tensorfuzz")
+    state, info = fuzzer.step(fuzzer.upgrade(restored("tensorfuzz")), released.LIMIT)
+    before = FACTS["tensorfuzz"]["metrics"]
+    assert fuzzer.metrics(state)["executions"] == before["executions"] + 16
+    assert fuzzer.metrics(state)["failures"] == before["failures"] + info.failed
+    with pytest.raises(jfuzz.InputError, match="not a saved Fuzzer state"):
+        fuzzer.upgrade({"model": np.zeros(3)})
