@@ -88,6 +88,7 @@ def recurrent(x):
         (lambda x: lax.cond(x[0] < 1, jnp.negative, jnp.log, x[0]), np.ones(2, single), None),
         (lambda x: x * jax.random.normal(jax.random.key(0), (2,)), np.ones(2, single), None),
         (lambda x: jnp.exp(x @ np.full((2, 999), 1e-3, single)), np.ones(2, single), None),
+        (lambda x: jnp.log(jnp.arccos(jnp.clip(x, -0.9, 0.9))), np.ones(2, single), None),
         (recurrent, np.ones((9, 2), single), None),
     ],
 )

@@ -201,7 +201,10 @@ def _atan2(node: Node, a: Range, b: Range) -> Range:
     small = a.holds_zero & b.holds_zero & (a.magnitude > 0) & (b.magnitude > 0)
     flushed = any(x.made_by("sqrt", "add", "sub", "mul", "div") for x in (a, b))
     invalid = small & (not flushed and a.dtype != np.float16)
-    return _approximated(-math.pi, math.pi, a.nan | b.nan | invalid, a.dtype)
+    low, high = _extremes([np.arctan2(y, x) for y in (a.low, a.high) for x in (b.low, b.high)])
+    jumps = a.holds_zero & (b.low <= 0)  # Elsewhere the extremes are at the corners.
+    low, high = np.where(jumps, -math.pi, low), np.where(jumps, math.pi, high)
+    return _approximated(low, high, a.nan | b.nan | invalid, a.dtype)
 
 
 @rule("lgamma", "digamma")

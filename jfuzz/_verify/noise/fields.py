@@ -24,7 +24,8 @@ class Setting(NamedTuple):
     def noise(self, steps: Any) -> np.ndarray:
         """Rounded, so that 35 steps of 0.01 are 0.35."""
         exact = np.asarray(steps, float) * self.step
-        return np.reshape([float(f"{value:.12g}") for value in exact.ravel()], exact.shape)
+        distinct, places = np.unique(exact.ravel(), return_inverse=True)
+        return np.array([float(f"{value:.12g}") for value in distinct])[places].reshape(exact.shape)
 
     def amount(self, noise: float, sign: str = "") -> str:
         return f"{100 * noise:{sign}.6g} %" if self.relative else f"{noise:{sign}.6g}"
