@@ -15,11 +15,10 @@ from benchmarks.faults import shallow, unseen
 from jfuzz import mutators, strategies
 from jfuzz.schedules import _guided
 
-MUTATORS = "descent newton block_noise bounds special_values copies jitter".split()
+MUTATORS = "descent newton block_noise bounds special_values copies".split()
 CONSTANTS = {
     "holding margins": (_guided, {"CHAINS": 0.0, "FROM_CROSSED": 0.0}),
     "followers": (_guided, {"FOLLOWERS": 0.0}),
-    "restarts from the corpus": (_guided, {"FROM_CORPUS": 0.0}),
     "leaving idle goals": (_guided, {"IDLE_SCALE": math.inf}),
     "rare elements": (_guided, {"_CANDIDATES": 1}),
     "turns": (_guided, {"MIXED_STEPS": 10**9}),

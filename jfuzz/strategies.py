@@ -24,7 +24,7 @@ from jfuzz._engine.coverage import Coverage
 from jfuzz._engine.lane import Schedule
 from jfuzz._engine.mutation import Mutator
 from jfuzz._engine.strategy import Strategy
-from jfuzz.schedules._guided import GUIDED
+from jfuzz.schedules._guided import guided as guided_schedule
 
 __all__ = ["deephunter", "guided", "random_walk", "seed_noise", "tensorfuzz", "uniform"]
 
@@ -67,7 +67,10 @@ def _configured(defaults: Strategy, options: Options) -> Strategy:
 
 
 def guided(**options: Unpack[Options]) -> Strategy:
-    """Reads the function's hazards from its jaxpr and walks toward them. The default."""
+    """Reads the function's hazards from its jaxpr and walks toward them. The default.
+
+    Its corpus is a record of the search. With a `coverage` of your choice, walks also start there.
+    """
     parts = [
         mutators.descent(),
         mutators.newton(),
@@ -75,9 +78,9 @@ def guided(**options: Unpack[Options]) -> Strategy:
         mutators.bounds(),
         mutators.special_values(),
         mutators.copies(),
-        mutators.jitter(),
     ]
-    return _configured(Strategy("guided", parts, GUIDED, coverage.margins()), options)
+    schedule = guided_schedule(uses_corpus=options.get("coverage") is not None)
+    return _configured(Strategy("guided", parts, schedule, coverage.margins()), options)
 
 
 def tensorfuzz(**options: Unpack[Options]) -> Strategy:

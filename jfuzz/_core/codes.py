@@ -182,10 +182,11 @@ class Layout:
         """The slices of `code` in the leaves' shapes, dtypes unchanged."""
         leaves: list[Any] = [None] * len(self.leaves)
         for vector, part in zip(code, self.members):
-            start = 0
-            for n, leaf in part:
-                leaves[n] = vector[start : start + math.prod(leaf.shape)].reshape(leaf.shape)
-                start += math.prod(leaf.shape)
+            # The derivative of one split is one join. That of many slices is as many sums.
+            ends = np.cumsum([math.prod(leaf.shape) for _, leaf in part])
+            pieces = namespace(vector).split(vector, ends[:-1]) if len(part) > 1 else [vector]
+            for (n, leaf), piece in zip(part, pieces):
+                leaves[n] = piece.reshape(leaf.shape)
         return leaves
 
     def unpack(self, code: Code) -> list[Any]:

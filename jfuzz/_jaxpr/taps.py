@@ -239,9 +239,10 @@ class Tapper:
 
 
 def _has_bounded_slope(node: Node) -> bool:
-    literal = node.inputs[-1].constant if node.name in ("mul", "div") else None
-    is_scaling = np.ndim(literal) == 0 and isinstance(literal, float | np.floating | np.ndarray)
-    return node.name in BOUNDED_SLOPE or bool(is_scaling and literal and np.isfinite(literal))
+    factor = node.inputs[-1].constant if node.name in ("mul", "div") else None
+    if isinstance(factor, float | np.floating | np.ndarray) and np.ndim(factor) == 0:
+        return bool(factor and np.isfinite(factor))
+    return node.name in BOUNDED_SLOPE
 
 
 def _blurred(name: str, a: Array, b: Array, blur: Array) -> Array:

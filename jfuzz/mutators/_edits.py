@@ -13,12 +13,16 @@ _INSERTS = _DELETES = 0.15  # The others substitute, which disturbs the rest of 
 _REPEATS = 0.2  # A token from the text itself is the likelier way to a repetition or a pair.
 
 
-def with_text_edited(mutation: Mutation, mutant: Code) -> Code:
-    """`mutant`, with one edit of the parent in place of whatever it did to tokens."""
+def with_text_edited(mutation: Mutation, mutant: Code, share: float = 1.0) -> Code:
+    """`mutant`, with one edit of the parent in place of whatever it did to tokens.
+
+    Only that `share` of the lanes get the edit.
+    """
     rows, vector = mutation.layout.text_rows, mutation.vectors[1]
     if vector is None or rows.max() < 0:
         return mutant
-    edited = vector.noise.xp.where(vector.for_all(rows) < 0, mutant.ints, _edited(vector, rows))
+    is_edited = (vector.for_all(rows) >= 0) & vector.noise.chance("edits", share, (1,))
+    edited = vector.noise.xp.where(is_edited, _edited(vector, rows), mutant.ints)
     return mutant._replace(ints=edited)
 
 

@@ -53,7 +53,10 @@ def uniform() -> Mutator:
 
 
 def block_noise() -> Mutator:
-    """Noise on a random block, at any scale, or a fresh draw of that block."""
+    """Noise on a random block, at any scale, or a fresh draw of that block.
+
+    Tokens get one substitution, insertion or deletion half of the time.
+    """
 
     def change(v: Vector, block: Block) -> Array:
         scale = v.noise.log_uniform("scale", _FINEST**_COARSENESS, 1.0)[..., None]
@@ -62,7 +65,7 @@ def block_noise() -> Mutator:
         redraws = v.noise.chance("redraw", share, (1,))
         return v.noise.xp.where(redraws, draw_between(v.noise, v.low, v.high), nudged)
 
-    return _in_block(change)
+    return BuiltInMutator(lambda m: with_text_edited(m, m.in_block(change), share=0.5))
 
 
 def bounds() -> Mutator:

@@ -1,6 +1,6 @@
 """The schedule of guided search. Each lane is a follower, an explorer or a walker.
 
-A follower mutates a goal's champion once, an explorer a seed or a corpus entry, unless it draws
+A follower mutates a goal's champion once, and an explorer a seed, unless it draws
 uniformly. A walker descends one margin until it stalls. If it crosses the margin without a
 failure, it holds it and takes on another, which is how conjunctions are found.
 
@@ -9,6 +9,7 @@ The shares below were tuned on the fault suite, and `benchmarks/ablation.py` mea
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from jfuzz._core.codes import Points
 from jfuzz._core.types import Array, choose, namespace, take
 from jfuzz._engine import attacks, walkers
 from jfuzz._engine.goals import Aim
-from jfuzz._engine.lane import ANYWHERE, UNCHANGED, BuiltInSchedule, Lane, Plan
+from jfuzz._engine.lane import ANYWHERE, UNCHANGED, BuiltInSchedule, Lane, Plan, Schedule
 
 FOLLOWERS = 0.25  # Of the lanes.
 # These pairs go from the first step to `_LATE_STEP`: a fault still unfound may have no margin.
@@ -33,7 +34,7 @@ _FEW_HITS = 10  # Goals that were crossed fewer times than this count as equally
 
 FROM_CROSSED = 0.25  # New walks that start where a rare goal is crossed, and hold it.
 _FROM_CHAMPION = 0.1  # Few, since a champion is often stuck in a local minimum.
-FROM_CORPUS = 0.5  # Of the other starts. The rest are seeds.
+_FROM_CORPUS = 0.5  # Of the other starts. The rest are seeds.
 CHAINS = 0.8  # Walkers that have arrived and go on to another aim.
 _UNMOVED = 0.5  # New walks that read the slope where they start, with no mutation first.
 
@@ -68,7 +69,7 @@ class _Walk(NamedTuple):
     blur: Array
 
 
-def _plan(lane: Lane) -> Plan:
+def _plan(lane: Lane, uses_corpus: bool) -> Plan:
     assert lane.guidance
     noise, xp, (old, goals, table, *_) = lane.noise, lane.noise.xp, lane.guidance
     place = (lane.number.astype(np.float32) + 0.5) / lane.batch_size
@@ -109,7 +110,8 @@ def _plan(lane: Lane) -> Plan:
     )
     champion = xp.where(from_crossed, crossed, goal)
     from_champion &= lane.seeds.is_open[goals.champion.seed_index[champion]]
-    point = choose(from_champion, take(goals.champion, champion), _entry_or_seed(lane))
+    point = _entry_or_seed(lane) if uses_corpus else lane.seed()
+    point = choose(from_champion, take(goals.champion, champion), point)
     start = point, walk, stays, draws
     if lane.guidance.attacks:
         start = choose(attacker, (*_attack(lane), np.False_, ~goes_on), start)
@@ -121,7 +123,9 @@ def _plan(lane: Lane) -> Plan:
     return Plan(walker.point, mutator, walker)
 
 
-GUIDED = BuiltInSchedule(_plan, is_guided=True)
+def guided(uses_corpus: bool) -> Schedule:
+    """With `uses_corpus`, some walks start from corpus entries in place of seeds."""
+    return BuiltInSchedule(functools.partial(_plan, uses_corpus=uses_corpus), is_guided=True)
 
 
 def _between(ends: tuple[float, float], share: Array) -> Array:
@@ -165,7 +169,7 @@ def _attack(lane: Lane) -> tuple[Points, _Walk]:
 
 def _entry_or_seed(lane: Lane) -> Points:
     age = lane.noise.below("age", lane.corpus_size)
-    from_corpus = lane.noise.chance("from corpus", FROM_CORPUS)
+    from_corpus = lane.noise.chance("from corpus", _FROM_CORPUS)
     return lane.entry(lane.noise.xp.where(from_corpus, age, lane.corpus_size))
 
 
@@ -175,12 +179,14 @@ def _mutator(lane: Lane, walker: walkers.Walker) -> Array:
     descends = noise.chance("descends", GRADIENT_STEPS) | walker.attacks
     descends &= (walker.steepness > 0) & follows.any()
 
-    def one_of(name: str, wanted: np.ndarray, first_only: Array = False) -> Array:
+    def one_of(name: str, wanted: np.ndarray, turn: Array) -> Array:
         numbers = np.array(np.flatnonzero(wanted) if wanted.any() else [UNCHANGED], np.int32)
-        turn = noise.xp.where(lane.step < MIXED_STEPS, noise.below(name, numbers.size), lane.step)
-        return noise.xp.asarray(numbers)[noise.xp.where(first_only, 0, turn % numbers.size)]
+        turn = noise.xp.where(lane.step < MIXED_STEPS, noise.below(name, numbers.size), turn)
+        return noise.xp.asarray(numbers)[noise.xp.where(walker.attacks, 0, turn % numbers.size)]
 
-    step, other = one_of("step", follows, walker.attacks), one_of("mutator", ~follows)
+    # By default the first is plain noise, which goes on paying when the tricks have all been tried.
+    others_turn = lane.step % 2 * (1 + lane.step // 2 % max(int(np.sum(~follows)) - 1, 1))
+    step, other = one_of("step", follows, lane.step), one_of("mutator", ~follows, others_turn)
     return noise.xp.where(descends, step, other)
 
 
