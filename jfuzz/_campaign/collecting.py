@@ -94,11 +94,13 @@ class Collector:
                 continue
             if label not in confirmed:
                 when = self.timeline.executions(step) + lane + 1
-                kind = objective, when, int(signatures[row]) if is_fault else None
+                kind = objective, when, self._hazard(signatures[row], objective) if is_fault else ""
                 suspect = Suspect(take(codes, place), self._origin(seed), seed, *kind)
                 # Without margins there are no signatures, and only the seeds tell faults apart.
                 few = len(self.casebook.failures) < _LOCATED_SEEDS and not self.engine.guide
-                locate = (is_fault or few) and not self.has_enough
+                name = self.engine.objectives[objective].name
+                is_first = all(finding.objective != name for finding in self.casebook.findings)
+                locate = (is_fault or few or is_first) and not self.has_enough
                 confirmed[label] = self.casebook.examine(
                     suspect, locate, not self.failed_at_start[seed]
                 )
@@ -107,6 +109,12 @@ class Collector:
         return state.suspects._replace(
             status=status, waiting=np.zeros_like(waiting), wanted=self.wanted()
         )
+
+    def _hazard(self, filed_as: np.uint32, objective: int) -> str:
+        guide = self.engine.guide
+        number = guide and goals.hazard_in(guide.table, suspects.signature_in(filed_as, objective))
+        watch = guide.hazards.watches[number] if guide and isinstance(number, int) else None
+        return "{}:{}".format(*watch.node.origin.location) if watch else ""
 
     def check_rows(self, state: State) -> None:
         """For `batched=True`: pairs the first seed with the last, and with a few mutants."""

@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jfuzz._core.types import Array, is_key
 
+_PLAIN = {str, int, bool, type(None)}  # Most parameters, and the quickest to tell.
 # For primitives with parameters that are functions: what in their place tells the operation.
 # Differentiation is over by the time that a program is compiled, so its rules don't count.
 STAND_INS: dict[str, Callable[[JaxprEqn], object]] = {
@@ -32,6 +33,8 @@ class Fingerprint:
         self.key = self._value(program), tuple(self._numbers)
 
     def _value(self, value: object) -> Hashable:
+        if type(value) in _PLAIN:
+            return type(value), value
         if isinstance(value, Jaxpr | ClosedJaxpr):
             if id(value) not in self._seen:
                 program = self._program(value)
@@ -69,7 +72,7 @@ class Fingerprint:
     def _operation(self, eqn: JaxprEqn) -> Hashable:
         stand_in = STAND_INS.get(eqn.primitive.name)
         params = stand_in(eqn) if stand_in else sorted(eqn.params.items())
-        return eqn.primitive, repr(eqn.ctx), self._value(params)
+        return eqn.primitive, self._value(eqn.ctx), self._value(params)
 
     def _constant(self, constant: Array) -> Hashable:
         if isinstance(constant, jax.core.Tracer | jax.Ref):

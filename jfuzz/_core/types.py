@@ -14,6 +14,7 @@ import numpy as np
 PyTree = Any
 Array = Any  # A JAX or a NumPy array: the host and the device share their records.
 Pick = Callable[[PyTree, Array], PyTree]  # Like `take`, for lanes that may be on other devices.
+_NUMPY = np.ndarray, np.generic
 
 
 class InputError(ValueError):
@@ -111,7 +112,7 @@ def take(tree: PyTree, index: Any) -> PyTree:
 def namespace(*arrays: Array) -> ModuleType:
     """`jax.numpy` if any of the arrays is JAX's, and else `numpy`."""
     for a in arrays:
-        if type(a) is not np.ndarray and isinstance(a, jax.Array):
+        if not isinstance(a, _NUMPY) and isinstance(a, jax.Array):  # The second test is slow.
             return jnp
     return np
 
@@ -119,13 +120,17 @@ def namespace(*arrays: Array) -> ModuleType:
 def choose(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
     """`where` over whole rows of two pytrees."""
 
+    xp, rank = namespace(mask, *jax.tree.leaves((chosen, other))), mask.ndim
+
     def pick(a: Array, b: Array) -> Array:
-        xp, rank = namespace(mask, a, b), max(np.ndim(a), np.ndim(b))
-        if xp is np and rank > mask.ndim == 1 and np.shape(a) == np.shape(b):
+        extra = max(getattr(a, "ndim", 0), getattr(b, "ndim", 0)) - rank
+        if extra <= 0:
+            return xp.where(mask, a, b)
+        if xp is np and rank == 1 and np.shape(a) == np.shape(b):
             picked, (rows,) = b.copy(), mask.nonzero()  # Copying rows is the faster there.
             picked[rows] = a.take(rows, 0)
             return picked
-        return xp.where(mask.reshape(mask.shape + (1,) * (rank - mask.ndim)), a, b)
+        return xp.where(mask.reshape(mask.shape + (1,) * extra), a, b)
 
     return jax.tree.map(pick, chosen, other)
 

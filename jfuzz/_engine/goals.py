@@ -185,3 +185,8 @@ def signatures(goals: Goals, table: GoalTable, distances: Array) -> Array:
     crossed = (distances[:, : table.hazards] == 0) & table.harmful[None]
     rarest = namespace(crossed).where(crossed, goals.times_crossed[None], np.inf).argmin(1)
     return (rarest + table.hazards * crossed.sum(1)).astype(np.uint32)
+
+
+def hazard_in(table: GoalTable, signature: int) -> int | None:
+    crossed, rarest = divmod(signature, table.hazards)
+    return rarest if crossed else None

@@ -80,9 +80,7 @@ class Guide:
             self.program, inputs, users.walk(), lambda hazard: hazard.weight > least
         )
         sloped = self.program.keeping([*users.outputs, *(value for _, value in own)])
-        for node in {*self.program.nodes} - {*sloped.nodes}:
-            if node.bodies:  # Only the verdict needs it, so it can run without margins.
-                self.survey.varying.discard(node)
+        self.survey.unwatched |= {*self.program.nodes} - {*sloped.nodes}  # Only the verdict's.
         self.has_half = any(
             v.aval.dtype == np.float16 for n in users.walk() for v in n.outputs if is_float(v.aval)
         )

@@ -29,7 +29,7 @@ _HOST_LANES, _WIDEST_GUIDED = 1024, 2048  # More would leave the CPU's caches.
 _CPU_BATCH_BYTES = 128 << 20
 _FUSED_GUIDED_LANES = {True: 512, False: 1 << 16}  # On a CPU, and on an accelerator.
 _FUSED_LANES = {True: _HOST_LANES, False: 1 << 20}
-_STEPS_PER_WIDTH = 24  # The lanes double once the executions reach this many steps of the double.
+_STEPS_PER_WIDTH = 16  # The lanes double once the executions reach this many steps of the double.
 
 # Work is counted in elements written, as in `Cost`.
 _GRADIENT_COST = 3  # Of a run with margins and a gradient, in plain runs.

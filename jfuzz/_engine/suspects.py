@@ -87,6 +87,11 @@ def report(
     return loop(lambda carry: carry[1].any(), file, (suspects, room_for(suspects) * failed))[0]
 
 
+def signature_in(filed_as: np.uint32, objective: int) -> int:
+    """The lane's own signature, without the objective that `report` mixed into it."""
+    return (int(filed_as) - int(mix(np.array([objective + 1], np.uint32))[0])) % 2**32
+
+
 def keep_only(suspects: Suspects, still_fails: Array, seed_passes: Array) -> Suspects:
     """Frees the slots whose codes pass now. For states with one slot per seed."""
     xp, wanted = namespace(still_fails), seed_passes.astype(np.int32)

@@ -16,7 +16,7 @@ from jfuzz._engine.state import Info, Setup, State, Totals
 
 _KNOWN_FAULT_COST = 100.0  # In idle executions: this takes lanes away from solved goals.
 # Guided search only restarts from its corpus, so a sample of its mutants is enough to fill that.
-_SAMPLED_LANES, _SAMPLED_STEPS = 64, 4
+_SAMPLED_LANES, _SAMPLED_STEPS = 64, 8
 
 
 def update(setup: Setup, state: State, proposal: Proposal, reading: Reading) -> tuple[State, Info]:

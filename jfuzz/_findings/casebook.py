@@ -19,7 +19,7 @@ from jfuzz._results.result import Failures, Finding, Result
 from jfuzz.objectives._base import Trial
 
 _MOST_CANDIDATES = 64  # That the shrinker tries at once.
-Kind = tuple[int, int | None]  # An objective's number, and a signature or None for any.
+Kind = tuple[int, str]  # An objective's number, and a file and line or "" for any.
 
 
 @dataclasses.dataclass
@@ -54,9 +54,9 @@ class Casebook:
             # A sketch is meant to pass on more than will hold up.
             if not self.examiner.engine.objectives[suspect.objective].sketch:
                 self.unconfirmed += 1
-                self.doubted.add((suspect.objective, suspect.signature))
+                self.doubted.add((suspect.objective, suspect.hazard))
             return False
-        self.confirmed |= {(suspect.objective, suspect.signature), (suspect.objective, None)}
+        self.confirmed |= {(suspect.objective, suspect.hazard), (suspect.objective, "")}
         if is_failure:
             self.add_failure(suspect.seed_index, trial.input)
         if locate:
@@ -75,6 +75,7 @@ class Casebook:
     def _investigate(self, suspect: Suspect, trial: Trial) -> None:
         objective = self.examiner.engine.objectives[suspect.objective]
         site = self.examiner.locate(self.arrays, suspect, trial)
+        self.confirmed |= {(suspect.objective, f"{site.file}:{site.line}")} if site else set()
         known = [identity(f.site) for f in self.findings if f.objective == objective.name]
         # In a hurry the site may be vague, and so look new when it isn't.
         if identity(site) in known or (known and self.clock.must_hurry()):

@@ -28,7 +28,7 @@ class Suspect(NamedTuple):
     seed_index: int
     objective: int
     execution: int
-    signature: int | None = None  # Suspects with the same one probably share their fault.
+    hazard: str = ""  # The file and line of the rarest harmful one that it crossed, if known.
 
     @property
     def seed(self) -> PyTree:

@@ -47,6 +47,7 @@ class Survey:
         }
         self.blocking = {n for n in self.varying if not n.bodies and not _differentiable(n)}
         self.watches = _fewer(list(self._reachable(n for n in nodes if n in self.varying)))
+        self.unwatched: set[Node] = set()  # No margin depends on these, so they need no slope.
         self.chain_ends = set(_chain_ends(program, self.varying))
         self.at: dict[Node, list[tuple[int, Watch]]] = {}
         for number, watch in enumerate(self.watches):

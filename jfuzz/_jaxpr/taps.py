@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import Array, choose, is_bool, is_float, is_integer
+from jfuzz._core.types import Array, choose, is_bool, is_float, is_inexact, is_integer
 from jfuzz._jaxpr import shadows
 from jfuzz._jaxpr.evaluate import Evaluator, run_node, scan_like
 from jfuzz._jaxpr.hazards import Op, margins_of
@@ -89,7 +89,7 @@ class Tapper:
         return interpret(program, args, self._apply, Dual)
 
     def _apply(self, node: Node, args: list[Dual]) -> list[Dual]:
-        if node not in self.survey.varying:
+        if node not in self.survey.varying or node in self.survey.unwatched:
             return self._plain(node, args)
         if node.bodies:
             self._tap(node, args[:1], [])
@@ -148,7 +148,9 @@ class Tapper:
     def _plain(self, node: Node, args: list[Dual]) -> list[Dual]:
         evaluator = Evaluator(self.fuel)
         values = [a.value for a in args]
-        results = evaluator.apply(node, lax.stop_gradient(values) if node.bodies else values)
+        if node.bodies or node in self.survey.unwatched:
+            values = [lax.stop_gradient(v) if is_inexact(v) else v for v in values]
+        results = evaluator.apply(node, values)
         self.fuel = evaluator.fuel
         return list(map(Dual, results))
 
