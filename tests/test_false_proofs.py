@@ -55,6 +55,7 @@ NOT_FINITE = {
         lambda x: jnp.abs(x).max().astype(jnp.float8_e8m0fnu).astype(single),
         *(-1, 1, np.zeros(4, single)),
     ),
+    "a sort moves its indices": (lambda x: jnp.log(1.0 - jnp.argsort(x)[0]), 0, 1, half([1, 0])),
     "asin underflows early": (lambda x: jnp.log(jnp.arcsin(x)), 1.3e-38, 1, single([1.6e-38])),
 }
 

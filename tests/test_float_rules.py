@@ -156,11 +156,11 @@ def test_ranges_hold_at_sampled_points(group, dtype, compiled, drawn, alike):
         )
 
 
-def test_only_the_index_of_a_pick_is_unread_in_ordinary_programs():
+def test_only_picks_and_orders_are_unread_in_ordinary_programs():
     for group in (integers, arrays):
         program, _ = prepared(group, np.float32, True)
         unread = [node.outputs[0].aval for node in program.walk() if node.name == hlo.UNREAD]
-        assert {(aval.shape, aval.dtype.name) for aval in unread} <= {((), "uint32")}
+        assert {aval.dtype.name for aval in unread} <= {"uint32"}
 
 
 # XLA shows the others as formulas, or has them from a version on.

@@ -296,7 +296,9 @@ def _convolution(op: ir.Operation, image: Array, kernel: Array) -> Array:
 
 @rule("sort", "dimension is_stable")
 def _sort(op: ir.Operation, *args: Array) -> list[Array]:
-    return [lax.sort(a, integers(op, "dimension")) for a in args]
+    """By a key that isn't known, or known indices would be taken to sort themselves."""
+    key = anything(args[0].shape, np.uint32)
+    return list(lax.sort([key, *args], integers(op, "dimension"))[1:])
 
 
 _CALLS: dict[str, Callable[..., Any]] = {
