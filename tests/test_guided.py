@@ -36,6 +36,15 @@ def test_hard_faults_are_found(name):
     assert all(jax.tree.leaves(inside))
 
 
+def test_a_lane_rounds_a_small_sum_as_its_input_does_alone():
+    """Summed in pairs, as a library would, equal elements have a variance of exactly 0."""
+    spread = lambda x: jnp.sqrt(jnp.mean(x**2) - jnp.mean(x) ** 2)
+    seeds, options = np.linspace(0, 100, 64).reshape(2, 32), {"max_findings": 1}
+    results = [jfuzz.run(spread, seeds, key=key, **options) for key in range(5)]
+    assert np.median([result.executions for result in results]) <= 320
+    assert not any(result.warnings for result in results)
+
+
 def test_an_easy_fault_does_not_hide_rare_ones():
     def three_faults(x):
         common = jnp.sqrt(x[0] + 0.5)  # One input in four.

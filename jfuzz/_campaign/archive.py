@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from jfuzz._campaign import neighbours
-from jfuzz._core.types import take
+from jfuzz._core.types import PyTree, take
 from jfuzz._engine.corpus import Corpus, most_admitted
 
 PARENT_BYTES = 64 << 20  # Coverage is kept for every entry, and codes for a sample this large.
@@ -22,10 +23,17 @@ class Archive:
         self.neighbours = neighbours.Neighbours(corpus.coverage.shape[1], first_index)
         row_bytes = sum(a.nbytes for a in jax.tree.leaves(corpus[:4])) // corpus.capacity
         room = max(PARENT_BYTES // row_bytes, 1)
-        self.parents = jax.tree.map(lambda a: np.zeros((room, *a.shape[1:]), a.dtype), corpus[:4])
+        self._shapes = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct((room, *a.shape[1:]), a.dtype), corpus[:4]
+        )
         self.period = corpus.capacity - most_admitted(corpus.capacity)
         self.due_at = int(corpus.admitted) - int(corpus.size) + self.period
         self.known_below = self.kept = self.dropped = 0
+
+    @functools.cached_property
+    def parents(self) -> PyTree:
+        """Made on first use, since most searches end before their corpus is full."""
+        return jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._shapes)
 
     def exchange(self, corpus: Corpus, agreed: Callable[[np.ndarray], np.ndarray]) -> Corpus:
         """Takes in the new entries of a host copy; old parents replace those already known.

@@ -68,7 +68,7 @@ class CompiledEngine:
         """The first state, on the host. `own_arrays` are parameters that need no other process."""
         regions = sharding.host_copy(self.regions(seeds))
         require_room(regions)
-        self.execute.options = compiling.HASTY if self.sizes.hasty_until else compiling.BRISK
+        self.execute.options = self._options(is_hasty=self.sizes.hasty_until > 0)
 
         def first_state(_: Executable) -> State:
             given = np.asarray(key), seeds, regions, self.sizes.first, self.sizes.corpus
@@ -79,6 +79,11 @@ class CompiledEngine:
 
         return self.fitted("chunk", compiled, first_state)
 
+    def _options(self, is_hasty: bool) -> compiling.Options:
+        """Where speed allows it, a lane rounds as its input will when it is confirmed alone."""
+        sums = compiling.OWN_SUMS if sizing.is_cheap(self.engine.probe) else {}
+        return {**(compiling.HASTY if is_hasty else compiling.BRISK), **sums}
+
     def _execute_like(self, arrays: list[Array], seeds: PyTree) -> tuple[list[Array], Array, Batch]:
         return arrays, np.int32(0), self.engine.executor.batch_shapes(seeds, self.sizes.chunk)
 
@@ -86,12 +91,14 @@ class CompiledEngine:
         """Moves `execute` to optimised code if that is due. Returns when to be asked again."""
         until = self.sizes.hasty_until
         if executions >= until:
-            self.execute.options = compiling.BRISK
+            self.execute.options = self._options(is_hasty=False)
             return math.inf
         if executions < until * _HEAD_START:
             return until * _HEAD_START
         if most > until:
-            self.execute.prepare(compiling.BRISK, *self._execute_like(arrays, state.inputs))
+            self.execute.prepare(
+                self._options(is_hasty=False), *self._execute_like(arrays, state.inputs)
+            )
         return until
 
     def fused(self, state: State, arrays: list[Array]) -> State:

@@ -26,6 +26,8 @@ USUAL: Options = {}
 # The others are for the CPU, where compiling takes most of a short search.
 BRISK: Options = {"xla_cpu_use_fusion_emitters": False}
 HASTY: Options = {**BRISK, "xla_backend_optimization_level": 0}
+# XLA hands a batch's sums to a library, which adds in another order than it does for one example.
+OWN_SUMS: Options = {"xla_cpu_experimental_ynn_fusion_type": ""}
 UNFUSED: Options = {**HASTY, "xla_disable_hlo_passes": "fusion"}
 
 _CACHE_BYTES = 256 << 20

@@ -182,8 +182,7 @@ def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout) -> Sizes:
     widest = _power_of_two_below(
         min(worth, room / lane_bytes), first, _WIDEST_GUIDED if guided else first
     )
-    is_cheap = work * _CHEAP_CALL_LANES <= _CALL_WORK and not probe.unbatchable
-    chunk = max(first, min(widest, _CHEAP_CALL_LANES)) if is_cheap else first
+    chunk = max(first, min(widest, _CHEAP_CALL_LANES)) if is_cheap(probe) else first
 
     fuses_at: float = _SMALL_CODE_EXECUTIONS
     if layout.size > _SMALL_CODE:
@@ -197,6 +196,12 @@ def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout) -> Sizes:
         corpus_bytes / layout.nbytes, *_CORPUS_SIZES
     )
     return Sizes(chunk, first, widest, fused, fuses_at, corpus, 1, True)
+
+
+def is_cheap(probe: Probe) -> bool:
+    """Whether a batch of the function costs less than the call that runs it."""
+    work = _GRADIENT_COST * probe.cost.work * _CHEAP_CALL_LANES
+    return work <= _CALL_WORK and not probe.unbatchable
 
 
 def _require_memory(needs: dict[str, float]) -> None:
