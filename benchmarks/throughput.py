@@ -47,7 +47,8 @@ def fuzzing(fn, params, seeds, strategy, objective=None, **options):
 
     campaign, sizes = runner.campaign(0), runner.compiled.sizes
     if sizes.fuses_at < math.inf:
-        common.extend(campaign, executions=sizes.fuses_at + 2 * sizes.fused)
+        fills_at = sizes.stage(sizes.fuses_at)[2] if sizes.full > sizes.fused else 0
+        common.extend(campaign, executions=max(sizes.fuses_at, fills_at) + 2 * sizes.full)
 
     def rate(seconds):
         executions, spent = common.extend(campaign, seconds=seconds)

@@ -48,7 +48,7 @@ def shares():
         strategy = strategies.tensorfuzz(corpus_size=corpus_size)
         search = Search.of(fragile, None, BOX, strategy, False, 1024)
         compiled = search.compiled(seeds, WEIGHTS, placement)
-        state = compiled.fused(compiled.start(np.uint32([0, 1]), seeds, arrays), arrays)
+        state = compiled.fused(compiled.start(np.uint32([0, 1]), seeds, arrays), arrays, 1024)
         state = compiled.advance(state, arrays, 3, 10**6)
         assert {s.data.shape for s in state.lanes.code.floats.addressable_shards} == {(256, 12)}
         traffic.append(exchanged_bytes(compiled.fused_steps.as_text()))

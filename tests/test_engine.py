@@ -7,7 +7,9 @@ import pytest
 
 import jfuzz
 from jfuzz import coverage, domains, mutators, objectives, strategies
+from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.search import Search
+from jfuzz._core import compiling
 from jfuzz._core.settings import own_settings
 from jfuzz._core.sharding import Placement
 from jfuzz._engine import sizing
@@ -63,6 +65,24 @@ def test_a_search_that_widens_and_fuses_resumes_as_if_unbroken(tmp_path, monkeyp
     assert 7000 - 64 < run(max_executions=7000, save_to=tmp_path)[0] <= 7000
     assert run(max_executions=12_000, resume=tmp_path)[0] > 11_400
     assert run(max_executions=20_000, resume=tmp_path) == whole
+
+
+def test_on_an_accelerator_a_long_search_goes_on_to_fill_it(monkeypatch):
+    monkeypatch.setattr(compiling, "on_cpu", lambda: False)
+    monkeypatch.setattr(sizing, "_SMALL_CODE_EXECUTIONS", 4096)
+    monkeypatch.setattr(sizing, "_STEPS_TO_FILL", 2)
+    monkeypatch.setattr(sizing, "_OTHER_LANES", {False: (2048, 8192)})
+    widths, advance = [], CompiledEngine.advance
+
+    def watched(self, state, *rest):
+        widths.append((state.width, isinstance(state.step, jax.Array)))
+        return advance(self, state, *rest)
+
+    monkeypatch.setattr(CompiledEngine, "advance", watched)
+    options = {"domain": domains.box(0, 1), "strategy": strategies.uniform()}
+    result = jfuzz.run(jnp.sin, np.zeros((1, 2)), max_executions=33_000, **options)
+    assert [*dict.fromkeys(widths)] == [(1024, False), (2048, True), (8192, True)]
+    assert result.executions == 32_768
 
 
 def test_a_long_chain_keeps_its_values_and_its_gradient():

@@ -152,10 +152,19 @@ class Campaign:
         """The lanes for the next step, whether they are fused, and until how many executions."""
         sizes, left = self.compiled.sizes, self.budget.executions - self.executions
         lanes, is_fused, end = sizes.stage(self.executions)
-        if lanes <= left or not sizes.fuses_at or namespace(self.state.step) is not np:
+        if lanes <= left:
             return lanes, is_fused, end
-        # The budget ends within a step, so narrower ones use up the rest.
-        return max(int(left) // sizes.first, 1) * sizes.first, False, math.inf
+        # The budget ends within a step. On the host, narrower ones use up the rest.
+        if not self._is_on_host:
+            return self.state.width, True, math.inf
+        if not sizes.fuses_at:
+            return sizes.fused, True, math.inf
+        rest = min(int(left), sizes.widest_on_host)
+        return max(rest // sizes.first, 1) * sizes.first, False, math.inf
+
+    @property
+    def _is_on_host(self) -> bool:
+        return namespace(self.state.step) is np
 
     def _enter_stage(self) -> float:
         """Widens or fuses the search if that is due. Returns the executions at the next change."""
@@ -164,14 +173,15 @@ class Campaign:
             end,
             self.compiled.ripen(self.state, self.arrays, self.executions, self.budget.executions),
         )
-        if is_fused and namespace(self.state.step) is np:
+        if is_fused and (self._is_on_host or lanes != self.state.width):
             self.progress.doing("compiling")
             try:
-                self.state = self.compiled.fused(self.state, self.arrays)
+                self.state = self.compiled.fused(self.state, self.arrays, lanes)
             except InputError:
-                if not self.compiled.sizes.fuses_at:
+                if not (self._is_on_host and self.compiled.sizes.fuses_at):
                     raise
                 self.compiled.sizes = self.compiled.sizes._replace(fuses_at=math.inf)
+                return self._enter_stage()
         elif not is_fused:
             self._note_last_whole_step(lanes)
             self.state = self.state if lanes == self.state.width else self.state.with_width(lanes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import numpy as np
 from jfuzz._campaign.health import RowCheck
 from jfuzz._campaign.processes import Processes
 from jfuzz._core import compiling, examples, sharding
+from jfuzz._core.clock import compiling_time
 from jfuzz._core.types import Array, InputError, PyTree, is_key, namespace, take
 from jfuzz._engine import sizing
 from jfuzz._engine.engine import Engine
@@ -72,7 +74,10 @@ class CompiledEngine:
 
         def first_state(_: Executable) -> State:
             given = np.asarray(key), seeds, regions, self.sizes.first, self.sizes.corpus
-            return self.engine.start(self.on_host(own_arrays), *given)
+            # A first batch also warms the executable up, and mustn't use up a short time limit.
+            is_one_batch = examples.count(seeds) <= self.sizes.first
+            with compiling_time() if is_one_batch else contextlib.nullcontext():
+                return self.engine.start(self.on_host(own_arrays), *given)
 
         def compiled() -> Executable:
             return self.execute.executable(*self._execute_like(own_arrays, seeds))
@@ -101,14 +106,15 @@ class CompiledEngine:
             )
         return until
 
-    def fused(self, state: State, arrays: list[Array]) -> State:
-        """A state on the host, moved to the devices with as many lanes as fit there."""
-        placed, none = state, np.int32(0)
+    def fused(self, state: State, arrays: list[Array], lanes: int) -> State:
+        """The state on the devices, with those `lanes` or as many as fit there."""
+        size = "fused" if lanes == self.sizes.fused else "full"
+        placed, none, state = state, np.int32(0), sharding.host_view(state)
 
         def compiled() -> Executable:
             nonlocal placed
             placed = self.engine.placement.put(
-                sharding.host_copy(state.with_width(self.sizes.fused))
+                sharding.host_copy(state.with_width(getattr(self.sizes, size)))
             )
             placed = self._place(placed) if self.engine.placement.mesh else placed
             self._shardings = jax.tree.map(lambda a: a.sharding, placed)
@@ -117,7 +123,7 @@ class CompiledEngine:
 
         # No step is taken, but its memory is claimed.
         return self.fitted(
-            "fused", compiled, lambda run: jax.block_until_ready(run(placed, arrays, none, none))
+            size, compiled, lambda run: jax.block_until_ready(run(placed, arrays, none, none))
         )
 
     def advance(

@@ -41,7 +41,7 @@ class _Pure:
     def _init(self, key: Array, seeds: PyTree, arrays: list[Array]) -> State:
         sizes, regions = self.compiled.sizes, self.engine.space.regions(seeds)
         execute, self.traced_for = self.compiled.traced(arrays), sizes
-        return self.engine.start(execute, key, seeds, regions, sizes.steady, sizes.corpus)
+        return self.engine.start(execute, key, seeds, regions, sizes.fused, sizes.corpus)
 
     def _step(self, state: State, arrays: list[Array]) -> tuple[State, Info]:
         return self.engine.step(self.compiled.traced(arrays), self.fitted(state, arrays))
@@ -98,7 +98,7 @@ class Fuzzer:
                     pure.init.forget()
                 return pure.init.executable(*given)
 
-            state = pure.compiled.fitted("steady", compiled, lambda init: init(*given))
+            state = pure.compiled.fitted("fused", compiled, lambda init: init(*given))
         if not is_traced(state):
             require_room(host_view(state.regions))
         return state
@@ -181,7 +181,9 @@ class Fuzzer:
         if pure is None:
             with tracing_on(typed):
                 given = seeds if check_seeds else shapes[0]
-                pure = _Pure(self._search.compiled(given, params, self._placement), typed)
+                pure = _Pure(
+                    self._search.compiled(given, params, self._placement, is_pure=True), typed
+                )
             if not is_traced(list(pure.engine.probe.full_program.constants())):
                 self._engines = [(signature, pure), *self._engines][:KEPT_ENGINES]
         elif check_seeds:

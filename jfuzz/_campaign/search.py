@@ -66,9 +66,12 @@ class Search(NamedTuple):
         params: PyTree,
         placement: Placement,
         most_lanes: float = math.inf,
-        runs_once: bool = False,
+        **habits: bool,
     ) -> CompiledEngine:
-        """Traces the function, and checks the seeds unless they are only shapes."""
+        """Traces the function, and checks the seeds unless they are only shapes.
+
+        `most_lanes` and the `habits` are those of `sizing.Wishes`.
+        """
         target, arrays = Target.of(self.fn, params, self.batched), shapes_of(arrays_of(params))
         like = examples.one_example(seeds)
         with compiling_time():
@@ -76,10 +79,10 @@ class Search(NamedTuple):
             space = Space(self.domain, like)
             space.check(seeds)
             probe = Probe(target, self.objectives, arrays, like, output)
-            wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes, runs_once)
+            wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes, **habits)
             counts = examples.count(seeds), placement.mesh and placement.shares
             sizes = sizing.sizes(wishes, self.strategy, probe, space.layout, *counts)
-            habits = any(self.strategy.follows_gradient), self.per_seed is not None
-            guide = Guide(probe, space, arrays, like, *habits) if self.strategy.is_guided else None
+            needs = any(self.strategy.follows_gradient), self.per_seed is not None
+            guide = Guide(probe, space, arrays, like, *needs) if self.strategy.is_guided else None
         executor = Executor(probe, space, self.strategy.coverage, guide)
         return CompiledEngine(Engine(executor, self.strategy, self.per_seed, placement), sizes)

@@ -27,8 +27,10 @@ _FEWEST_LANES = 8
 _FIRST_GUIDED_LANES = 64
 _HOST_LANES, _WIDEST_GUIDED = 1024, 2048  # More would leave the CPU's caches.
 _CPU_BATCH_BYTES = 128 << 20
-_FUSED_GUIDED_LANES = {True: 512, False: 1 << 16}  # On a CPU, and on an accelerator.
-_FUSED_LANES = {True: _HOST_LANES, False: 1 << 20}
+# Fused, on a CPU and on an accelerator: the most lanes at first, and once the search is long.
+_GUIDED_LANES = {True: (512, 512), False: (1 << 10, 1 << 16)}
+_OTHER_LANES = {True: (_HOST_LANES, _HOST_LANES), False: (1 << 12, 1 << 20)}
+_STEPS_TO_FILL = 64  # Of the full width, that the executions must equal. It compiles again.
 _STEPS_PER_WIDTH = 16  # The lanes double once the executions reach this many steps of the double.
 
 # Work is counted in elements written, as in `Cost`.
@@ -57,6 +59,7 @@ class Wishes(NamedTuple):
     per_seed: int | None = None
     most_lanes: float = math.inf
     runs_once: bool = False  # As `run` does, so that a slow start-up can't be earned back.
+    is_pure: bool = False  # As a `Fuzzer` is, which is fused from the start.
 
 
 class Sizes(NamedTuple):
@@ -66,21 +69,19 @@ class Sizes(NamedTuple):
     first: int
     widest_on_host: int
     fused: int
+    full: int  # Fused, once the search is long enough to fill the device.
     fuses_at: float  # Executions.
     corpus: int  # Entries.
     shares: int  # Of a mesh.
     is_default: bool
     hasty_until: int = 0  # Executions, for which `execute` is compiled without optimisation.
 
-    @property
-    def steady(self) -> int:
-        """For a state that can't change its shape."""
-        return self.first if compiling.on_cpu() else self.fused
-
     def stage(self, executions: int) -> tuple[int, bool, float]:
         """The lanes after so many executions, whether they are fused, and until when."""
         if executions >= self.fuses_at:
-            return self.fused, True, math.inf
+            fills_at = max(_STEPS_TO_FILL * self.full, _SMALL_CODE_EXECUTIONS)
+            is_full = executions >= fills_at
+            return (self.full, True, math.inf) if is_full else (self.fused, True, fills_at)
         lanes = self.first
         while lanes < self.widest_on_host and executions >= 2 * lanes * _STEPS_PER_WIDTH:
             lanes *= 2
@@ -88,7 +89,7 @@ class Sizes(NamedTuple):
         return lanes, False, min(widens_at, self.fuses_at)
 
     def at_most(self, lanes: float) -> Sizes:
-        most = max(int(min(lanes, self.fused + self.chunk + self.widest_on_host)), 1)
+        most = max(int(min(lanes, self.full + self.chunk + self.widest_on_host)), 1)
         shared = max(most // self.shares, 1) * self.shares
         first = min(self.first, shared)
         return self._replace(
@@ -96,6 +97,7 @@ class Sizes(NamedTuple):
             first=first,
             widest_on_host=first * _power_of_two_below(min(self.widest_on_host, most) / first),
             fused=min(self.fused, shared),
+            full=min(self.full, shared),
         )
 
 
@@ -133,11 +135,12 @@ def sizes(
     if lanes := wishes.batch_size:
         chunk = lanes if lanes <= _HOST_LANES and not shares else usual.chunk
         fuses_at = usual.fuses_at if lanes <= _HOST_LANES else 0
-        usual = Sizes(chunk, lanes, lanes, lanes, fuses_at, usual.corpus, parts, False)
+        usual = Sizes(chunk, lanes, lanes, lanes, lanes, fuses_at, usual.corpus, parts, False)
     else:
-        usual = usual._replace(first=usual.first * parts, fused=usual.fused * parts, shares=parts)
-    if shares or strategy.needs_jax:
-        usual = usual._replace(fuses_at=0, fused=usual.steady)
+        shared = {name: getattr(usual, name) * parts for name in ("first", "fused", "full")}
+        usual = usual._replace(shares=parts, **shared)
+    if shares or strategy.needs_jax or wishes.is_pure:
+        usual = usual._replace(fuses_at=0, fused=usual.first if compiling.on_cpu() else usual.fused)
     usual = usual.at_most(wishes.most_lanes)
     is_light = _GRADIENT_COST * probe.cost.work * usual.chunk < _HASTY_WORK
     if (
@@ -173,8 +176,8 @@ def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout) -> Sizes:
     lane_bytes, work = factor * (cost.total_bytes + 8 * layout.nbytes), factor * cost.work
     # Each step reads all the parameters once, so a CPU's batch may be as large as they are.
     room = max(_CPU_BATCH_BYTES, 2 * probe.param_bytes) if on_cpu else device_memory() / 2
-    most = (_FUSED_GUIDED_LANES if guided else _FUSED_LANES)[on_cpu]
-    fused = _power_of_two_below(room / lane_bytes, _FEWEST_LANES, most)
+    limits = (_GUIDED_LANES if guided else _OTHER_LANES)[on_cpu]
+    fused, full = (_power_of_two_below(room / lane_bytes, _FEWEST_LANES, most) for most in limits)
     first = min(fused, _FIRST_GUIDED_LANES if guided else _HOST_LANES)
 
     host_work = _HOST_WORK_PER_LANE + _HOST_WORK_PER_ELEMENT * layout.size
@@ -195,7 +198,7 @@ def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout) -> Sizes:
     corpus = strategy.corpus_size or _power_of_two_below(
         corpus_bytes / layout.nbytes, *_CORPUS_SIZES
     )
-    return Sizes(chunk, first, widest, fused, fuses_at, corpus, 1, True)
+    return Sizes(chunk, first, widest, fused, full, fuses_at, corpus, 1, True)
 
 
 def is_cheap(probe: Probe) -> bool:
