@@ -1,11 +1,10 @@
 """What is compiled, and that the cache never answers for another function."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from counting import compilations
 from flax import nnx
 
 import jfuzz
@@ -13,20 +12,6 @@ from jfuzz import domains, objectives, references, strategies
 from jfuzz._core import compiling
 
 SEEDS, BOX = np.float32([[0.5, 0.6, 0.7]]), domains.box(0, 1)
-
-
-@contextlib.contextmanager
-def compilations():
-    events = []
-
-    def listener(event, seconds, **details):
-        events.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
 
 
 def barrier(edge):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from counting import compilations
 from flax import nnx
 from flax.training import train_state
 from jax.sharding import AxisType, NamedSharding
@@ -30,21 +31,6 @@ def batches(count, short_at=None):
     for step in range(count):
         x = np.float32(rng.uniform(-1, 1, (5 if step == short_at else 6, 3)))
         yield {"x": x, "y": x.sum(1), "mask": np.arange(len(x)) != step % 5}
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, seconds, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def as_bytes(tree):
