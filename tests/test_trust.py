@@ -10,7 +10,9 @@ from flax import nnx
 
 import jfuzz
 from jfuzz import domains, objectives, strategies
+from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._core import clock
+from jfuzz._findings.examiner import Examiner
 from jfuzz.testing import assert_no_findings
 
 ONES, BALL = np.ones((2, 4), np.float32), domains.ball(0.5)
@@ -144,3 +146,28 @@ def test_work_on_a_finding_ends_with_its_allowance_and_leaves_the_search_its_tim
     result = jfuzz.run(decay, ONES[:1], domain=BALL, max_seconds=1, **options)
     assert result.stop_reason == "max_executions" and result.seconds < clock.FINDING_SECONDS + 1
     assert result.findings[0].site.primitive == "scan"
+
+
+@pytest.mark.filterwarnings("ignore::jfuzz.HealthWarning")
+def test_what_failed_before_the_time_ended_is_reported_or_counted(monkeypatch):
+    now, advance, confirm = [0.0], CompiledEngine.advance, Examiner.confirm
+
+    def taking(seconds, fn):
+        def slow(*args):
+            now[0] += seconds
+            return fn(*args)
+
+        return slow
+
+    def run():
+        options = {"domain": domains.box(-9, 1), "per_seed": 1, "max_seconds": 1}
+        return jfuzz.run(jnp.log, np.ones((100, 4)), strategy=strategies.uniform(), **options)
+
+    monkeypatch.setattr(clock.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(CompiledEngine, "advance", taking(2.0, advance))
+    result = run()
+    assert result.failed_seeds.all() and not result.warnings
+    monkeypatch.setattr(Examiner, "confirm", taking(0.2, confirm))
+    result = run()
+    (warning,) = result.warnings
+    assert warning.startswith(f"unexamined: the time ended before {(~result.failed_seeds).sum()} ")

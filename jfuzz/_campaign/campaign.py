@@ -175,12 +175,13 @@ class Campaign:
         )
         if is_fused and (self._is_on_host or lanes != self.state.width):
             self.progress.doing("compiling")
+            sizes = self.compiled.sizes
             try:
                 self.state = self.compiled.fused(self.state, self.arrays, lanes)
             except InputError:
-                if not (self._is_on_host and self.compiled.sizes.fuses_at):
+                if not (self._is_on_host and sizes.fuses_at):
                     raise
-                self.compiled.sizes = self.compiled.sizes._replace(fuses_at=math.inf)
+                self.compiled.sizes = sizes._replace(fuses_at=math.inf)
                 return self._enter_stage()
         elif not is_fused:
             self._note_last_whole_step(lanes)
@@ -309,7 +310,7 @@ class Campaign:
         def handle(number: int, frame: FrameType | None) -> None:
             if self.clock.interrupted:
                 previous(number, frame)
-            self.clock.interrupted = True
+            self.clock.interrupt()
 
         signal.signal(signal.SIGINT, handle)
         try:

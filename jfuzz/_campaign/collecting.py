@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -24,7 +23,6 @@ from jfuzz._findings.examiner import Suspect
 from jfuzz._results.result import Approach, Lineage, Result
 
 _LOCATED_SEEDS = 16  # Locating costs far more than confirming.
-_LATE_SUSPECTS = 4  # Examined after the time is over, so that a last fault isn't lost.
 _ROW_PARTNERS = 4
 _APPROACHES = 8
 
@@ -46,6 +44,7 @@ class Collector:
         self.seeds, self.regions = self.origins.inputs, self.origins.regions
         self.timeline = Timeline([(0, 0, state.width)])
         self._row_warnings: list[str] = []
+        self._unexamined = {"seeds": 0, "suspects": 0}
 
     @property
     def has_enough(self) -> bool:
@@ -55,20 +54,20 @@ class Collector:
         inputs, baselines = take((self.seeds, self.origins.baselines), slice(seed, seed + 1))
         return Origins(inputs, region_of(self.regions, np.array([seed])), baselines)
 
-    def _in_time(self, rows: list[int]) -> Iterator[int]:
-        """All of them, or few once the time is over."""
-        late = 0
-        for row in rows:
-            late += self.casebook.clock.is_over
-            if late > _LATE_SUSPECTS or (late > 1 and self.casebook.findings):
-                return
-            yield row
+    @property
+    def _is_over(self) -> bool:
+        """Never before a first finding, so that a search which failed can't seem clean."""
+        findings = self.casebook.findings
+        return bool(findings) and self.casebook.clock.is_over(len(findings))
 
     def examine_seeds(self, state: State) -> None:
         """A seed that fails as given is a finding too."""
         located = np.zeros(len(self.engine.objectives), int)
-        for place in self._in_time(np.flatnonzero(np.asarray(state.failed_at_start)).tolist()):
-            seed, objective = divmod(place, len(located))
+        failing = np.argwhere(np.asarray(state.failed_at_start)).tolist()
+        for place, (seed, objective) in enumerate(failing):
+            if self._is_over:
+                self._unexamined["seeds"] = len(failing) - place
+                return
             suspect = Suspect(take(self.regions.home, seed), self._origin(seed), seed, objective, 0)
             locate = located[objective] < _LOCATED_SEEDS and not self.has_enough
             if self.casebook.examine(suspect, locate, is_failure=False):
@@ -86,8 +85,11 @@ class Collector:
             rows += range(first, first + waiting[seed])
         codes = take(host_view(state.suspects.code), rows)
         confirmed: dict[tuple[int, ...], bool] = {}
-        for place in self._in_time(list(range(len(rows)))):
-            row = rows[place]
+        left: list[int] = []
+        for place, row in enumerate(rows):
+            if self._is_over:
+                left = rows[place:]
+                break
             seed, objective, step, lane = label = tuple(labels[row].tolist())
             is_fault = row < suspects.FAULT_SLOTS
             if is_fault and self.has_enough:
@@ -106,9 +108,10 @@ class Collector:
                 )
             if is_fault:
                 status[row] = suspects.KNOWN if confirmed[label] else suspects.EMPTY
-        return state.suspects._replace(
-            status=status, waiting=np.zeros_like(waiting), wanted=self.wanted()
-        )
+        self._unexamined["suspects"] = len({*map(tuple, labels[left].tolist())} - {*confirmed})
+        seeds_left = labels[[row for row in left if row >= suspects.FAULT_SLOTS], 0]
+        waiting = np.where(np.isin(np.arange(len(waiting)), seeds_left), waiting, 0)
+        return state.suspects._replace(status=status, waiting=waiting, wanted=self.wanted())
 
     def _hazard(self, filed_as: np.uint32, objective: int) -> str:
         guide = self.engine.guide
@@ -150,6 +153,7 @@ class Collector:
             *health.of_search(engine, state, own_executions),
             *health.seeds_fail(self.failed_at_start),
             *[health.unconfirmed(casebook.unconfirmed)] * casebook.has_open_doubts,
+            *health.unexamined(sum(self._unexamined.values())),
             *self._row_warnings,
         ]
         return Result(

@@ -42,6 +42,15 @@ def unconfirmed(count: int) -> str:
     )
 
 
+def unexamined(count: int) -> Iterator[str]:
+    if count:
+        yield (
+            f"unexamined: the time ended before {count:,} inputs that failed in a batch were "
+            "confirmed, so they count in no finding, failed_seeds or failed_at_start. Give the "
+            "search more time, or resume it."
+        )
+
+
 def tested_nothing(
     engine: Engine, state: State, executions: int, with_findings: set[str]
 ) -> Iterator[str]:

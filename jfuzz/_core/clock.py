@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 # Under a time limit, the seconds that locating and shrinking one finding may add to it.
 FINDING_SECONDS = 5.0
+_SECONDS_AFTER_CTRL_C = 1.0  # For confirming what has failed already.
 
 
 class Clock:
@@ -19,7 +20,7 @@ class Clock:
     """
 
     def __init__(self, limit: float = math.inf, hurries: bool = True) -> None:
-        self.limit, self.hurries, self.interrupted = limit, hurries, False
+        self.limit, self.hurries, self._interrupted_at = limit, hurries, math.inf
         self.compile_seconds = self.finding_seconds = 0.0
         self._started, self._allowed_until = time.perf_counter(), math.inf
 
@@ -40,10 +41,18 @@ class Clock:
     def seconds_left(self) -> float:
         return self.limit - (self.seconds - self.finding_seconds)
 
+    def interrupt(self) -> None:
+        self._interrupted_at = time.perf_counter()
+
     @property
-    def is_over(self) -> bool:
-        """Whether to leave all work that can wait for a resumed run."""
-        return self.hurries and (self.interrupted or self.seconds_left <= 0)
+    def interrupted(self) -> bool:
+        return self._interrupted_at < math.inf
+
+    def is_over(self, findings: int) -> bool:
+        """Whether to leave even what has failed already, as the findings' time is used up too."""
+        is_late = self.seconds >= self.limit + FINDING_SECONDS * max(findings, 1)
+        was_asked = time.perf_counter() >= self._interrupted_at + _SECONDS_AFTER_CTRL_C
+        return self.hurries and (is_late or was_asked)
 
     @contextlib.contextmanager
     def allowance(self) -> Iterator[None]:
