@@ -108,10 +108,12 @@ class Collector:
                 )
             if is_fault:
                 status[row] = suspects.KNOWN if confirmed[label] else suspects.EMPTY
-        self._unexamined["suspects"] = len({*map(tuple, labels[left].tolist())} - {*confirmed})
+        wanted = self.wanted()
+        left = [row for row in left if row < suspects.FAULT_SLOTS or wanted[labels[row, 0]]]
+        self._unexamined["suspects"] = len({*map(tuple, labels[left].tolist())})
         seeds_left = labels[[row for row in left if row >= suspects.FAULT_SLOTS], 0]
         waiting = np.where(np.isin(np.arange(len(waiting)), seeds_left), waiting, 0)
-        return state.suspects._replace(status=status, waiting=waiting, wanted=self.wanted())
+        return state.suspects._replace(status=status, waiting=waiting, wanted=wanted)
 
     def _hazard(self, filed_as: np.uint32, objective: int) -> str:
         guide = self.engine.guide
