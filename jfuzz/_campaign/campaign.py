@@ -192,7 +192,7 @@ class Campaign:
 
     def _note_last_whole_step(self, next_lanes: int) -> None:
         """A resumed search goes on from here, so that it takes the path of an unbroken one."""
-        if next_lanes != self.compiled.sizes.stage(self.executions)[0]:
+        if self.store and next_lanes != self.compiled.sizes.stage(self.executions)[0]:
             self._save_checkpoint()
             self._is_ending = True
 
@@ -265,7 +265,8 @@ class Campaign:
             self.note_not_saved(self.store.path, error)
 
     def _save_checkpoint(self) -> None:
-        if not self.store or self._is_ending:
+        """All processes call it, though only one has a store: they gather the state together."""
+        if self._is_ending:
             return
         started = time.perf_counter()
         self._save(state=host_copy(resuming.changing(self.state)))
