@@ -216,6 +216,6 @@ def test_a_corpus_of_one_step_and_one_dimension_can_be_drawn():
 
 
 def test_importing_jfuzz_leaves_the_heavy_parts_alone():
-    heavy = ["matplotlib", "jfuzz._results.report", "jfuzz._cli"]
+    heavy = ["matplotlib", "scipy.special", "jfuzz._results.report", "jfuzz._cli"]
     code = f"import sys, jfuzz; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

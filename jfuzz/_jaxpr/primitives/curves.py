@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import scipy  # It loads `special` on first use, which keeps `import jfuzz` quick.
 from jax import lax
-from scipy import special
 
 from jfuzz._core.types import Array
 
@@ -96,7 +96,7 @@ CURVES = {
     "rsqrt": Curve(lambda x: 1 / np.sqrt(np.abs(x)), _NOT_NEGATIVE),
     "cbrt": Curve(np.cbrt),
     "logistic": Curve(
-        special.expit,
+        lambda x: scipy.special.expit(x),
         image=(0, 1),
         planes=_at_both_signs(lax.logistic, lambda s: 2 * jnp.arccosh(lax.rsqrt(4 * s))),
         scales=True,
@@ -104,14 +104,14 @@ CURVES = {
     "tanh": Curve(
         np.tanh, _ALL, _UNIT, _at_both_signs(jnp.tanh, lambda s: jnp.arccosh(lax.rsqrt(s)))
     ),
-    "erf": Curve(special.erf, planes=_at_both_signs(lax.erf, _bell)),
+    "erf": Curve(lambda x: scipy.special.erf(x), planes=_at_both_signs(lax.erf, _bell)),
     "erfc": Curve(
-        special.erfc,
+        lambda x: scipy.special.erfc(x),
         image=_NOT_NEGATIVE,
         planes=_at_both_signs(lax.erfc, lambda s: _bell(-s)),
         scales=True,
     ),
-    "erf_inv": Curve(special.erfinv, _UNIT),
+    "erf_inv": Curve(lambda x: scipy.special.erfinv(x), _UNIT),
     "atan": Curve(np.arctan, planes=_at_both_signs(jnp.arctan, lambda s: jnp.sqrt(1 / s - 1))),
     "asin": Curve(np.arcsin, _UNIT),
     "acos": Curve(np.arccos, _UNIT, _NOT_NEGATIVE),
