@@ -207,7 +207,8 @@ class Campaign:
         started = self.clock.seconds
         limit = self.archive.due_at if self.archive else math.inf
         self.state = self.compiled.advance(self.state, self.arrays, until, limit)
-        step_seconds = max(self.clock.seconds - started, 1e-9) / (int(self.state.step) - step)
+        done = int(self.state.step) - step  # This waits for the device, so it comes first.
+        step_seconds = max(self.clock.seconds - started, 1e-9) / done
         seconds = min(_DISPATCH_SECONDS, self.clock.seconds_left)
         return min(max(int(seconds / step_seconds), 1), _MOST_STEPS)
 

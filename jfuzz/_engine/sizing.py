@@ -36,14 +36,16 @@ _STEPS_PER_WIDTH = 16  # The lanes double once the executions reach this many st
 # Work is counted in elements written, as in `Cost`.
 _GRADIENT_COST = 3  # Of a run with margins and a gradient, in plain runs.
 _HOST_WORK_PER_LANE, _HOST_WORK_PER_ELEMENT = 2000, 40
-_WIDE_ENOUGH = 1 << 23  # The work of a step whose fixed cost no longer shows.
+_WIDE_ENOUGH = 1 << 23  # The work of a step that is as long again as its fixed cost.
+_WIDER_FOR_TASKS = 8
 _CALL_WORK = 1 << 19  # Calling `execute` costs as much, so a batch below it may as well be padded.
 _CHEAP_CALL_LANES = 128
 _SMALL_CODE = 256  # Elements. The host is quick with these, and the default budget never fuses.
 _SMALL_CODE_EXECUTIONS = 1 << 18
 _HOST_ELEMENTS = {True: 1 << 24, False: 1 << 22}  # Before larger codes fuse, guided or not.
 _FEWEST_HOST_STEPS = 4  # Fewer aren't worth a stage of their own.
-_DOMINANT = 20  # If the function costs this many times what the host does, fusing gains nothing.
+# If the function costs so many times what the host does, fusing gains little, and then nothing.
+_COSTLY, _DOMINANT = 3, 20
 
 # Unoptimised code takes a quarter of the time to compile and three times as long to run, and most
 # faults are found before that evens out. Optimising a long program takes minutes.
@@ -131,7 +133,7 @@ def sizes(
             f"The mesh divides the lanes into {parts} shares, so batch_size must be a multiple "
             f"of {parts}, and max_executions at least {parts}."
         )
-    usual = _usual_sizes(strategy, probe, layout)
+    usual = _usual_sizes(strategy, probe, layout, seeds if wishes.per_seed else 0)
     if lanes := wishes.batch_size:
         chunk = lanes if lanes <= _HOST_LANES and not shares else usual.chunk
         fuses_at = usual.fuses_at if lanes <= _HOST_LANES else 0
@@ -169,8 +171,8 @@ def sizes(
     return usual
 
 
-def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout) -> Sizes:
-    """For one device."""
+def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout, tasks: int) -> Sizes:
+    """For one device. Lanes cost no steps while there are as many `tasks`: seeds to break."""
     guided, on_cpu, cost = strategy.is_guided, compiling.on_cpu(), probe.cost
     factor = _GRADIENT_COST if guided else 1
     lane_bytes, work = factor * (cost.total_bytes + 8 * layout.nbytes), factor * cost.work
@@ -182,13 +184,14 @@ def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout) -> Sizes:
 
     host_work = _HOST_WORK_PER_LANE + _HOST_WORK_PER_ELEMENT * layout.size
     worth = _WIDE_ENOUGH / (host_work + work * on_cpu)
+    worth = max(worth, min(tasks, _WIDER_FOR_TASKS * worth))
     widest = _power_of_two_below(
         min(worth, room / lane_bytes), first, _WIDEST_GUIDED if guided else first
     )
     chunk = max(first, min(widest, _CHEAP_CALL_LANES)) if is_cheap(probe) else first
 
     fuses_at: float = _SMALL_CODE_EXECUTIONS
-    if layout.size > _SMALL_CODE:
+    if layout.size > _SMALL_CODE and not (on_cpu and work > _COSTLY * host_work):
         fuses_at = _power_of_two_below(_HOST_ELEMENTS[guided] / layout.size)
     if on_cpu and work > _DOMINANT * host_work:
         fuses_at = math.inf
