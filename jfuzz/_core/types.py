@@ -48,6 +48,7 @@ class Site:
         chain: The operations that made or changed the bad value, this one first.
         remedy: The usual fix for this pattern, or `""`.
         jit_only: Whether the fault vanishes when operations run one by one.
+        evidence: For a wrong but finite result, why this line is named; otherwise `""`.
     """
 
     primitive: str
@@ -60,6 +61,7 @@ class Site:
     chain: tuple[Operation, ...] = ()
     remedy: str = ""
     jit_only: bool = False
+    evidence: str = ""
 
     @property
     def identity(self) -> tuple[str, str, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -14,11 +13,12 @@ import numpy as np
 
 from jfuzz._core import compiling
 from jfuzz._core.clock import compiling_time
-from jfuzz._core.types import Operation, PyTree, Site, is_float, is_inexact
+from jfuzz._core.types import Operation, PyTree, Site, is_inexact
 from jfuzz._findings import remedies
 from jfuzz._findings.error_sites import ErrorSites, LoopSites
+from jfuzz._findings.finite_sites import FiniteSites
 from jfuzz._findings.gradient_sites import RuleSites, StallSites
-from jfuzz._findings.steps import brief, site_of
+from jfuzz._findings.steps import brief
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr import wide
 from jfuzz._jaxpr.blame import Blame, Step, Trail
@@ -63,22 +63,23 @@ class Locator:
             return self._non_finite(number, arrays, x)
         own = self._record(self._separate, None, arrays, x)
         if objective.blame is None:
-            return self._blamed(self._separate, own, [_nans(a) for a in own.outputs])
+            site = self._blamed(self._separate, own, [_nans(a) for a in own.outputs])
+            return site or self._finite(number, arrays, trial, seed)
         other = self._record(self._separate, number, arrays, x)
         for tape, peer in ((own, other), (other, own)):
             masks = [non_finite(a) & ~non_finite(b) for a, b in zip(tape.outputs, peer.outputs)]
             if site := self._blamed(self._separate, tape, masks):
                 return site
-        site = self._silent_error(arrays, x, seed)
-        if site or objective.blame == "label":  # Any rounding can tip a close call.
-            return site
-        if site := _first_parting(own, other, *objective.tolerance):
-            return site
-        # A shrunk input only just fails under `jit`, which rounds otherwise than op by op.
-        fused = tuple(self._record(self._fused, n, arrays, x) for n in (None, number))
-        atol, rtol = objective.tolerance
-        site = _first_parting(fused[0], fused[1], atol, rtol)
-        return site or _first_parting(own, other, atol / 8, rtol / 8)
+        return self._silent_error(arrays, x, seed) or self._finite(number, arrays, trial, seed)
+
+    def _finite(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
+        def record(observed: bool, fused: bool) -> Tape:
+            recorder = self._fused if fused else self._separate
+            return self._record(recorder, number if observed else None, arrays, trial.input)
+
+        if number not in self._specialists:
+            self._specialists[number] = FiniteSites(self.target, self.objectives[number])
+        return self._specialists[number].site(arrays, trial, seed, record)
 
     def _program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
         """Of the function, or of what objective `number` observes."""
@@ -158,36 +159,6 @@ def _watch_silent_errors(program: Program, n_arrays: int) -> Any:
         return {number: (table <= 0).any() for number, table in tapper.taps.items()}
 
     return survey.watches, compiling.jit(crossed, compiling.HASTY)
-
-
-def _first_parting(own: Tape, other: Tape, atol: float, rtol: float) -> Site | None:
-    """For one function at two precisions: the first operation whose results are apart."""
-
-    def by_line(tape: Tape) -> dict[Any, Node]:
-        counts: collections.Counter[Any] = collections.Counter()
-        nodes = {}
-        for node in tape.program.nodes:
-            if node.outputs[0] in tape.varying and is_float(node.outputs[0].aval):
-                key = node.origin.location, node.name, node.outputs[0].aval.shape
-                nodes[key, counts[key]] = node
-                counts[key] += 1
-        return nodes
-
-    peers, mixed = by_line(other), False
-    for key, node in by_line(own).items():
-        if key not in peers:
-            continue
-        a, b = own[node.outputs[0]], other[peers[key].outputs[0]]
-        mixed |= a.dtype != b.dtype
-        apart = ~np.isclose(np.float64(a), np.float64(b), rtol, atol, equal_nan=True)
-        if mixed and apart.any():
-            at = tuple(np.argwhere(apart)[0])
-            cause = f"{brief(a[at])} in {a.dtype}, but {brief(b[at])} in {b.dtype}"
-            half = min(a.dtype.itemsize, b.dtype.itemsize) < 4
-            verb = "the cast" if node.name == "convert_element_type" else node.name
-            remedy = remedies.PRECISION if half else remedies.CANCELLATION
-            return site_of(node, f"{verb} gives {cause}", remedy)
-    return None
 
 
 def _nans(a: Any) -> np.ndarray:

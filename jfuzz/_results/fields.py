@@ -28,6 +28,9 @@ class FindingFields:
     feature_names: tuple[str, ...] | None = None
     recipe: Recipe | None = None
     transforms: str = ""
+    culprits: tuple[str, ...] = ()
+    error: float | None = None
+    params: PyTree = None
 
 
 class Failures(NamedTuple):

@@ -34,6 +34,10 @@ class Finding(FindingFields):
         feature_names: The column names, if the seeds were a table.
         recipe: How the function was called and the objective made.
         transforms: For `image_transforms`, what was done to the seed, in words.
+        culprits: The parts of the input or the params that a NaN or an infinity came from,
+            such as `"x['tokens'][2]"`.
+        error: For `worst_error`, the error in its measure; otherwise None.
+        params: With `params_domain`, the params that fail with `input`; otherwise None.
     """
 
     def plot(self, *, shape: tuple[int, ...] | None = None) -> Figure:

@@ -13,7 +13,7 @@ from jfuzz._results.storage.files import Json, Reader, Writer
 
 _TREES = {
     Result: ("failed_seeds", "failed_at_start", "seeds_of_failures"),
-    Finding: ("input", "seed", "output", "expected"),
+    Finding: ("input", "seed", "output", "expected", "params"),
     Failures: Failures._fields,
     Lineage: Lineage._fields,
     Approach: ("executions", "margins"),
