@@ -44,7 +44,7 @@ CASES = {
     "property or reference can't be traced": dict(
         objective=objectives.violates(lambda x, y: y > 0 and y < 9)
     ),
-    "tuples are never unpacked": dict(fn=lambda a, b: a, seeds=(SEEDS, SEEDS)),
+    "a tuple of them all": dict(fn=lambda a, b, c: a, seeds=(SEEDS, SEEDS)),
     "one example is a whole minibatch": dict(batched=True),
     "no float output": dict(fn=jnp.argmax),
     "the reference returns": dict(objective=objectives.differs_from(jnp.sin)),

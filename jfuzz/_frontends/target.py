@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.types import Array, InputError, PyTree
+from jfuzz._frontends import arguments
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -52,6 +53,10 @@ class Target:
     structure: Any  # Of params; None if there are none.
     static_leaves: tuple[Any, ...]  # None where an array goes.
     graph: Hashable = None  # If params hold NNX objects, `structure` is that of their state.
+    # The functions that were called so far, such as a reference, and whether they take items.
+    _calls: dict[int, tuple[arguments.Function, bool]] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     @classmethod
     def of(cls, fn: Callable[..., Any], params: PyTree, batched: bool) -> Target:
@@ -90,9 +95,19 @@ class Target:
 
     def whole_batch(self, arrays: list[Array], x: PyTree) -> PyTree:
         """The function as the user calls it: if it is `batched`, on any number of rows."""
-        # Rebuilt inside the trace, so an NNX model may update its own copy of its state.
-        y = self.fn(x) if self.structure is None else self.fn(self.params(arrays), x)
+
+        def first() -> tuple[PyTree, ...]:
+            # Rebuilt inside the trace, so an NNX model may update its own copy of its state.
+            return () if self.structure is None else (self.params(arrays),)
+
+        if id(self.fn) not in self._calls:
+            self._calls[id(self.fn)] = self.fn, arguments.needs_items(self.fn, first, x)
+        y = arguments.call(self.fn, first(), x, self.unpacks_for(self.fn))
         return jax.tree.map(jnp.asarray, y)
+
+    def unpacks_for(self, fn: object) -> bool:
+        """Whether `fn`, which this target or one `with_fn` has called, got the example's items."""
+        return self._calls.get(id(fn), (fn, False))[1]
 
     def _only_row(self, rows: jax.Array) -> jax.Array:
         if rows.shape[:1] != (1,):
@@ -126,8 +141,11 @@ class Target:
     def _likely_fix(self, error: Exception, arrays: list[Any], seeds: PyTree) -> str:
         if type(error).__name__ == "TraceContextError":
             return "Pass an NNX model that changes its state as params=model, not in a closure."
-        if isinstance(error, TypeError) and "argument" in str(error):
-            return "The call is fn(x), or fn(params, x) with params=; tuples are never unpacked."
+        if arguments.is_about_arguments(error):
+            return (
+                "The call is fn(x), or fn(params, x) with params=. For several arguments, make "
+                "the example a tuple of them all, or a dict whose keys are their names."
+            )
         try:
             jax.eval_shape(self.whole_batch, arrays, seeds)
         except Exception:

@@ -7,6 +7,7 @@ import numbers
 import sys
 from typing import Any
 
+from jfuzz._frontends.arguments import judges_items
 from jfuzz._frontends.target import Target
 from jfuzz.objectives._base import Objective
 
@@ -21,6 +22,7 @@ class Recipe:
         factory: The function of `jfuzz.objectives` that made the objective, or `""`.
         values: The factory's arguments that are numbers, strings or None.
         functions: Its other arguments.
+        unpacked: Those of `"fn"` and the `functions` that take the example's items.
     """
 
     function: str = ""
@@ -29,6 +31,7 @@ class Recipe:
     factory: str = ""
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     functions: dict[str, str] = dataclasses.field(default_factory=dict)
+    unpacked: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, target: Target, objective: Objective) -> Recipe:
@@ -41,9 +44,14 @@ class Recipe:
                 values[name] = float(value)
             else:
                 functions[name] = import_path(value)
-        takes_params = target.structure is not None
-        function = import_path(target.fn)
-        return cls(function, takes_params, target.batched, objective.factory, values, functions)
+        called = {"fn": target.fn} | {name: objective.options[name] for name in functions}
+        unpacked = tuple(
+            name
+            for name, fn in called.items()
+            if (judges_items(fn) if name == "prop" else target.unpacks_for(fn))
+        )
+        call = import_path(target.fn), target.structure is not None, target.batched
+        return cls(*call, objective.factory, values, functions, unpacked)
 
 
 def import_path(thing: Any) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ leaves, structure = jax.tree.flatten(params)
 arrays = [a if isinstance(a, jax.Array | np.ndarray | np.generic) else None for a in leaves]
 """
 _JOIN_PARAMS = "structure.unflatten([leaf if a is None else a for a, leaf in zip(arrays, leaves)])"
+_NAMED_ITEMS = "*map(x.get, list(inspect.signature(prop).parameters)[: len(x)])"
 _NUMBERS = "atol", "rtol", "min_loss", "max_norm"
 _WITH_SEED = "y, expected = jax.jit({fn})({args}), jax.jit({fn})({seed_args})\n"
 _CLOSE = """\
@@ -61,7 +63,7 @@ for leaf in jax.tree.leaves(gradient):
 """,
     "violates": """\
 y = jax.jit({fn})({args})
-for margin in jax.tree.leaves(jax.jit(prop)(x, y)):
+for margin in jax.tree.leaves(jax.jit(prop)({judged}, y)):
     assert (margin > 0).all(), margin
 """,
     "differs_from": _WITH_REFERENCE + _CLOSE,
@@ -90,7 +92,10 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
     body = f"x = {spell(finding.input)}\n"
     if _CHECKS[recipe.factory].startswith(_WITH_SEED):
         body += f"seed = {spell(finding.seed)}\n"
-    body += _check(recipe)
+    by_name = isinstance(finding.input, Mapping)
+    body += _check(recipe, by_name)
+    if by_name and "prop" in recipe.unpacked:
+        source.standard_imports.add("inspect")
     if needs_x64((finding.input, finding.output)):
         body = "with jax.enable_x64(True):\n" + textwrap.indent(body, "    ")
 
@@ -128,12 +133,13 @@ def _paths(recipe: Recipe, given: dict[str, Any]) -> dict[str, str]:
     return paths
 
 
-def _check(recipe: Recipe) -> str:
+def _check(recipe: Recipe, by_name: bool) -> str:
+    """`by_name` tells whether the example is a dict."""
     args = "arrays, x" if recipe.takes_params else "x"
     blocks = [_SPLIT_PARAMS] * recipe.takes_params
     callers = {"fn": "fn"} | ({"reference": "reference"} if "reference" in recipe.functions else {})
-    if recipe.takes_params or recipe.batched:
-        blocks += [_caller(name, args, recipe) for name in callers]
+    if recipe.takes_params or recipe.batched or not callers.keys().isdisjoint(recipe.unpacked):
+        blocks += [_caller(name, args, recipe, by_name) for name in callers]
         callers = {name: f"call_{name}" for name in callers}
 
     def picked(by: str, output: str) -> str:
@@ -149,16 +155,18 @@ def _check(recipe: Recipe) -> str:
         scores=picked("scores", "y"),
         seed_scores=picked("scores", "expected"),
         argnums=argnums,
+        judged=(_NAMED_ITEMS if by_name else "*x") if "prop" in recipe.unpacked else "x",
         **callers,
         **{name: _number(recipe.values.get(name, 0)) for name in _NUMBERS},
     )
     return "\n" + "\n".join([*blocks, check])
 
 
-def _caller(name: str, args: str, recipe: Recipe) -> str:
+def _caller(name: str, args: str, recipe: Recipe, by_name: bool) -> str:
     lines = [f"filled = {_JOIN_PARAMS}"] * recipe.takes_params
     lines += ["x = jax.tree.map(lambda a: a[None], x)"] * recipe.batched
-    call = f"{name}({'filled, ' * recipe.takes_params}x)"
+    stars = ("**" if by_name else "*") * (name in recipe.unpacked)
+    call = f"{name}({'filled, ' * recipe.takes_params}{stars}x)"
     lines += [
         f"return jax.tree.map(lambda a: a[0], {call})" if recipe.batched else f"return {call}"
     ]
