@@ -10,14 +10,16 @@ import jax.numpy as jnp
 
 from jfuzz._core.codes import span, to_ordered
 from jfuzz._core.types import Array, InputError, PyTree, is_bool, is_inexact
+from jfuzz._frontends.arguments import call_property
 from jfuzz._frontends.target import Target
 from jfuzz.objectives._base import Objective, Trial, Verdict, any_of
 
 
-def violates(prop: Callable[[PyTree, PyTree], Any], *, name: str | None = None) -> Objective:
+def violates(prop: Callable[..., Any], *, name: str | None = None) -> Objective:
     """Fails where `prop(x, y)` doesn't hold.
 
     `prop` returns bools (True holds) or margins (all above 0 holds; zero and NaN fail).
+    For a function of several arguments it may also be `prop(a, b, y)`.
 
     >>> violates(lambda x, y: 1 - y.max(), name="below one").name
     'below one'
@@ -26,7 +28,8 @@ def violates(prop: Callable[[PyTree, PyTree], Any], *, name: str | None = None) 
         raise InputError(f"violates needs a function prop(x, y), not {prop!r}.")
 
     def judge(trial: Trial) -> Verdict:
-        margins = tuple(map(jnp.asarray, jax.tree.leaves(prop(trial.input, trial.output))))
+        said = call_property(prop, trial.input, trial.output)
+        margins = tuple(map(jnp.asarray, jax.tree.leaves(said)))
         if not margins:
             raise InputError("prop(x, y) returned nothing. Return a bool or margins; don't assert.")
         failed = any_of(~(m if is_bool(m) else m > 0) for m in margins)
