@@ -9,7 +9,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import jfuzz
 from jfuzz import domains, objectives, references
@@ -50,6 +52,11 @@ class Divider(nn.Module):
         (functools.partial(lambda k, a, b: k * a / b, 1), (A, B), None),
         (lambda p, a, b: p * a / b, (A, B), np.float32(1)),
         (Divider().apply, (A, B), {}),
+        (lambda p, q, x: p * x / q, A, (np.float32(1), B)),
+        (lambda p, q, a, b: p * a / b / q, (A, B), (np.float32(2), 2)),
+        (lambda p, q, x: p * x[0] / x[1] / q, (A, B), (np.float32(2), 2)),
+        (lambda p, a, b: p[0] * a / b / p[1], (A, B), (np.float32(2), 2)),
+        (jax.jit(lambda p, q, x: p * x / q), A, (np.float32(1), B)),
         # These take one example, and so get it.
         (lambda x, scale=1.0: scale * x[0] / x[1], (A, B), None),
         (lambda *args: args[0][0] / args[0][1], (A, B), None),
@@ -59,6 +66,19 @@ class Divider(nn.Module):
 )
 def test_an_example_is_unpacked_only_where_it_must_be(fn, x, params):
     np.testing.assert_array_equal(Target.of(fn, params, False)(arrays_of(params), x), A / B)
+
+
+def test_a_train_step_gets_its_model_and_its_optimizer():
+    @nnx.jit
+    def step(model, optimizer, rows, targets):
+        loss, grads = nnx.value_and_grad(lambda m: jnp.mean((m(rows) - targets) ** 2))(model)
+        optimizer.update(model, grads)
+        return loss
+
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    params = model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    loss = jax.jit(Target.of(step, params, False).__call__)(arrays_of(params), (A, B))
+    np.testing.assert_allclose(loss, np.mean((A @ np.asarray(model.kernel[...]) - B) ** 2), 1e-5)
 
 
 def test_a_batched_function_gets_a_batch_of_each_argument():

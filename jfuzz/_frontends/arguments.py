@@ -1,9 +1,11 @@
-"""Hands an example to a function: whole, or item by item if it can't take it whole."""
+"""Hands an example and params to a function: whole, or item by item where it needs that."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 
@@ -12,38 +14,47 @@ from jfuzz._core.types import PyTree
 Function = Callable[..., PyTree]
 
 
-def call(fn: Function, first: tuple[PyTree, ...], x: PyTree, unpacks: bool) -> PyTree:
-    """`first` holds the params, if there are any."""
-    if not unpacks:
-        return fn(*first, x)
-    return fn(*first, **x) if isinstance(x, Mapping) else fn(*first, *x)
+class Unpacking(NamedTuple):
+    """Which of the two a function takes item by item."""
+
+    params: bool = False
+    example: bool = False
+
+    def call(self, first: tuple[PyTree, ...], x: PyTree, fn: Function) -> PyTree:
+        """`first` holds the params, if there are any."""
+        first = first[0] if self.params else first
+        if not self.example:
+            return fn(*first, x)
+        return fn(*first, **x) if isinstance(x, Mapping) else fn(*first, *x)
 
 
-def needs_items(fn: Function, first: Callable[[], tuple[PyTree, ...]], x: PyTree) -> bool:
-    """Whether `fn` can't take `x` but can take its items. `first()` makes fresh params.
+def unpacking_for(fn: Function, first: Callable[[], tuple[PyTree, ...]], x: PyTree) -> Unpacking:
+    """The call with the least unpacking that `fn` can take. `first()` makes fresh params.
 
-    Where a signature allows both, through defaults or a wrapper's `*args`, a trace decides.
+    Where a signature allows several, through defaults or a wrapper's `*args`, a trace decides.
     """
-    if not isinstance(x, tuple | Mapping):
-        return False
-    blanks = (None,) * len(first())
-    if not _binds(fn, lambda bind: call(bind, blanks, x, True)):
-        return False
-    if not _binds(fn, lambda bind: bind(*blanks, x)):
-        return True
+    given = first()
+    ways = [
+        Unpacking(params, example)
+        for params in {False, bool(given) and isinstance(given[0], tuple)}
+        for example in {False, isinstance(x, tuple | Mapping)}
+    ]
+    ways = [way for way in sorted(ways) if _binds(fn, functools.partial(way.call, given, x))]
+    if len(ways) < 2:
+        return ways[0] if ways else Unpacking()
 
-    def error_of(unpacks: bool) -> Exception | None:
+    def attempt(way: Unpacking) -> None:
+        way.call(first(), x, fn)
+
+    got_past_arguments = []
+    for way in ways:
         try:
-            jax.eval_shape(lambda: (call(fn, first(), x, unpacks), None)[1])
+            jax.eval_shape(functools.partial(attempt, way))
         except Exception as error:
-            return error
-        return None
-
-    if (whole := error_of(False)) is None:
-        return False
-    # If both calls fail, the user is to see the error of the one that got past the arguments.
-    itemwise = error_of(True)
-    return itemwise is None or (is_about_arguments(whole) and not is_about_arguments(itemwise))
+            got_past_arguments += [way] * (not is_about_arguments(error))
+        else:
+            return way
+    return (got_past_arguments or ways)[0]  # Its error is the one that the user needs to see.
 
 
 def is_about_arguments(error: Exception) -> bool:

@@ -53,8 +53,8 @@ class Target:
     structure: Any  # Of params; None if there are none.
     static_leaves: tuple[Any, ...]  # None where an array goes.
     graph: Hashable = None  # If params hold NNX objects, `structure` is that of their state.
-    # The functions that were called so far, such as a reference, and whether they take items.
-    _calls: dict[int, tuple[arguments.Function, bool]] = dataclasses.field(
+    # The functions that were called so far, such as a reference, and how.
+    _calls: dict[int, tuple[arguments.Function, arguments.Unpacking]] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
     )
 
@@ -101,13 +101,13 @@ class Target:
             return () if self.structure is None else (self.params(arrays),)
 
         if id(self.fn) not in self._calls:
-            self._calls[id(self.fn)] = self.fn, arguments.needs_items(self.fn, first, x)
-        y = arguments.call(self.fn, first(), x, self.unpacks_for(self.fn))
+            self._calls[id(self.fn)] = self.fn, arguments.unpacking_for(self.fn, first, x)
+        y = self.unpacking_of(self.fn).call(first(), x, self.fn)
         return jax.tree.map(jnp.asarray, y)
 
-    def unpacks_for(self, fn: object) -> bool:
-        """Whether `fn`, which this target or one `with_fn` has called, got the example's items."""
-        return self._calls.get(id(fn), (fn, False))[1]
+    def unpacking_of(self, fn: object) -> arguments.Unpacking:
+        """How this target, or one `with_fn`, has called `fn`."""
+        return self._calls.get(id(fn), (fn, arguments.Unpacking()))[1]
 
     def _only_row(self, rows: jax.Array) -> jax.Array:
         if rows.shape[:1] != (1,):

@@ -23,6 +23,7 @@ class Recipe:
         values: The factory's arguments that are numbers, strings or None.
         functions: Its other arguments.
         unpacked: Those of `"fn"` and the `functions` that take the example's items.
+        unpacked_params: Those that take the items of a tuple of params.
     """
 
     function: str = ""
@@ -32,6 +33,7 @@ class Recipe:
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     functions: dict[str, str] = dataclasses.field(default_factory=dict)
     unpacked: tuple[str, ...] = ()
+    unpacked_params: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, target: Target, objective: Objective) -> Recipe:
@@ -48,10 +50,11 @@ class Recipe:
         unpacked = tuple(
             name
             for name, fn in called.items()
-            if (judges_items(fn) if name == "prop" else target.unpacks_for(fn))
+            if (judges_items(fn) if name == "prop" else target.unpacking_of(fn).example)
         )
+        of_params = tuple(name for name, fn in called.items() if target.unpacking_of(fn).params)
         call = import_path(target.fn), target.structure is not None, target.batched
-        return cls(*call, objective.factory, values, functions, unpacked)
+        return cls(*call, objective.factory, values, functions, unpacked, of_params)
 
 
 def import_path(thing: Any) -> str:

@@ -166,7 +166,8 @@ def _caller(name: str, args: str, recipe: Recipe, by_name: bool) -> str:
     lines = [f"filled = {_JOIN_PARAMS}"] * recipe.takes_params
     lines += ["x = jax.tree.map(lambda a: a[None], x)"] * recipe.batched
     stars = ("**" if by_name else "*") * (name in recipe.unpacked)
-    call = f"{name}({'filled, ' * recipe.takes_params}{stars}x)"
+    first = "*" * (name in recipe.unpacked_params) + "filled, " * recipe.takes_params
+    call = f"{name}({first}{stars}x)"
     lines += [
         f"return jax.tree.map(lambda a: a[0], {call})" if recipe.batched else f"return {call}"
     ]
