@@ -87,10 +87,8 @@ def main():
         rows.append((name, told, seconds, f"`{site.source[:60]}`" if site else ""))
     common.print_table(["case", "line", "CPU seconds", "named"], rows)
     verdicts = [row[1] for row in rows]
-    print(
-        *(f"{told}: {verdicts.count(told)} of {len(rows)}" for told in sorted({*verdicts})),
-        sep="; ",
-    )
+    for told in sorted({*verdicts}):
+        print(f"{told}: {verdicts.count(told)} of {len(rows)}")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,10 @@ from jfuzz._core.codes import Code
 from jfuzz._core.types import take
 
 _MOST_BATCHES = 60  # For each of the two stages.
+_MOST_CHECKS = 400  # Of `accepts`, each of which may run the function alone and locate its fault.
+_BATCHES_PER_SWEEP = 4  # At first. Groups get finer once few can be restored whole.
+_PROGRESS = 0.95  # A round that keeps more of the changes than this calls for finer means.
+_CHECKS_PER_BATCH = 6
 _LAST_CHECK = 0.3  # Of a finding's time, what is kept for confirming and locating the result.
 _SPARE = 1.02  # A finding on the very edge of failing would not survive other hardware.
 
@@ -34,14 +38,14 @@ class Shrinker:
         self.code, self.home, self.batch_size = code, home, batch_size
         self.try_batch, self.accepts = try_batch, accepts
         self.rng = np.random.default_rng(0)
-        self.batches = 0
+        self.batches = self.checks = 0
 
     def shrink(self) -> Code:
         misses = 0
-        while misses < 2 and self._may_try(_MOST_BATCHES // 2) and len(self._changed()):
-            misses = 0 if self._take_first(self._random_subsets()) else misses + 1
-        while self._may_try(_MOST_BATCHES) and self._sweep(0.0):
-            pass
+        while misses < 2 and self._may_try(_MOST_BATCHES // 2) and (count := len(self._changed())):
+            self._take_first(self._random_subsets())
+            misses = 0 if len(self._changed()) < _PROGRESS * count else misses + 1
+        self._restore()
         self.batches = 0
         size = len(self._changes())
         shrunk = self._take_first(
@@ -49,15 +53,31 @@ class Shrinker:
         )
         for factor in (1e-3, 0.03, 0.25, 0.5, 0.75, 0.9):
             for _ in range(3):
-                if not self._may_try(_MOST_BATCHES) or not self._sweep(factor):
+                groups = self._groups(self._changed(), _BATCHES_PER_SWEEP)
+                if not self._scale(self._harmless(groups, factor), factor):
                     break
                 shrunk = True
         if shrunk and self.code.floats is not None:
             self._take_first(np.where(np.arange(size) < len(self.code.floats), _SPARE, 1)[None])
         return self.code
 
-    def _may_try(self, most_batches: int) -> bool:
-        return self.batches < most_batches and not must_hurry(_LAST_CHECK)
+    def _may_try(self, most_batches: int = _MOST_BATCHES) -> bool:
+        has_room = self.batches < most_batches and self.checks < _MOST_CHECKS
+        return has_room and not must_hurry(_LAST_CHECK)
+
+    def _restore(self) -> None:
+        """Gives elements their seed's values back, until each one that is left is needed."""
+        # What doesn't matter often lies together, as a row or a leaf does.
+        groups = self._groups(np.sort(self._changed()), 1)
+        self._scale(self._harmless(groups, 0.0), 0.0)
+        batches = _BATCHES_PER_SWEEP
+        while self._may_try() and len(changed := self._changed()):
+            groups = self._groups(changed, batches)
+            moved = self._scale(self._harmless(groups, 0.0), 0.0)
+            if len(groups) == len(changed) and not moved:
+                return
+            if len(self._changed()) > _PROGRESS * len(changed):
+                batches *= _BATCHES_PER_SWEEP
 
     def _changes(self) -> np.ndarray:
         pairs = zip(jax.tree.leaves(self.code), jax.tree.leaves(self.home))
@@ -83,26 +103,49 @@ class Shrinker:
             factors[row, kept] = 1 if row % 2 == 0 else 2 * len(changed) / max(count, 1)
         return factors
 
-    def _sweep(self, factor: float) -> bool:
-        """Scales each group of changes alone, then as many of those that still failed as it can."""
-        changed, size = self._changed(), len(self._changes())
-        if not len(changed):
-            return False
-        groups = np.array_split(changed, min(len(changed), 4 * self.batch_size))
+    def _groups(self, elements: np.ndarray, batches: int) -> list[np.ndarray]:
+        count = min(len(elements), batches * self.batch_size)
+        return np.array_split(elements, count) if count else []
+
+    def _factors(self, rows: list[np.ndarray], factor: float) -> np.ndarray:
+        """A candidate for each of `rows`, in which those elements are scaled."""
+        factors = np.ones((len(rows), sum(map(len, jax.tree.leaves(self.code)))), np.float32)
+        for row, elements in enumerate(rows):
+            factors[row, elements] = factor
+        return factors
+
+    def _harmless(self, groups: list[np.ndarray], factor: float) -> list[np.ndarray]:
+        """The groups that can each be scaled alone, as far as the budget goes."""
         harmless = []
         for start in range(0, len(groups), self.batch_size):
+            if not self._may_try():
+                break
             batch = groups[start : start + self.batch_size]
-            factors = np.ones((len(batch), size), np.float32)
-            for row, group in enumerate(batch):
-                factors[row, group] = factor
-            harmless += [group for group, fails in zip(batch, self._try(factors)[1]) if fails]
-        if not harmless:
+            fails = self._try(self._factors(batch, factor))[1]
+            harmless += [group for group, still in zip(batch, fails) if still]
+        return harmless
+
+    def _scale(self, groups: list[np.ndarray], factor: float) -> bool:
+        """Scales as many of the groups together as it can."""
+        if not groups:
             return False
-        counts = np.unique(np.linspace(1, len(harmless), self.batch_size).astype(int))[::-1]
-        factors = np.ones((len(counts), size), np.float32)
-        for row, count in enumerate(counts):
-            factors[row, np.concatenate(harmless[:count])] = factor
-        return self._take_first(factors)
+        counts = np.unique(np.linspace(1, len(groups), self.batch_size).astype(int))[::-1]
+        unions = [np.concatenate(groups[:count]) for count in counts]
+        codes, fails = self._try(self._factors(unions, factor))
+        if not fails.any():
+            return False
+        return self._take(take(codes, int(fails.argmax()))) or self._scale_by_halves(groups, factor)
+
+    def _scale_by_halves(self, groups: list[np.ndarray], factor: float) -> bool:
+        """Where a second fault keeps every candidate failing, only `accepts` tells what matters."""
+        moved, middle = False, len(groups) // 2
+        for half in (groups[:middle], groups[middle:]) if middle else ():
+            if self._may_try():
+                codes, fails = self._try(self._factors([np.concatenate(half)], factor))
+                self.batches -= int(fails[0])  # It counts as a check.
+                is_taken = fails[0] and self._take(take(codes, 0))
+                moved |= is_taken or self._scale_by_halves(half, factor)
+        return moved
 
     def _try(self, factors: np.ndarray) -> tuple[Code, np.ndarray]:
         self.batches += 1
@@ -116,13 +159,17 @@ class Shrinker:
 
     def _take_first(self, factors: np.ndarray) -> bool:
         codes, fails = self._try(factors)
-        for row in np.flatnonzero(fails)[:6]:
-            code = jax.tree.map(np.copy, take(codes, row))
-            same = all(jax.tree.leaves(jax.tree.map(np.array_equal, code, self.code)))
-            if not same and self.accepts(code):
-                self.code = code
-                return True
-        return False
+        rows = np.flatnonzero(fails)[:_CHECKS_PER_BATCH]
+        return any(self._take(take(codes, row)) for row in rows)
+
+    def _take(self, code: Code) -> bool:
+        self.checks += 1
+        code = jax.tree.map(np.copy, code)
+        is_same = all(jax.tree.leaves(jax.tree.map(np.array_equal, code, self.code)))
+        if is_same or not self.accepts(code):
+            return False
+        self.code = code
+        return True
 
 
 def _scaled(code: np.ndarray, home: np.ndarray, factors: np.ndarray) -> np.ndarray:
