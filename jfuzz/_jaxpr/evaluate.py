@@ -65,16 +65,23 @@ class Evaluator:
             )
             return jnp.any(wanted) & (fuel > 0)
 
+        def with_test(carry: list[Any], fuel: Any, notes: PyTree) -> PyTree:
+            """`goes_on` can return nothing but its answer, so the test runs again for notes."""
+            if notes is None:
+                return None
+            return self.inside(node.bodies[0], [*test_constants, *carry], fuel, notes)[2]
+
         def step(state: Any) -> Any:
-            old, fuel, notes = state
+            old, fuel, notes = *state[:2], with_test(*state)
             new, *rest = self.inside(node.bodies[1], [*body_constants, *old], fuel - 1, notes)
             if node.bodies[0].outputs[0].aval.ndim:  # Under vmap, rows that are done stand still.
                 (wanted,), *_ = self.inside(node.bodies[0], [*test_constants, *old], fuel, notes)
                 new = choose(wanted, new, old)
             return new, *rest
 
-        last, self.fuel, self.notes = lax.while_loop(goes_on, step, (carry, self.fuel, self.notes))
-        return last
+        end = lax.while_loop(goes_on, step, (carry, self.fuel, self.notes))
+        self.fuel, self.notes = end[1], with_test(*end)
+        return end[0]
 
     def _cond(self, node: Node, args: list[Any]) -> list[Any]:
         def branch(number: int) -> Callable[[], Any]:

@@ -2,7 +2,8 @@
 
 Calls (`jit`, `remat`, custom derivatives) are inlined, so only `scan`, `while` and `cond` have
 bodies. Inlining drops custom derivative rules: to study a gradient, trace the gradient. Refs
-become arrays, and what is spread over a mesh runs on one device.
+become arrays, and what is spread over a mesh runs on one device. A branch that only raises is left
+out, so a pass that must know of errors asks for them: see `raising.py`.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jfuzz._core.types import PyTree, is_inexact, is_key
+from jfuzz._jaxpr.callbacks import always_raises, may_raise
 from jfuzz._jaxpr.plain.refs import without_refs
-from jfuzz._jaxpr.plain.retracing import CALLS
+from jfuzz._jaxpr.plain.retracing import CALLS, opened
 from jfuzz._jaxpr.plain.shards import on_one_device
 from jfuzz._jaxpr.sites import Origin
 from jfuzz._jaxpr.spellings import HIGH_LEVEL, SPELLED, spelled
@@ -85,6 +87,7 @@ class Program:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    may_raise: bool = False  # Set by `trace`, also for callbacks that it left out.
 
     def walk(self) -> Iterator[Node]:
         """Every node, those in bodies too."""
@@ -145,26 +148,38 @@ class _Options(NamedTuple):
     rules: bool = False  # Calls with a custom derivative stay whole.
     opens: bool = False  # Linear solves and choices by platform are inlined too.
     checks: bool = False  # Each `checkify.check` stays, though it can't be run as it is.
+    raises: bool = False  # Each callback that may raise stays.
 
 
 def trace(fn: Callable[..., Any], *args: PyTree, **options: bool) -> tuple[Program, PyTree]:
     """The program of `fn` over the leaves of `args`, and the shapes of its result."""
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return _Flattener(_Options(**options), {}).program(on_one_device(closed), None), shapes
+    shared = _Shared()
+    program = _Flattener(_Options(**options), shared).program(on_one_device(closed), None)
+    program.may_raise = shared.may_raise
+    return program, shapes
 
 
 def body_of(rule: Node) -> Program:
     """What a call with a custom derivative computes."""
-    flattener = _Flattener(_Options(merge=False, opens=True), {})
+    flattener = _Flattener(_Options(merge=False, opens=True), _Shared())
     if rule.name == HIGH_LEVEL:
         avals = [value.aval for value in rule.inputs]
         return flattener.program(spelled(rule.primitive, rule.params, avals), rule.origin)
     return flattener.program(rule.params["call_jaxpr"], rule.origin)
 
 
+@dataclasses.dataclass
+class _Shared:
+    """Between a program and the bodies in it."""
+
+    primals: dict[int, tuple[str, Any]] = dataclasses.field(default_factory=dict)
+    may_raise: bool = False
+
+
 class _Flattener:
-    def __init__(self, options: _Options, primals: dict[int, tuple[str, Any]]) -> None:
-        self.options, self.primals = options, primals
+    def __init__(self, options: _Options, shared: _Shared) -> None:
+        self.options, self.shared = options, shared
         self.nodes: list[Node] = []
         self.seen: dict[Any, Any] = {}
 
@@ -187,13 +202,21 @@ class _Flattener:
             name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
             # Derivatives inherit the traceback of the operation that they differentiate.
             traceback = eqn.source_info.traceback  # Kept, so that its id stays its own.
-            primal, _ = self.primals.setdefault(id(traceback), (name, traceback))
+            primal, _ = self.shared.primals.setdefault(id(traceback), (name, traceback))
             origin = Origin(eqn.source_info, parent, primal)
             if call := self.call(eqn, inputs):
                 values.update(zip(eqn.outvars, self.inline(*call, origin)))
-            elif name not in _PRINTS and (name != "check" or self.options.checks):
+            elif self.keeps(eqn):
                 values.update(zip(eqn.outvars, self.node(eqn, inputs, origin).outputs))
         return [read(var) for var in jaxpr.outvars]
+
+    def keeps(self, eqn: Any) -> bool:
+        name = eqn.primitive.name
+        raises = may_raise(name, eqn.params)
+        self.shared.may_raise |= raises
+        if name in _PRINTS:
+            return raises and self.options.raises
+        return name != "check" or self.options.checks
 
     def call(self, eqn: Any, inputs: list[Value]) -> tuple[Any, list[Value]] | None:
         """The jaxpr to put in the equation's place, and its operands."""
@@ -205,6 +228,11 @@ class _Flattener:
             return params[CALLS[name]], inputs
         if name in SPELLED:
             return spelled(eqn.primitive, params, [var.aval for var in eqn.invars]), inputs
+        if name == "cond" and not self.options.raises:
+            sound = [branch for branch in params["branches"] if not _only_raises(branch)]
+            if len(sound) == 1 < len(params["branches"]):
+                self.shared.may_raise = True
+                return sound[0], inputs[1:]
         if self.options.opens and name == "custom_linear_solve":
             lengths = params["const_lengths"]
             start = lengths.matvec + lengths.vecmat
@@ -233,7 +261,7 @@ class _Flattener:
             except TypeError:  # A parameter that can't be hashed.
                 key = None
         bodies = tuple(
-            _Flattener(self.options, self.primals).program(body, origin) for body in _bodies(eqn)
+            _Flattener(self.options, self.shared).program(body, origin) for body in _bodies(eqn)
         )
         outputs = [Value(var.aval) for var in eqn.outvars]
         inner_effects = any(node.has_effects for body in bodies for node in body.nodes)
@@ -243,6 +271,10 @@ class _Flattener:
         if key is not None:
             self.seen[key] = node
         return node
+
+
+def _only_raises(closed: Any) -> bool:
+    return any(always_raises(eqn.primitive.name, eqn.params) for eqn in opened(closed).eqns)
 
 
 def _bodies(eqn: Any) -> Sequence[Any]:

@@ -30,10 +30,18 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     "one_minus_square": _one_minus_square,
     "polynomial": _polynomial,
 }
-SPELLED = frozenset({*_FORMULAS, HIGH_LEVEL})
+# Equinox's and Lineax's, which are lowered to their `impl`. Several of them reach across `vmap`, so
+# as they are, they would let one lane decide for all, or refuse to be batched.
+_IMPLEMENTED = frozenset(
+    """unvmap_all unvmap_any unvmap_max select_if_vmap maybe_set nonbatchable nontraceable
+    nondifferentiable_backward vprim linear_solve""".split()
+)
+SPELLED = frozenset({*_FORMULAS, *_IMPLEMENTED, HIGH_LEVEL})
 
 
 def spelled(primitive: Any, params: dict[str, Any], avals: list[Any]) -> Any:
     """The jaxpr that a primitive in `SPELLED` is short for."""
-    formula = _FORMULAS.get(primitive.name) or (lambda *args: primitive.to_lojax(*args, **params))
-    return jax.make_jaxpr(formula)(*avals)
+    if formula := _FORMULAS.get(primitive.name):
+        return jax.make_jaxpr(formula)(*avals)
+    expand = primitive.impl if primitive.name in _IMPLEMENTED else primitive.to_lojax
+    return jax.make_jaxpr(lambda *args: expand(*args, **params))(*avals)

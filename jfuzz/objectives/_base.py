@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jfuzz._core.types import Array, InputError, PyTree, is_inexact
+from jfuzz._core.types import Array, InputError, PyTree, Site, is_inexact
 from jfuzz._frontends.target import Target
 
 Measure = Callable[[Target, list[Any], PyTree], PyTree]
@@ -25,6 +25,7 @@ class Trial(NamedTuple):
     output: PyTree
     observed: PyTree  # `objective.observe` on the input.
     baseline: PyTree  # `objective.baseline` on the seed.
+    raised: Site | None = None  # If a callback raised, where and what. There is then no output.
 
 
 class Verdict(NamedTuple):
@@ -84,6 +85,11 @@ class Objective:
     weight: float = 6.0
     factory: str = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def observes_as_written(self) -> bool:
+        """Otherwise `observe` changes values on the way, so what it raises is nobody's fault."""
+        return not (self.reruns or self.sketch)
 
     def baseline(self, target: Target, arrays: list[Array], seed: PyTree) -> PyTree:
         return self.of_seed and self.of_seed(target(arrays, seed))
