@@ -51,6 +51,8 @@ class Locator:
 
     def site(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
         """The site at which `trial` fails objective `number`; None if no operation is at fault."""
+        if trial.raised:
+            return trial.raised
         objective, x = self.objectives[number], trial.input
         if objective.blame in _SPECIALISTS:
             if number not in self._specialists:
