@@ -17,8 +17,10 @@ from jfuzz._frontends.target import Target, untraceable
 from jfuzz._jaxpr.cost import Cost, cost_of
 from jfuzz._jaxpr.evaluate import evaluate, with_fast_convolutions
 from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.raising import caught
 from jfuzz._jaxpr.survey import unbatchable
 from jfuzz.objectives._base import Objective, Trial, any_of, inexact_leaves
+from jfuzz.objectives._errors import verdicts_with_errors
 
 _LARGEST_PER_LANE = 1 << 16  # Parameters; above this, per-lane gradients of them cost too much.
 
@@ -61,9 +63,11 @@ class Probe:
         self.param_bytes = sum(a.size * a.dtype.itemsize for a in arrays)
         try:
             self.baseline_shapes = jax.eval_shape(self._baselines, output)
-            self.full_program, self.shapes = trace(
-                self._examine, arrays, like, self.baseline_shapes
-            )
+            self.may_raise, operands = False, (arrays, like, self.baseline_shapes)
+            self.full_program, self.shapes = trace(self._examine, *operands)
+            if self.full_program.may_raise:
+                self.may_raise = True
+                self.full_program, self.shapes = trace(lambda *a: self._examine(*a), *operands)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise untraceable("The objective's property or reference", error) from error
         self.values: Examined = jax.tree.unflatten(
@@ -76,13 +80,18 @@ class Probe:
         return [o.of_seed and o.of_seed(output) for o in self.objectives]
 
     def _examine(self, arrays: list[Array], x: PyTree, baselines: list[PyTree]) -> Examined:
-        y = self.target(arrays, x)
-        observed = [
-            (o.lean if screened and o.lean else o.sketch or o.observe)(self.target, arrays, x)
+        measures = [
+            o.lean if screened and o.lean else o.sketch or o.observe
             for o, screened in zip(self.objectives, self.screened)
         ]
-        trials = zip(self.objectives, observed, baselines)
-        verdicts = [o.judge(Trial(x, y, seen, baseline)) for o, seen, baseline in trials]
+        if self.may_raise:
+            each = list(zip(self.objectives, measures, baselines))
+            y, observed, verdicts = verdicts_with_errors(self.target, each, arrays, x)
+        else:
+            y = self.target(arrays, x)
+            observed = [measure(self.target, arrays, x) for measure in measures]
+            trials = zip(self.objectives, observed, baselines)
+            verdicts = [o.judge(Trial(x, y, seen, baseline)) for o, seen, baseline in trials]
         failed, has_numbers = jnp.stack([v.failed for v in verdicts]), _has_numbers(y)
         tested = failed | jnp.stack([v.tested & has_numbers for v in verdicts])
         margins = [v.margins for v in verdicts]
@@ -115,6 +124,8 @@ class Probe:
         return self.outcome(*evaluate(self.program, jax.tree.leaves((arrays, x, baselines)), fuel))
 
     def _differentiate(self, measure: Callable[..., Any], arrays: list[Any], x: PyTree) -> Any:
+        if self.may_raise:
+            return caught(lambda *args: measure(self.target, *args), arrays, x)[0]
         if not self.program.uses("conv_general_dilated"):
             return measure(self.target, arrays, x)
         return with_fast_convolutions(lambda *args: measure(self.target, *args), arrays, x)
