@@ -16,7 +16,7 @@ from jfuzz._jaxpr.shadows import Dual
 from jfuzz._jaxpr.survey import Survey
 from jfuzz._jaxpr.taps import Tapper
 
-f16, f32, i32 = np.float16, np.float32, np.int32
+f16, f32, c64, i32 = np.float16, np.float32, np.complex64, np.int32
 FULL, FLAT, TIED = f32([[2, 0], [0, 1]]), f32([[1, 0], [0, 0]]), np.eye(2, dtype=f32)
 
 ROWS = [
@@ -43,6 +43,12 @@ ROWS = [
     ("tan meets a pole", jnp.tan, f32(1.5), f32(np.pi / 2)),
     ("lgamma meets a pole", special.gammaln, f32(-2.5), f32(-2)),
     ("igamma meets an edge", lambda x: lax.igamma(f32(2), x), f32(1), f32(-1)),
+    ("log reaches zero", jnp.log, c64(-1), c64(0)),
+    ("log1p reaches -1", jnp.log1p, c64(-2), c64(-1)),
+    ("exp overflows", jnp.exp, c64(88 + 100j), c64(89)),
+    ("cos overflows", jnp.cos, c64(100 - 88j), c64(-90j)),
+    ("sqrt meets its cut", jnp.sqrt, c64(1), c64(-1)),
+    ("abs reaches zero", jnp.abs, c64(1j), c64(0)),
     ("logistic saturates", jax.nn.sigmoid, f32(16), f32(17)),
     ("tanh saturates", jnp.tanh, f32(-7), f32(-10)),
     ("erf saturates", lax.erf, f32(3), f32(4.5)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jfuzz._core import log_scale
 from jfuzz._core.arrays import bitcast
 from jfuzz._core.noise import Draws
 from jfuzz._core.types import Array, is_float, namespace, take
+
+PADDING_NUMBERS = 2  # The length and the side, which follow the tokens in a padded text's code.
 
 
 class Code(NamedTuple):
@@ -51,6 +54,15 @@ class Grid(NamedTuple):
     leaf_size: np.ndarray
     row_size: np.ndarray
     columns: np.ndarray
+    log_floor: np.ndarray | None  # As in `log_scale`; None if every element is on a linear scale.
+
+
+class Texts(NamedTuple):
+    """For each integer of a code. An index is -1 where it doesn't apply."""
+
+    row: np.ndarray  # The index of the first token of its text.
+    is_token: np.ndarray  # The other integers of a text are its length and its side.
+    length_at: np.ndarray  # The index of its text's length.
 
 
 def int_dtype() -> np.dtype:
@@ -92,8 +104,23 @@ def shift(a: Array, amount: Array, low: Array, high: Array) -> Array:
     return xp.where(up, a + signed, a - signed)
 
 
-def draw_between(noise: Draws, low: Array, high: Array) -> Array:
+def draw_between(
+    noise: Draws, low: Array, high: Array, log_floor: np.ndarray | None = None
+) -> Array:
     """Uniform between two vectors, for floats and for integers of any range."""
+    if log_floor is None:
+        return _draw_linearly(noise, low, high)
+    xp, share = noise.xp, noise.uniform("logs", low.shape[-1:])
+    logs = log_scale.to_log(low, log_floor) + share * log_scale.width(low, high, log_floor)
+    value, least = log_scale.from_log(logs, log_floor), xp.minimum(xp.maximum(low, 0), high)
+    if is_float(low):
+        value = xp.minimum(xp.maximum(value, low), high)
+    else:
+        value = shift(least, xp.round(value - least.astype(value.dtype)), low, high)
+    return xp.where(log_floor > 0, value, _draw_linearly(noise, low, high))
+
+
+def _draw_linearly(noise: Draws, low: Array, high: Array) -> Array:
     xp, shape = noise.xp, low.shape[-1:]
     if is_float(low):
         share = noise.uniform("each", shape).astype(low.dtype)
@@ -135,6 +162,8 @@ class Layout:
 
     leaves: tuple[jax.ShapeDtypeStruct | None, ...]
     texts: tuple[int, ...] = ()  # The numbers of the leaves that hold tokens.
+    padded: tuple[int, ...] = ()  # Those of them whose length moves.
+    log_floors: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
 
     @functools.cached_property
     def members(self) -> Code:
@@ -198,16 +227,23 @@ class Layout:
         return [restore(a, leaf) for a, leaf in zip(self.split(code), self.leaves)]
 
     @functools.cached_property
-    def text_rows(self) -> np.ndarray:
-        """For each integer, where its sequence of tokens starts; -1 if it is not a token."""
-        rows = np.full(self.sizes.ints, -1, np.int32)
-        start = 0
+    def text_places(self) -> Texts:
+        row, length_at = np.full((2, self.sizes.ints), -1, np.int32)
+        is_token, start = np.zeros(self.sizes.ints, bool), 0
         for n, leaf in self.members.ints:
             if n in self.texts:
-                length = leaf.shape[-1] if leaf.shape else 1
-                rows[start : start + leaf.size] = start + np.arange(leaf.size) // length * length
+                own, size = slice(start, start + leaf.size), leaf.shape[-1] if leaf.shape else 1
+                room = size - PADDING_NUMBERS * (n in self.padded)
+                row[own] = start + np.arange(leaf.size) // size * size
+                is_token[own] = np.arange(leaf.size) % size < room
+                length_at[own] = row[own] + room if n in self.padded else -1
             start += leaf.size
-        return rows
+        return Texts(row, is_token, length_at)
+
+    def draw(self, noise: Draws, low: Code, high: Code) -> Code:
+        """Uniform between the bounds, each element on its own scale."""
+        vectors = zip(low, high, self.grids)
+        return Code(*(grid and draw_between(noise, a, b, grid.log_floor) for a, b, grid in vectors))
 
     @functools.cached_property
     def grids(self) -> Code:
@@ -219,6 +255,10 @@ class Layout:
             row_sizes = np.array([shape[-1] if len(shape) > 1 else 1 for shape in rows], np.int32)
             columns = [np.arange(size, dtype=np.int32) % row for size, row in zip(sizes, row_sizes)]
             starts = np.cumsum(sizes, dtype=np.int32) - sizes
-            return Grid(starts, sizes, row_sizes, np.concatenate(columns))
+            floor = None
+            if any(n in self.log_floors for n, _ in part):
+                floors = [np.broadcast_to(self.log_floors.get(n, 0), a.shape) for n, a in part]
+                floor = np.concatenate([a.ravel() for a in floors]).astype(self.float_dtype)
+            return Grid(starts, sizes, row_sizes, np.concatenate(columns), floor)
 
         return Code(*(grid(part) if part else None for part in self.members))

@@ -80,6 +80,10 @@ def is_inexact(a: Any) -> bool:
     return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.inexact))
 
 
+def is_complex(a: Any) -> bool:
+    return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.complexfloating))
+
+
 def is_integer(a: Any) -> bool:
     return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.integer))
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core.codes import Code
-from jfuzz._core.types import Array, PyTree, is_bool, is_float, is_integer, is_key, take
+from jfuzz._core.types import Array, PyTree, is_bool, is_float, is_inexact, is_integer, is_key, take
 from jfuzz._engine.goals import Aim, GoalTable
 from jfuzz._engine.probe import Outcome, Probe
 from jfuzz._engine.walkers import AIMS, TINY, Slope, largest, no_aims
@@ -71,7 +71,7 @@ class Guide:
         self.program = probe.full_program.keeping([*probe.program.outputs, *(v for _, v in own)])
         inputs = [Range() for _ in self.program.inputs]
         for number, (chart, leaf) in enumerate(zip(space.charts, space.leaves)):
-            inputs[len(arrays) + number] = within_dtype(Range(*chart.hull, chart.moves), leaf)
+            inputs[len(arrays) + number] = within_dtype(Range(*chart.hull, chart.varies), leaf)
         observed = [v for o, v in zip(probe.objectives, probe.values.observed) if not o.reruns]
         users = probe.full_program.keeping(jax.tree.leaves((probe.values.output, observed)))
         # Attacks blur the kinks that the slightest guards watch, and leave few lanes for those.
@@ -171,12 +171,17 @@ class Guide:
             if push is None or is_key(value):
                 inputs.append(Dual(value, unit_shadow(value) if chart.moves else None))
                 continue
-            push = push * chart.slope(home)
-            if is_float(value):
+            push = chart.pushed(push, part, home)
+            if is_inexact(value):
                 inputs.append(Dual(follow(value, push.astype(value.dtype))))
             else:
                 level = value.astype(jnp.float32) - 0.5 * is_bool(value)
                 inputs.append(Dual(value, follow(level, push.astype(jnp.float32))))
+        if self.space.derived:
+            values = jax.tree.leaves(self.space.with_derived([dual.value for dual in inputs]))
+            for n, chart in enumerate(self.space.charts):
+                if chart in self.space.derived:
+                    inputs[n] = Dual(values[n], unit_shadow(values[n]))
         return inputs
 
     def sense(

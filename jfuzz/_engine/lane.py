@@ -9,10 +9,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jfuzz._core.codes import Points, Region, draw_between, region_of
+from jfuzz._core.codes import Layout, Points, Region, region_of
 from jfuzz._core.noise import Draws, Noise
 from jfuzz._core.types import Array, choose, namespace, take
 from jfuzz._engine.attacks import Attacks
@@ -64,6 +63,7 @@ class Lane:
     step: Array
     noise: Draws
     previous: Points
+    layout: Layout
     regions: Region
     seeds: Seeds
     corpus: Corpus | None
@@ -89,7 +89,7 @@ class Lane:
         """A uniform draw from the domain of a random seed."""
         seed, noise = self.seed(), self.noise.within("anywhere")
         low, high, _ = region_of(self.regions, seed.seed_index)
-        return seed._replace(code=jax.tree.map(lambda *ends: draw_between(noise, *ends), low, high))
+        return seed._replace(code=self.layout.draw(noise, low, high))
 
     def entry(self, age: Array) -> Points:
         """The corpus entry with `age` newer ones after it; a random seed if there is none."""

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jfuzz._core.codes import Code, Grid, Layout, shift, span
+from jfuzz._core import log_scale
+from jfuzz._core.codes import Code, Grid, Layout, draw_between, shift, span
 from jfuzz._core.noise import Draws, Noise
 from jfuzz._core.types import Array, is_float
 from jfuzz._engine.walkers import Walker
@@ -116,9 +117,27 @@ class Vector(NamedTuple):
         """A uniform draw for each element. Mutators share it too, so it is hashed only once."""
         return self.noise.uniform("each", self.shape)
 
+    def drawn(self) -> Array:
+        """A fresh draw of each element."""
+        return draw_between(self.noise, self.low, self.high, self.grid.log_floor)
+
+    def widths(self) -> Array:
+        """Each element's range as it looks from the code: what `moved` scales a short step by."""
+        linear, floor = span(self.low, self.high), self.grid.log_floor
+        if floor is None:
+            return linear
+        logs = log_scale.slope(self.code, floor) * log_scale.width(self.low, self.high, floor)
+        return self.noise.xp.where(floor > 0, logs, linear)
+
     def moved(self, widths: Array) -> Array:
         """The code moved by a share of each element's range. Integers round at random."""
-        amount = widths * span(self.low, self.high)
+        amount, floor = widths * span(self.low, self.high), self.grid.log_floor
+        if floor is not None:
+            step = widths * log_scale.width(self.low, self.high, floor)
+            value = log_scale.moved(self.code, step, floor)
+            if is_float(self.code):
+                return self.noise.xp.where(floor > 0, value, self.code + amount)
+            amount = self.noise.xp.where(floor > 0, value - self.code.astype(value.dtype), amount)
         if is_float(self.code):
             return self.code + amount
         whole = self.noise.xp.floor(amount + self.noise.uniform("rounding", self.shape))

@@ -9,17 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.arrays import settled
-from jfuzz._core.codes import Code, Points, Region, clipped, draw_between, region_of
+from jfuzz._core.codes import Code, Points, Region, clipped, region_of
 from jfuzz._core.noise import Draws, HostNoise, Noise
 from jfuzz._core.types import Array, InputError, namespace, take
 from jfuzz._engine.lane import ANYWHERE, BuiltInSchedule, Guidance, Lane, Plan
-from jfuzz._engine.mutation import BuiltInMutator, Mutation, Mutator
+from jfuzz._engine.mutation import BuiltInMutator, Mutation, Mutator, Vector
 from jfuzz._engine.state import Setup, State
 from jfuzz._engine.walkers import Walker
 
-_FRESH_DRAW = BuiltInMutator(
-    lambda mutation: mutation.everywhere(lambda v: draw_between(v.noise, v.low, v.high))
-)
+_FRESH_DRAW = BuiltInMutator(lambda mutation: mutation.everywhere(Vector.drawn))
 
 
 class Proposal(NamedTuple):
@@ -56,7 +54,7 @@ def _plan(setup: Setup, state: State, noise: Draws) -> Plan:
         guidance = Guidance(*learnt, strategy.follows_gradient, state.attacks)  # type: ignore[arg-type]
 
     def schedule(number: Array, noise: Draws, previous: Points) -> Points | Plan:
-        shared = state.regions, state.seeds, state.corpus, guidance
+        shared = setup.layout, state.regions, state.seeds, state.corpus, guidance
         plan = strategy.schedule(Lane(number, state.width, state.step, noise, previous, *shared))
         if not isinstance(plan, Points | Plan):
             raise InputError(

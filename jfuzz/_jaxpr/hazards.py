@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import Array, is_bool, is_float, is_integer
+from jfuzz._core.types import Array, is_bool, is_complex, is_float, is_inexact, is_integer
 from jfuzz._jaxpr.program import Node
 
 
 class Op(NamedTuple):
-    """An operation's operands and results, all as floats.
+    """An operation's operands and results, all as floats or complex numbers.
 
     An integer result is the value before it wraps. A bool is its distance from flipping:
     positive while true, negative while false.
@@ -40,7 +40,7 @@ class Op(NamedTuple):
     @property
     def limits(self) -> Any:
         out = self.node.outputs[0].aval
-        return jnp.finfo(out.dtype) if is_float(out) else jnp.iinfo(out.dtype)
+        return jnp.finfo(out.dtype) if is_inexact(out) else jnp.iinfo(out.dtype)
 
     @property
     def log_max(self) -> float:
@@ -86,8 +86,16 @@ def _always(node: Node) -> bool:
     return True
 
 
+def _not_complex(node: Node) -> bool:
+    return not _on_complex(node)
+
+
+def _on_complex(node: Node) -> bool:
+    return is_complex(node.inputs[0].aval)
+
+
 def _to_half(node: Node) -> bool:
-    return node.outputs[0].aval.dtype == np.float16
+    return node.outputs[0].aval.dtype == np.float16 and _not_complex(node)
 
 
 def _to_wide(node: Node) -> bool:
@@ -95,7 +103,7 @@ def _to_wide(node: Node) -> bool:
 
 
 def _to_integer(node: Node) -> bool:
-    return is_integer(node.outputs[0].aval) and not is_bool(node.inputs[0].aval)
+    return is_integer(node.outputs[0].aval) and not (_on_bool(node) or _on_complex(node))
 
 
 def _to_unsigned(node: Node) -> bool:
@@ -183,6 +191,10 @@ def index_room(op: Op) -> list[Array]:
     return [room for pair in rooms for room in pair]
 
 
+def _off_negative_axis(z: Array) -> Array:
+    return jnp.abs(z.imag) + jnp.maximum(z.real, 0)
+
+
 def _other_branches(op: Op) -> list[Array]:
     return (
         [jnp.abs(op.x - n) for n in range(len(op.node.bodies))] if len(op.node.bodies) > 2 else []
@@ -228,6 +240,13 @@ HAZARDS = (
     Hazard("tan tanpi", "meets a pole", _off_tangent_pole),
     Hazard("lgamma digamma polygamma", "meets a pole", lambda op: _gamma_pole(op.operands[-1])),
     Hazard("igamma igammac regularized_incomplete_beta", "meets an edge", lambda op: op.operands),
+    # Complex numbers, for which division is above.
+    Hazard("log sqrt rsqrt pow", "reaches zero", lambda op: jnp.abs(op.x), applies=_on_complex),
+    Hazard("log1p", "reaches -1", lambda op: jnp.abs(1 + op.x), applies=_on_complex),
+    Hazard("exp expm1", "overflows", lambda op: op.log_max - op.x.real, applies=_on_complex),
+    Hazard("sin cos", "overflows", lambda op: op.log_max - abs(op.x.imag), applies=_on_complex),
+    _guard("log sqrt pow", "meets its cut", lambda op: _off_negative_axis(op.x), 0.3, _on_complex),
+    _guard("abs sign", "reaches zero", lambda op: jnp.abs(op.x), 0.3, _on_complex),
     # Saturation.
     _guard("logistic", "saturates", lambda op: [-op.log_epsilon - op.x, op.x - op.log_tiny], 0.5),
     _guard(
@@ -255,8 +274,8 @@ HAZARDS = (
     # Guards, ties and steps.
     _guard(f"select_n {_CAST}", "flips", lambda op: _both_sides(op.x), 0.5, _on_bool),
     _guard("cond", "takes another branch", _other_branches, 0.5, _always),
-    _guard("max min", "switches sides", lambda op: _both_sides(op.x - op.y), 0.15, _always),
-    _guard("clamp", "clips", lambda op: [op.y - op.x, op.operands[2] - op.y], 0.15, _always),
+    _guard("max min", "switches sides", lambda op: _both_sides(op.x - op.y), 0.15, _not_complex),
+    _guard("clamp", "clips", lambda op: [op.y - op.x, op.operands[2] - op.y], 0.15, _not_complex),
     _guard("abs sign", "meets zero", lambda op: _both_sides(op.x), 0.1),
     _guard("argmax argmin", "picks another", _behind_winner, 0.7),
     _guard("argmax argmin", "ties", lambda op: _gap_after(_scores(op), 1), 0.3),

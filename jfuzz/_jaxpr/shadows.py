@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import Array, is_bool, is_float, is_integer
+from jfuzz._core.types import Array, is_bool, is_complex, is_float, is_integer
 from jfuzz._jaxpr.primitives.facts import MOVES, Role, with_role
 from jfuzz._jaxpr.program import Node
 from jfuzz._jaxpr.tangents import follow
@@ -32,7 +32,7 @@ def as_float(dual: Dual) -> Array:
     value = jnp.asarray(dual.value)
     if is_bool(value):
         return jnp.where(value, np.float32(np.inf), np.float32(-np.inf))
-    return value if value.dtype == np.float64 else value.astype(jnp.float32)
+    return value if value.dtype == np.float64 or is_complex(value) else value.astype(jnp.float32)
 
 
 def with_shadow(dual: Dual) -> Dual:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jfuzz._core.types import is_bool, is_float, is_inexact, is_integer
+from jfuzz._core.types import is_bool, is_complex, is_float, is_inexact, is_integer
 from jfuzz._jaxpr.hazards import BY_PRIMITIVE, Hazard, Op, margins_of
 from jfuzz._jaxpr.primitives.facts import ORDINARY
 from jfuzz._jaxpr.program import Node, Program, Value, trace
@@ -57,7 +57,7 @@ class Survey:
         seen = set()
         for node in nodes:
             values = [*node.inputs, *node.outputs][: 1 if node.bodies else None]
-            if not all(is_float(v.aval) or is_integer(v.aval) or is_bool(v.aval) for v in values):
+            if not all(is_inexact(v.aval) or is_integer(v.aval) or is_bool(v.aval) for v in values):
                 continue
             for hazard in filter(
                 lambda h: self.wanted(h) and h.applies(node), BY_PRIMITIVE.get(node.name, ())
@@ -98,7 +98,8 @@ def _margin_program(hazard: Hazard, node: Node, values: list[Any]) -> Program:
         split = len(node.inputs)
         return margins_of(hazard, Op(node, floats[:split], floats[split:]))
 
-    return trace(margins, [jax.ShapeDtypeStruct(v.aval.shape, jnp.float32) for v in values])[0]
+    dtypes = [v.aval.dtype if is_complex(v.aval) else jnp.float32 for v in values]
+    return trace(margins, [*map(jax.ShapeDtypeStruct, [v.aval.shape for v in values], dtypes)])[0]
 
 
 def _as_distance(truth: Range) -> Range:

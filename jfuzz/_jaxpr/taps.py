@@ -99,9 +99,9 @@ class Tapper:
         values = [a.value for a in args]
         if node in self.survey.blocking:
             values = lax.stop_gradient(values)
-        elif not _has_bounded_slope(node) and is_float(node.outputs[0].aval):
+        elif not _has_bounded_slope(node) and is_inexact(node.outputs[0].aval):
             known = zip(values, self.survey.ranges.operands[node])
-            values = [screened(v) if r.varies and is_float(v) else v for v, r in known]
+            values = [screened(v) if r.varies and is_inexact(v) else v for v, r in known]
         results = self._with_slope(node, args, run_node(node, values))
         if node in self.survey.chain_ends:
             results = [stored(results[0], self.fuel)]
@@ -218,7 +218,7 @@ class Tapper:
         state = lax.stop_gradient(early), fuel, unseen
         last, self.fuel, late = lax.while_loop(lambda s: goes_on(frozen, s[0], s[1]), rest, state)
         self._keep_stacked({n: jnp.concatenate([taps[n], late[n][None]]) for n in taps})
-        return jax.tree.map(lambda a, b: follow(a, b) if is_float(a) else a, last, early)
+        return jax.tree.map(lambda a, b: follow(a, b) if is_inexact(a) else a, last, early)
 
     def _cond(self, node: Node, args: list[Dual]) -> list[Dual]:
         """Runs every branch. In those not taken, a margin includes the way to the branch."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from jfuzz._core.codes import Region
 from jfuzz._core.examples import is_array_like
-from jfuzz._core.types import Array, InputError, PyTree
+from jfuzz._core.types import Array, InputError, PyTree, is_complex
 
 
 class Leaf(NamedTuple):
@@ -39,13 +39,25 @@ class Chart:
     code: jax.ShapeDtypeStruct | None = None
     constraint: Constraint | None = None
     hull: tuple[float, float] = (-math.inf, math.inf)  # Holds every value, whatever the seeds.
-    reads_seed = True  # Whether `decode` and `slope` need the seed.
+    reads_seed = True  # Whether `decode` and `pushed` need the seed.
     is_text = False  # Whether the code holds sequences of tokens.
+    is_padded = False  # Whether each of those ends in two more numbers: its length and its side.
     is_maskable = True  # Whether a value stays valid when some elements go back to the seed's.
+    # Per element of the code: 0 on a linear scale, or the size at which its log scale begins.
+    log_floor: np.ndarray | None = None
 
     @property
     def moves(self) -> bool:
         return self.code is not None
+
+    @property
+    def varies(self) -> bool:
+        """Whether the value can differ from the seed's, be it only because other leaves move."""
+        return self.moves
+
+    def stand_in(self, like: Array) -> Array:
+        """The seed for drawing from the domain, given any value or mere zeros."""
+        return like
 
     def region(self, seeds: Array) -> Region:
         """Codes for all the seeds. The bounds have one row if the seeds share them."""
@@ -54,9 +66,9 @@ class Chart:
     def decode(self, code: Array, seed: Array) -> Array:
         return seed
 
-    def slope(self, seed: Array) -> Any:
-        """What one step of an integer code adds to the value."""
-        return 1
+    def pushed(self, push: Array, code: Array, seed: Array) -> Array:
+        """What the value gains if `push` is added to an integer code."""
+        return push
 
     def unrounded(self, code: Array, seed: Array) -> Array:
         """What a float code decodes to, before it is rounded to an integer leaf."""
@@ -82,24 +94,24 @@ class Domain(abc.ABC):
         """One chart for each `Leaf` in `like`."""
 
 
-def _is_leaf(node: Any) -> bool:
+def is_leaf(node: Any) -> bool:
     return isinstance(node, Leaf)
 
 
 def leaves_of(like: PyTree) -> list[Leaf]:
-    return jax.tree.leaves(like, is_leaf=_is_leaf)
+    return jax.tree.leaves(like, is_leaf=is_leaf)
 
 
-def match(what: str, prefix: PyTree, like: PyTree, is_leaf: Any) -> list[tuple[Any, PyTree]]:
+def match(what: str, prefix: PyTree, like: PyTree, is_item: Any) -> list[tuple[Any, PyTree]]:
     """Pairs each leaf of `prefix` with the part of `like` at its place."""
     structure: Any
-    items, structure = jax.tree.flatten(prefix, is_leaf=lambda n: n is None or is_leaf(n))
+    items, structure = jax.tree.flatten(prefix, is_leaf=lambda n: n is None or is_item(n))
     try:
         return list(zip(items, structure.flatten_up_to(like)))
     except (ValueError, TypeError) as error:
         raise InputError(
             f"{what} has the structure {structure}, but one example has "
-            f"{jax.tree.structure(like, is_leaf=_is_leaf)}. "
+            f"{jax.tree.structure(like, is_leaf=is_leaf)}. "
             "Give one for the whole example, or a pytree like one example."
         ) from error
 
@@ -109,12 +121,15 @@ def per_leaf(what: str, values: PyTree, like: PyTree) -> list[np.ndarray]:
     arrays = []
     for value, part in match(what, values, like, is_array_like):
         array = np.asarray(value)
-        if array.dtype.kind not in "fiub":
+        if array.dtype.kind == "c":
+            if what not in ("low", "high") or not all(map(is_complex, leaves_of(part))):
+                raise InputError(f"{what} must be real. Only a complex leaf has complex bounds.")
+        elif array.dtype.kind not in "fiub":
             try:
                 array = array.astype(np.float64)
             except (TypeError, ValueError) as error:
                 raise InputError(f"{what} must be numbers, not {value!r}.") from error
-        if array.dtype.kind == "f" and np.isnan(array).any():
+        if array.dtype.kind in "fc" and np.isnan(array).any():
             raise InputError(f"{what} holds NaN or None. Give a number for every element.")
         for leaf in leaves_of(part):
             try:
@@ -126,18 +141,3 @@ def per_leaf(what: str, values: PyTree, like: PyTree) -> list[np.ndarray]:
                 ) from error
             arrays.append(array)
     return arrays
-
-
-def charts_of(domain: PyTree, like: PyTree) -> list[Chart]:
-    """The charts of a domain, or of a pytree of domains."""
-    if isinstance(domain, tuple | list) and _is_leaf(like):
-        raise InputError(f"{domain!r} is not a domain. For bounds, use domains.box(low, high).")
-    charts = []
-    for part, sub_like in match("The domain", domain, like, lambda n: isinstance(n, Domain)):
-        if not isinstance(part, Domain):
-            raise InputError(
-                f"{part!r} is not a domain. Call a function of jfuzz.domains, such as "
-                "box(low, high), or fixed() for a leaf that must not change."
-            )
-        charts += part.charts(sub_like)
-    return charts

@@ -9,19 +9,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from jfuzz._core.types import InputError, PyTree, is_key
+from jfuzz._core.types import InputError, PyTree, is_complex, is_key
 from jfuzz.domains import _intervals as intervals
-from jfuzz.domains._base import Chart, Domain, Leaf, charts_of, leaves_of, per_leaf
+from jfuzz.domains._base import Chart, Domain, Leaf, leaves_of, per_leaf
+from jfuzz.domains._complex import for_parts, of_parts, real_leaf, to_parts, whole
+from jfuzz.domains._resolving import charts_of, is_domain
 
 
 def _searchable(leaf: Leaf) -> bool:
     return not is_key(leaf) and math.prod(leaf.shape) > 0
 
 
+def _per_part(what: str, values: PyTree, like: PyTree) -> list[np.ndarray]:
+    return list(map(for_parts, per_leaf(what, values, like), leaves_of(like)))
+
+
 def _in_steps(charts: list[Any], step: PyTree, like: PyTree) -> list[Chart]:
     if step is None:
         return charts
-    steps = per_leaf("step", step, like)
+    steps = _per_part("step", step, like)
     if not all(((s > 0) & np.isfinite(s)).all() for s in steps):
         raise InputError(f"step must be positive, not {step!r}. Leave it out for a continuum.")
     return [intervals.Stepped(c, s) if c.moves else c for c, s in zip(charts, steps)]
@@ -30,16 +36,16 @@ def _in_steps(charts: list[Any], step: PyTree, like: PyTree) -> list[Chart]:
 def _brief(value: Any) -> str:
     """A number, or the range of several."""
     try:
-        numbers = np.concatenate([np.ravel(a).astype(float) for a in jax.tree.leaves(value)])
+        numbers = np.concatenate(
+            [np.ravel(to_parts(np.asarray(a))).astype(float) for a in jax.tree.leaves(value)]
+        )
         return "..".join(f"{end:g}" for end in np.unique([numbers.min(), numbers.max()]))
     except (TypeError, ValueError):
         return "..."
 
 
 def _options(**options: Any) -> str:
-    shown = {
-        k: v if isinstance(v, Domain) else _brief(v) for k, v in options.items() if v is not None
-    }
+    shown = {k: v if is_domain(v) else _brief(v) for k, v in options.items() if v is not None}
     return "".join(f", {name}={value}" for name, value in shown.items())
 
 
@@ -49,7 +55,9 @@ class FromSeeds(Domain):
 
     def charts(self, like: PyTree) -> list[Chart]:
         return [
-            intervals.SeedRange(leaf, self.per_element) if _searchable(leaf) else Chart()
+            whole(intervals.SeedRange(leaf, self.per_element), leaf)
+            if _searchable(leaf)
+            else Chart()
             for leaf in leaves_of(like)
         ]
 
@@ -64,12 +72,12 @@ class Box(Domain):
     step: PyTree
 
     def charts(self, like: PyTree) -> list[Chart]:
-        ends = per_leaf("low", self.low, like), per_leaf("high", self.high, like)
+        ends = _per_part("low", self.low, like), _per_part("high", self.high, like)
         charts = [
-            intervals.Bounded(leaf, low, high) if _searchable(leaf) else Chart()
+            intervals.Bounded(real_leaf(leaf), low, high) if _searchable(leaf) else Chart()
             for leaf, low, high in zip(leaves_of(like), *ends)
         ]
-        return _in_steps(charts, self.step, like)
+        return list(map(whole, _in_steps(charts, self.step, like), leaves_of(like)))
 
     def __repr__(self) -> str:
         return f"box({_brief(self.low)}, {_brief(self.high)}{_options(step=self.step)})"
@@ -85,23 +93,30 @@ class Neighbourhood(Domain):
 
     def charts(self, like: PyTree) -> list[Chart]:
         what = "fraction" if self.relative else "radius"
-        reaches = per_leaf(what, self.reach, like)
+        reaches = _per_part(what, self.reach, like)
         if not all(((r >= 0) & np.isfinite(r)).all() for r in reaches):
             raise InputError(f"{what} must be finite and not negative, but is {self.reach!r}.")
         charts = [
-            intervals.Around(leaf, reach, self.relative, box) if _searchable(leaf) else Chart()
+            intervals.Around(real_leaf(leaf), reach, self.relative, box)
+            if _searchable(leaf)
+            else Chart()
             for leaf, reach, box in zip(leaves_of(like), reaches, self._boxes(like))
         ]
-        charts = _in_steps(charts, self.step, like)
-        if not self.euclidean:
-            return charts
-        sphere = intervals.Euclidean(float(self.reach))
-        return [sphere.constrain(chart) if chart.moves else chart for chart in charts]
+        charts = list(map(whole, _in_steps(charts, self.step, like), leaves_of(like)))
+        if self.euclidean:
+            sphere = intervals.Euclidean(float(self.reach))
+            return [sphere.constrain(chart) if chart.moves else chart for chart in charts]
+        return [
+            intervals.Euclidean(reach, -1).constrain(chart)  # The radius bounds the modulus.
+            if chart.moves and is_complex(leaf) and not self.relative
+            else chart
+            for chart, leaf, reach in zip(charts, leaves_of(like), reaches)
+        ]
 
     def _boxes(self, like: PyTree) -> list[Any]:
         if self.within is None:
             return [None] * len(leaves_of(like))
-        boxes = charts_of(self.within, like)
+        boxes = list(map(of_parts, charts_of(self.within, like)))
         for leaf, box in zip(leaves_of(like), boxes):
             if _searchable(leaf) and not isinstance(box, intervals.Bounded | intervals.SeedRange):
                 raise InputError("within must be box(low, high) without a step, or from_seeds().")
@@ -132,8 +147,10 @@ class MaskedDomain(Domain):
         if not all(np.isin(mask, (0, 1)).all() for mask in masks):
             raise InputError("where must be a bool mask like one example, not a list of indices.")
         return [
-            intervals.Masked(chart, mask.astype(bool)) if chart.moves else chart
-            for chart, mask in zip(charts_of(self.domain, like), masks)
+            whole(intervals.Masked(of_parts(chart), for_parts(mask.astype(bool), leaf)), leaf)
+            if chart.varies
+            else chart
+            for chart, mask, leaf in zip(charts_of(self.domain, like), masks, leaves_of(like))
         ]
 
     def __repr__(self) -> str:
@@ -151,7 +168,8 @@ def from_seeds(*, per_element: bool = False) -> Domain:
 def box(low: PyTree, high: PyTree, *, step: PyTree = None) -> Domain:
     """Every element from `low` to `high`, inclusive; with `step`, only `low + k * step`.
 
-    Each argument is a scalar, an array or a pytree like one example.
+    Each argument is a scalar, an array or a pytree like one example. For a complex leaf, real
+    bounds hold for both parts, and complex ones are the corners of a rectangle.
     """
     return Box(low, high, step)
 
@@ -188,4 +206,4 @@ def masked(domain: PyTree, where: PyTree) -> Domain:
 
 def as_box(within: PyTree) -> PyTree:
     is_pair = isinstance(within, tuple | list) and len(within) == 2
-    return box(*within) if is_pair and not isinstance(within[0], Domain) else within
+    return box(*within) if is_pair and not is_domain(within[0]) else within

@@ -16,8 +16,9 @@ from jfuzz._core.codes import Region
 from jfuzz._core.noise import Noise
 from jfuzz._core.types import Array, InputError, PyTree, is_float, is_integer
 from jfuzz.domains import _intervals as intervals
-from jfuzz.domains._base import Chart, Domain, Leaf, charts_of, leaves_of
+from jfuzz.domains._base import Chart, Domain, Leaf, leaves_of
 from jfuzz.domains._basic import as_box
+from jfuzz.domains._resolving import charts_of
 
 MILD = {
     "brightness": 0.1,

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.codes import Region, from_ordered, int_dtype, shift, span, to_ordered
-from jfuzz._core.types import Array, InputError, is_bool, is_float
+from jfuzz._core.types import Array, InputError, is_bool, is_complex, is_float
 from jfuzz.domains._base import Chart, Constraint, Leaf
+from jfuzz.domains._complex import Complex, real_leaf
 from jfuzz.domains._rounding import add_inward, limits, nearest, round_toward
 
 MOST_STEPS = 2**24  # Beyond this, float32 can't count them.
@@ -58,8 +59,10 @@ class Interval(Chart):
 
 class SeedRange(Interval):
     def __init__(self, leaf: Leaf, per_element: bool) -> None:
-        super().__init__(leaf)
-        self.axis = 0 if per_element else None
+        """A complex leaf has a range for each of its parts."""
+        super().__init__(real_leaf(leaf))
+        pooled = tuple(range(len(leaf.shape) + 1)) if is_complex(leaf) else None
+        self.axis = 0 if per_element else pooled
 
     def bounds(self, seeds: Array) -> tuple[Array, Array]:
         return seeds.min(self.axis, keepdims=True), seeds.max(self.axis, keepdims=True)
@@ -175,8 +178,11 @@ class Stepped(Chart):
         step = self._full(self.step, seeds)
         return step * seeds.astype(step.dtype) if self.relative else step
 
-    def slope(self, seed: Array) -> Array:
-        return self.unit(seed)
+    def stand_in(self, like: Array) -> Array:
+        return self.interval.bounds(like)[0][0] if isinstance(self.interval, Bounded) else like
+
+    def pushed(self, push: Array, code: Array, seed: Array) -> Array:
+        return push * self.unit(seed)
 
     def region(self, seeds: Array) -> Region:
         steps, unit = self._full(self.steps, seeds), self.unit(seeds)
@@ -240,11 +246,12 @@ class Masked(Chart):
     def __init__(self, inner: Chart, where: np.ndarray) -> None:
         self.inner, self.where = inner, where
         self.code, self.constraint, self.hull = inner.code, inner.constraint, inner.hull
-        self.is_text = inner.is_text
+        self.is_text, self.log_floor = inner.is_text, inner.log_floor
         if not inner.is_maskable:
             raise InputError(
-                "masked() can't hold single elements of simplex(), keys() or image_transforms(). "
-                "Make the part that moves a leaf of its own, and give the rest fixed()."
+                "masked() can't hold single elements of a domain in which they move together, such "
+                "as simplex(), sphere(), keys(), image_transforms() or tokens(pad=). Make the "
+                "part that moves a leaf of its own, and give the rest fixed()."
             )
 
     def region(self, seeds: Array) -> Region:
@@ -256,8 +263,8 @@ class Masked(Chart):
         moves = jnp.broadcast_to(self.where, seed.shape)
         return jnp.where(moves, self.inner.decode(code, seed), seed)
 
-    def slope(self, seed: Array) -> Any:
-        return self.inner.slope(seed)
+    def pushed(self, push: Array, code: Array, seed: Array) -> Array:
+        return self.inner.pushed(push, code, seed)
 
     def check(self, seeds: np.ndarray) -> None:
         self.inner.check(seeds)
@@ -265,9 +272,13 @@ class Masked(Chart):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Euclidean:
-    """Keeps the codes of several leaves within one L2 distance of the seed."""
+    """Keeps the codes of several leaves within one L2 distance of the seed.
 
-    radius: float
+    With `axis`, it keeps each vector along that axis within its own.
+    """
+
+    radius: float | np.ndarray
+    axis: int | None = None
 
     def constrain(self, chart: Chart) -> Chart:
         chart = copy.copy(chart)
@@ -279,8 +290,10 @@ class Euclidean:
         homes = [region.home for region in regions]
         wide = jnp.float64 if any(c.dtype == np.float64 for c in codes) else jnp.float32
         moves = [_difference(code, home, wide) for code, home in zip(codes, homes)]
-        lengths = [move * _step_of(chart, move) / self.radius for move, chart in zip(moves, charts)]
-        norm = jnp.sqrt(sum(jnp.sum(length**2) for length in lengths))
+        radius = self.radius if self.axis is None else np.where(self.radius, self.radius, 1)
+        lengths = [move * _step_of(chart, move) / radius for move, chart in zip(moves, charts)]
+        keeps = self.axis is not None
+        norm = jnp.sqrt(sum(jnp.sum(length**2, self.axis, keepdims=keeps) for length in lengths))
         # Whole-number moves that land exactly on the sphere stay; floats keep a rounding margin.
         limit = 1 - 1e-5 if any(map(is_float, codes)) else 1 + 1e-7
         scale = (1 - 2e-5) / norm
@@ -294,7 +307,7 @@ class Euclidean:
 
 
 def _step_of(chart: Chart, like: Array) -> Any:
-    while isinstance(chart, Masked):
+    while isinstance(chart, Masked | Complex):
         chart = chart.inner
     if isinstance(chart, Stepped):
         return jnp.broadcast_to(chart.step.astype(like.dtype), like.shape)

@@ -13,10 +13,12 @@ import numpy as np
 
 from jfuzz._core import compiling
 from jfuzz._core.codes import Region
-from jfuzz._core.types import Array, InputError, PyTree, is_float, is_key
+from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_float, is_key
 from jfuzz.domains import _intervals as intervals
-from jfuzz.domains._base import Chart, Domain, Leaf, charts_of, leaves_of
+from jfuzz.domains._base import Chart, Domain, Leaf, leaves_of
 from jfuzz.domains._basic import as_box, from_seeds
+from jfuzz.domains._complex import from_parts, of_parts, to_parts, whole
+from jfuzz.domains._resolving import charts_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -27,31 +29,31 @@ class Custom(Domain):
     def charts(self, like: PyTree) -> list[Chart]:
         leaves = leaves_of(like)
         structure = jax.tree.structure(like, is_leaf=lambda node: isinstance(node, Leaf))
-        charts = [_as_values(*pair) for pair in zip(charts_of(self.within, like), leaves)]
+        charts = list(map(as_values, map(of_parts, charts_of(self.within, like)), leaves))
         projection = Projection(self.project, structure, leaves)
         for chart in charts:
             chart.constraint = projection
-        return charts
+        return list(map(whole, charts, leaves))
 
     def __repr__(self) -> str:
         name = getattr(self.project, "__name__", type(self.project).__name__)
         return f"custom({name}, within={self.within!r})"
 
 
-def _as_values(chart: Chart, leaf: Leaf) -> Chart:
+def as_values(chart: Chart, leaf: Leaf) -> Chart:
     """A chart whose code is the value. A fixed leaf gets one too, so that `project` sees it."""
     if is_key(leaf) or 0 in leaf.shape:
         raise InputError(
-            f"custom() can't take {leaf.name}, which is a key or empty. In a pytree of domains, "
+            f"This domain can't take {leaf.name}, which is a key or empty. In a pytree of domains, "
             "give it only the part of the example that needs it."
         )
-    if not chart.moves:
+    if not chart.varies:
         return intervals.Masked(intervals.SeedRange(leaf, False), np.array(False))
     inner = chart.inner if isinstance(chart, intervals.Masked) else chart
     if chart.constraint or not isinstance(inner, intervals.Interval):
         raise InputError(
             "within must be box(), ball() in the inf norm, relative() or from_seeds(), without a "
-            "step. Put any other condition into project."
+            "step. For any other condition, use custom(project)."
         )
     return copy.copy(chart)
 
@@ -74,8 +76,10 @@ class Projection:
             raise InputError(f"project must return the shapes that it takes, {wanted}, not {got}.")
 
     def _apply(self, values: list[Array]) -> list[Array]:
-        projected = jax.tree.leaves(self.fn(self.structure.unflatten(values)))
-        return [jnp.asarray(new).astype(old.dtype) for new, old in zip(projected, values)]
+        """Complex values come and go as their parts."""
+        given = [from_parts(a) if is_complex(leaf) else a for a, leaf in zip(values, self.leaves)]
+        projected = jax.tree.leaves(self.fn(self.structure.unflatten(given)))
+        return [to_parts(jnp.asarray(new).astype(old.dtype)) for new, old in zip(projected, given)]
 
     def project(self, codes: list[Array], regions: list[Region], charts: list[Any]) -> list[Array]:
         projected = self._apply(codes)
@@ -89,7 +93,9 @@ class Projection:
             return jnp.stack([_same(*pair, 100) for pair in zip(self._apply(seed), seed)])
 
         with jax.ensure_compile_time_eval():
-            moved = np.argwhere(~np.asarray(compiling.jit(jax.vmap(stays))(seeds)))
+            moved = np.argwhere(
+                ~np.asarray(compiling.jit(jax.vmap(stays))([*map(to_parts, seeds)]))
+            )
         if len(moved):
             raise InputError(
                 f"Seed {moved[0, 0]} is outside the domain: project changes its "

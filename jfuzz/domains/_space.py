@@ -8,14 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core import compiling
+from jfuzz._core import compiling, log_scale
 from jfuzz._core.codes import Code, Layout, Region, clipped, draw_between
 from jfuzz._core.examples import is_array_like
 from jfuzz._core.noise import Noise, key_words
 from jfuzz._core.settings import own_settings
-from jfuzz._core.types import Array, InputError, PyTree, require_count, shapes_of, take
-from jfuzz.domains import _intervals as intervals
-from jfuzz.domains._base import Constraint, Leaf, charts_of
+from jfuzz._core.types import (
+    Array,
+    InputError,
+    PyTree,
+    is_key,
+    is_traced,
+    require_count,
+    shapes_of,
+    take,
+)
+from jfuzz.domains._base import Constraint, Leaf
+from jfuzz.domains._derived import DerivedChart, Scope, in_order
 
 _NOTHING_MOVES = (
     "Nothing can move in this domain: every element has a single valid value. Give a wider box "
@@ -30,9 +39,14 @@ class Space:
         self.leaves = [
             Leaf("x" + jax.tree_util.keystr(path), a.shape, a.dtype) for path, a in found
         ]
-        self.charts = charts_of(domain, jax.tree.unflatten(self.structure, self.leaves))
-        texts = tuple(n for n, chart in enumerate(self.charts) if chart.is_text)
-        self.layout = Layout(tuple(chart.code for chart in self.charts), texts)
+        self.charts = Scope(domain).charts(jax.tree.unflatten(self.structure, self.leaves))
+        self.derived = in_order(self.charts)
+        self.layout = Layout(
+            tuple(chart.code for chart in self.charts),
+            tuple(n for n, chart in enumerate(self.charts) if chart.is_text),
+            tuple(n for n, chart in enumerate(self.charts) if chart.is_padded),
+            {n: c.log_floor for n, c in enumerate(self.charts) if c.log_floor is not None},
+        )
         self.constraints: dict[Constraint, list[int]] = {}
         for number, chart in enumerate(self.charts):
             if chart.constraint:
@@ -49,6 +63,12 @@ class Space:
         for constraint, numbers in self.constraints.items():
             if all(isinstance(leaves[n], np.ndarray) for n in numbers):
                 constraint.check([leaves[n] for n in numbers])
+        if self.derived and not is_traced(leaves) and all(map(_has_values, leaves)):
+            with jax.ensure_compile_time_eval():
+                computed = compiling.jit(jax.vmap(self.with_derived), compiling.HASTY)(seeds)
+                for chart, given, own in zip(self.charts, leaves, jax.tree.leaves(computed)):
+                    if isinstance(chart, DerivedChart):
+                        chart.check_against(given, own)
 
     def regions(self, seeds: PyTree) -> Region:
         """The codes of all seeds. The bounds have one row if all seeds share them."""
@@ -69,9 +89,14 @@ class Space:
 
     def decode_leaves(self, codes: list[Any], seed: PyTree) -> PyTree:
         parts = zip(self.charts, codes, jax.tree.leaves(seed))
-        return jax.tree.unflatten(
-            self.structure, [chart.decode(code, leaf) for chart, code, leaf in parts]
-        )
+        return self.with_derived([chart.decode(code, leaf) for chart, code, leaf in parts])
+
+    def with_derived(self, example: PyTree) -> PyTree:
+        """An example, or its leaves, with the derived ones computed anew."""
+        known = {leaf.name: a for leaf, a in zip(self.leaves, jax.tree.leaves(example))}
+        for chart in self.derived:
+            known[chart.leaf.name] = chart.value(known)
+        return jax.tree.unflatten(self.structure, known.values())
 
     def project(self, code: Code, region: Region) -> Code:
         """The valid code that stands for any `code`, whatever a mutator made of it."""
@@ -93,6 +118,10 @@ class Space:
         return "; ".join(text if name == "x" else f"{name}: {text}" for name, text in said)
 
 
+def _has_values(leaf: object) -> bool:
+    return not isinstance(leaf, jax.ShapeDtypeStruct)
+
+
 def require_room(regions: Region) -> None:
     pairs = zip(jax.tree.leaves(regions.low), jax.tree.leaves(regions.high))
     if not any((np.asarray(low) < np.asarray(high)).any() for low, high in pairs):
@@ -109,32 +138,41 @@ def sample(domain: PyTree, like: PyTree, n: int, *, key: Any = 0) -> PyTree:
     >>> sample(box(0, 1), jnp.zeros(3), 8).shape
     (8, 3)
     """
-    n = require_count("n", n)
+    return _draw(domain, like, require_count("n", n), key, ordinary=False)
 
+
+@own_settings()
+def draw_seeds(domain: PyTree, like: PyTree, n: int, key: Any = 0) -> PyTree:
+    """Like `sample`, but ordinary: what has no bounds stays near 1, so that a seed seldom fails."""
+    drawn = _draw(domain, like, n, key, ordinary=True)
+    return jax.tree.map(lambda a: a if is_key(a) else np.asarray(a), drawn)
+
+
+def _draw(domain: PyTree, like: PyTree, n: int, key: Any, ordinary: bool) -> PyTree:
     def as_array(leaf: Any) -> Array:
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            return jnp.zeros(leaf.shape, shapes_of(leaf).dtype)
-        return jnp.asarray(leaf)
+        return (
+            jnp.asarray(leaf) if _has_values(leaf) else jnp.zeros(leaf.shape, shapes_of(leaf).dtype)
+        )
 
-    centre = jax.tree.map(as_array, like, is_leaf=is_array_like)
-    space = Space(domain, centre)
-
-    def onto_grid(chart: Any, leaf: Array) -> Array:
-        box = chart.interval if isinstance(chart, intervals.Stepped) else None
-        return box.bounds(leaf)[0][0] if isinstance(box, intervals.Bounded) else leaf
-
-    centre = jax.tree.unflatten(
-        space.structure, map(onto_grid, space.charts, jax.tree.leaves(centre))
-    )
+    leaves, structure = jax.tree.flatten(like, is_leaf=is_array_like)
+    arrays = list(map(as_array, leaves))
+    space = Space(domain, jax.tree.unflatten(structure, arrays))
+    centre = [chart.stand_in(a) for chart, a in zip(space.charts, arrays)]
     regions = space.regions(take(centre, None))
     require_room(regions)
     region, noise = take(regions, 0), Noise(*jnp.asarray(key_words(key)))
 
     def draw(number: Array) -> PyTree:
-        stream = noise.fold(number)
-        code = jax.tree.map(lambda *ends: draw_between(stream, *ends), region.low, region.high)
-        parts = zip(space.charts, space.layout.unpack(code))
+        stream, vectors = noise.fold(number), []
+        for low, high, grid in zip(region.low, region.high, space.layout.grids):
+            floor = grid and grid.log_floor
+            if ordinary and floor is not None:
+                low, high, floor = *log_scale.ordinary(low, high, floor), None
+            vectors.append(grid and draw_between(stream, low, high, floor))
+        parts = zip(space.charts, space.layout.unpack(Code(*vectors)))
         code = space.layout.pack([chart.spread_evenly(part) for chart, part in parts])
         return space.decode(space.project(code, region), centre)
 
-    return compiling.jit(jax.vmap(draw))(np.arange(n))
+    return compiling.jit(jax.vmap(draw), compiling.HASTY if ordinary else compiling.USUAL)(
+        np.arange(n)
+    )

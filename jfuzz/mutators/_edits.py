@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from jfuzz._core.arrays import along
-from jfuzz._core.codes import Code, draw_between
+from jfuzz._core.codes import Code, Texts, draw_between
 from jfuzz._core.types import Array
 from jfuzz._engine.mutation import Mutation, Vector
 
 _INSERTS = _DELETES = 0.15  # The others substitute, which disturbs the rest of the text least.
 _REPEATS = 0.2  # A token from the text itself is the likelier way to a repetition or a pair.
+_REPADS = 0.3  # Of the edits of a padded text, those that change its length, its side or both.
+_SAME_LENGTH, _SHORTEST, _LONGEST, _NEXT_LENGTH = 0.15, 0.3, 0.4, 0.55  # Running shares of those.
 
 
 def with_text_edited(mutation: Mutation, mutant: Code, share: float = 1.0) -> Code:
@@ -18,20 +20,51 @@ def with_text_edited(mutation: Mutation, mutant: Code, share: float = 1.0) -> Co
 
     Only that `share` of the lanes get the edit.
     """
-    rows, vector = mutation.layout.text_rows, mutation.vectors[1]
-    if vector is None or rows.max() < 0:
+    vector = mutation.vectors[1]
+    if vector is None or not mutation.layout.texts:
         return mutant
-    is_edited = (vector.for_all(rows) >= 0) & vector.noise.chance("edits", share, (1,))
-    edited = vector.noise.xp.where(is_edited, _edited(vector, rows), mutant.ints)
+    texts = mutation.layout.text_places
+    is_edited = (vector.for_all(texts.row) >= 0) & vector.noise.chance("edits", share, (1,))
+    edited = vector.noise.xp.where(is_edited, _edited(vector, texts), mutant.ints)
     return mutant._replace(ints=edited)
 
 
-def _edited(v: Vector, rows: np.ndarray) -> Array:
-    """Substitutes, inserts or deletes one token. Fixed tokens and the ends of a row are walls."""
+def _edited(v: Vector, texts: Texts) -> Array:
+    noise, xp, is_padded = v.noise.within("edit"), v.noise.xp, texts.length_at.max() >= 0
+    free = xp.broadcast_to((v.low < v.high) & v.for_all(texts.is_token), v.code.shape)
+    if is_padded:
+        length = xp.where(texts.length_at < 0, len(texts.row), v.code[..., texts.length_at])
+        free = free & (v.places - texts.row < xp.maximum(length, 1))
+    at = noise.weighted("at", free.astype(np.float32))[..., None]
+    edited = _with_token_edited(v, texts.row, free, at)
+    if not is_padded:
+        return edited
+    length_at = xp.asarray(texts.length_at)[at]
+    repads = (length_at >= 0) & noise.chance("repads", _REPADS, (1,))
+    return xp.where(repads, _repadded(v, length_at), edited)
+
+
+def _repadded(v: Vector, length_at: Array) -> Array:
+    """The text at a random side, and mostly with another length."""
+    noise, xp = v.noise.within("repad"), v.noise.xp
+    kind, drawn = noise.uniform("kind", (1,)), v.drawn()
+    choices = (
+        (_NEXT_LENGTH, v.code + 2 * noise.below("longer", 2, (1,)) - 1),
+        (_LONGEST, v.high),
+        (_SHORTEST, v.low),
+        (_SAME_LENGTH, v.code),
+    )
+    length = drawn
+    for share, choice in choices:
+        length = xp.where(kind < share, choice, length)
+    code = xp.where(v.places == length_at, length, v.code)
+    return xp.where(v.places == length_at + 1, drawn, code)
+
+
+def _with_token_edited(v: Vector, rows: np.ndarray, free: Array, at: Array) -> Array:
+    """Substitutes, inserts or deletes one token. Fixed tokens and the ends of a text are walls."""
     noise, xp, places = v.noise.within("edit"), v.noise.xp, v.places
     low, high = (xp.broadcast_to(end, v.code.shape) for end in (v.low, v.high))
-    free = (low < high) & (v.for_all(rows) >= 0)
-    at = noise.weighted("at", free.astype(np.float32))[..., None]
     wall = ~free | (v.for_all(rows) != xp.asarray(rows)[at])
     first = xp.where(wall & (places < at), places + 1, 0).max(-1, keepdims=True)
     last = xp.where(wall & (places > at), places - 1, len(rows) - 1).min(-1, keepdims=True)

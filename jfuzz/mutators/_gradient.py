@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import jax
 
-from jfuzz._core.codes import Code, span
+from jfuzz._core.codes import Code
 from jfuzz._core.types import Array, InputError
-from jfuzz._engine.mutation import BuiltInMutator, Mutation, Mutator
+from jfuzz._engine.mutation import BuiltInMutator, Mutation, Mutator, Vector
 from jfuzz._engine.walkers import TINY, Walker, largest
 
 _MOST_GAIN = 10.0  # Elements with a tenth of the steepest slope may take a whole step.
@@ -36,12 +36,12 @@ def _unit(mutation: Mutation, slope: Code) -> tuple[Code, Array]:
     Elements that a bound stops are left out.
     """
 
-    def free(g: Array, x: Array, low: Array, high: Array) -> Array:
-        moves = ((g > 0) & (x > low)) | ((g < 0) & (x < high))
+    def free(g: Array, v: Vector) -> Array:
+        moves = ((g > 0) & (v.code > v.low)) | ((g < 0) & (v.code < v.high))
         # Momentum adds up to several units, which mustn't overflow in the widest range.
-        return g * moves * mutation.noise.xp.minimum(span(low, high), 1 / TINY).astype(g.dtype)
+        return g * moves * mutation.noise.xp.minimum(v.widths(), 1 / TINY).astype(g.dtype)
 
-    scaled = jax.tree.map(free, slope, mutation.code, mutation.low, mutation.high)
+    scaled = Code(*(v and free(g, v) for g, v in zip(slope, mutation.vectors)))
     steepest = mutation.noise.xp.maximum(largest(scaled), TINY)
     return jax.tree.map(lambda g: g * (1 / steepest)[..., None], scaled), steepest
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jfuzz._core.arrays import along, bitcast, either
-from jfuzz._core.codes import draw_between, shift
+from jfuzz._core.codes import shift
 from jfuzz._core.types import Array, InputError, is_float
 from jfuzz._engine.mutation import Block, BuiltInMutator, Mutator, Vector
 from jfuzz.mutators._edits import with_text_edited
@@ -49,7 +49,7 @@ def gaussian(*, sigma: float = 0.1) -> Mutator:
 
 def uniform() -> Mutator:
     """A fresh draw from the whole domain."""
-    return BuiltInMutator(lambda m: m.everywhere(lambda v: draw_between(v.noise, v.low, v.high)))
+    return BuiltInMutator(lambda m: m.everywhere(Vector.drawn))
 
 
 def block_noise() -> Mutator:
@@ -63,7 +63,7 @@ def block_noise() -> Mutator:
         nudged = v.moved(scale * (2 * v.each() - 1))
         share = _REDRAWN_FLOATS if is_float(v.code) else _REDRAWN_INTS
         redraws = v.noise.chance("redraw", share, (1,))
-        return v.noise.xp.where(redraws, draw_between(v.noise, v.low, v.high), nudged)
+        return v.noise.xp.where(redraws, v.drawn(), nudged)
 
     return BuiltInMutator(lambda m: with_text_edited(m, m.in_block(change), share=0.5))
 
