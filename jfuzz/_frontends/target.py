@@ -166,3 +166,29 @@ def untraceable(name: str, error: Exception) -> InputError:
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def named_arrays(params: PyTree) -> dict[str, Array]:
+    """The arrays by their paths, which are the same once custom nodes have loaded as dicts."""
+    leaves = jax.tree.leaves_with_path(params)
+    return {_path_name(path): leaf for path, leaf in leaves if is_array(leaf)}
+
+
+def with_arrays(params: PyTree, named: dict[str, Array]) -> PyTree:
+    """`params` with the values of other `named_arrays`."""
+
+    def replaced(path: jax.tree_util.KeyPath, leaf: PyTree) -> PyTree:
+        if not is_array(leaf):
+            return leaf
+        if getattr(array := named.get(_path_name(path)), "shape", None) != leaf.shape:
+            raise InputError(
+                f"The saved params have no array of shape {leaf.shape} for "
+                f"params{jax.tree_util.keystr(path)}. Pass params= as for the run."
+            )
+        return array
+
+    return jax.tree.map_with_path(replaced, params)
+
+
+def _path_name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
