@@ -133,7 +133,7 @@ class Collector:
             for n, seed in enumerate(points.seed_index.tolist())
         ]
         examples = [take(self.seeds, 0), take(self.seeds, -1), *mutants]
-        examples = [x for x in examples if examiner.confirmer.ends(arrays, x)]
+        examples = [x for x in examples if examiner.confirmer.returns(arrays, x)]
         self._row_warnings = self.compiled.row_check.warnings(arrays, examples) if examples else []
 
     def wanted(self) -> np.ndarray:
