@@ -9,6 +9,15 @@ from collections.abc import Sequence
 import jfuzz
 
 STRATEGIES = ("guided", "tensorfuzz", "deephunter", "uniform", "seed_noise", "random_walk")
+NAMED_DOMAINS = (
+    "simplex",
+    "sphere",
+    "rotations",
+    "increasing",
+    "positive_definite",
+    "image_transforms",
+    "keys",
+)
 NAME = "MODULE:NAME"
 _EXIT_CODES = (
     "Exit codes: 0 no finding, 1 findings, 2 bad usage or input, 3 an unexpected error, "
@@ -112,8 +121,11 @@ def _domain(parser: argparse.ArgumentParser) -> None:
     flag("--step", type=float, help="only whole steps")
     flag("--tokens", type=count, metavar="VOCAB_SIZE", help="the seeds are token ids")
     flag("--keep", nargs="+", type=int, metavar="ID", help="special tokens, which stay in place")
+    flag("--pad", type=int, metavar="ID", help="the id of padding, which then moves")
+    flag("--pad-side", choices=("left", "right", "any"), help="where padding may go")
+    flag("--min-length", type=int, metavar="N", help="the fewest tokens of a padded text")
     flag("--max-changes", type=count, metavar="N", help="the most tokens that may differ")
-    flag("--domain", metavar="NAME", help=f"simplex, image_transforms, keys, or {NAME} of your own")
+    flag("--domain", metavar="NAME", help=f"{', '.join(NAMED_DOMAINS)}, or {NAME} of your own")
 
 
 def _search(parser: argparse.ArgumentParser) -> None:

@@ -142,13 +142,16 @@ def _built_in_objective(name: str) -> Any:
 
 
 def _domain(args: argparse.Namespace) -> Any:
-    text = {"tokens", "keep", "max_changes"}
+    text = {"tokens", "pad", "pad_side", "min_length", "keep", "max_changes"}
     flags = ("domain", "box", "per_element", "ball", "relative", "norm", "step", *text)
     given = {flag for flag in flags if all(getattr(args, flag) is not no for no in (None, False))}
     if "domain" in given and len(given) > 1:
         raise InputError("--domain says it all. Leave out the other flags for the domain.")
     if given & text and ("tokens" not in given or given - text):
-        raise InputError("--keep and --max-changes go with --tokens, and no other domain does.")
+        raise InputError(
+            "--pad, --pad-side, --min-length, --keep and --max-changes go with --tokens, and no "
+            "other domain does."
+        )
     if {"box", "per_element"} <= given:
         raise InputError("--box and --per-element both set the bounds. Choose one.")
     if "norm" in given and "ball" not in given:
@@ -158,10 +161,9 @@ def _domain(args: argparse.Namespace) -> Any:
 
     if "domain" in given:
         name = args.domain.replace("-", "_")
-        is_built_in = name in ("simplex", "image_transforms", "keys")
-        return getattr(domains, name)() if is_built_in else resolve(args.domain)
+        return getattr(domains, name)() if name in arguments.NAMED_DOMAINS else resolve(args.domain)
     if "tokens" in given:
-        return domains.tokens(args.tokens, keep=args.keep or (), max_changes=args.max_changes)
+        return domains.tokens(args.tokens, **{f: getattr(args, f) for f in given - {"tokens"}})
     bounds = domains.from_seeds(per_element=True) if args.per_element else None
     bounds = domains.box(*args.box) if args.box else bounds
     if "ball" in given:

@@ -15,7 +15,7 @@ import numpy as np
 from jfuzz._cli.csv_rows import Format
 from jfuzz._cli.csv_table import read_csv
 from jfuzz._core.array_files import read_array
-from jfuzz._core.types import InputError, is_float
+from jfuzz._core.types import InputError, is_inexact
 
 _TEXT = (".csv", ".tsv", ".txt")
 
@@ -93,7 +93,7 @@ def _converted(array: np.ndarray, dtype: str | None) -> np.ndarray:
             converted = array.astype(jnp.dtype(dtype))
     except (TypeError, ValueError) as error:
         raise InputError(f"Can't convert the seeds to --dtype {dtype}: {error}.") from error
-    lost = np.isinf(converted) & ~np.isinf(array) if is_float(converted) else converted != array
+    lost = np.isinf(converted) & ~np.isinf(array) if is_inexact(converted) else converted != array
     if lost.any():
         raise InputError(f"The seeds hold {array[lost][0]}, which doesn't fit --dtype {dtype}.")
     return converted

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core.types import InputError, PyTree, is_bool, is_float, is_integer, is_key, is_traced
+from jfuzz._core.types import InputError, PyTree, is_bool, is_inexact, is_integer, is_key, is_traced
 
 _STACK = (
     "Stack examples on a leading axis: x[None] for one, or "
@@ -46,7 +46,7 @@ def as_seeds(seeds: Any, name: str = "seeds") -> PyTree:
                 f"The leaves have different leading sizes: {names[0]} has {len(leaves[0])} and "
                 f"{label} has {len(leaf)}. Every leaf needs one row per seed. {_STACK}"
             )
-        if is_float(leaf) and not is_traced(leaf) and np.isnan(leaf).any():
+        if is_inexact(leaf) and not is_traced(leaf) and np.isnan(leaf).any():
             rows = np.unique(np.argwhere(np.isnan(leaf))[:, 0])
             raise InputError(
                 f"{label} has NaN in {len(rows)} of {len(leaf)} rows, first in row {rows[0]}. "
@@ -98,10 +98,10 @@ def _as_array(leaf: Any, name: str) -> Any:
         array = np.asarray(leaf)
     except ValueError as error:
         raise InputError(f"{name} has rows of different lengths. Pad them to one shape.") from error
-    if not (is_float(array) or is_integer(array) or is_bool(array)):
+    if not (is_inexact(array) or is_integer(array) or is_bool(array)):
         raise InputError(
-            f"{name} has dtype {array.dtype}, but leaves must be float, integer or bool. Encode "
-            "text as numbers, and split complex values into real and imaginary parts."
+            f"{name} has dtype {array.dtype}, but leaves must be float, complex, integer or bool. "
+            "Encode text as numbers."
         )
     return _narrow(array, name)
 
@@ -121,7 +121,7 @@ def _narrow(array: np.ndarray, name: str) -> np.ndarray:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     with np.errstate(over="ignore"):
         narrow = array.astype(dtype)  # Always a copy: the caller's array is never shared.
-    lost = np.isinf(narrow) & ~np.isinf(array) if is_float(array) else narrow != array
+    lost = np.isinf(narrow) & ~np.isinf(array) if is_inexact(array) else narrow != array
     if lost.any():
         raise InputError(
             f"{name} holds {array[lost][0]}, which overflows {jnp.dtype(dtype).name}. Rescale it, "
