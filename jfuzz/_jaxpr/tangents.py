@@ -25,7 +25,7 @@ ad.primitive_jvps[_screen] = lambda primals, tangents: (primals[0], _screen.bind
 def _finite_part(cotangent: Array, _: Array) -> list[Array]:
     if isinstance(cotangent, ad.Zero):
         return [cotangent]
-    return [lax.select(lax.is_finite(cotangent), cotangent, lax.full_like(cotangent, 0))]
+    return [lax.select(jnp.isfinite(cotangent), cotangent, lax.full_like(cotangent, 0))]
 
 
 ad.primitive_transposes[_screen] = _finite_part

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jfuzz._core.types import Array, InputError, PyTree, is_float
+from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_inexact
 from jfuzz._frontends.target import Target
 from jfuzz.objectives._base import Objective, Trial, Verdict, has_non_finite, inexact_leaves
 
@@ -43,14 +43,16 @@ def non_finite_grad(
 
     Args:
         wrt: `"input"`, `"params"`, or by default the float leaves of both.
-        of: Picks the loss from the output. By default it is the sum of all float outputs.
+        of: Picks the loss from the output. By default it is the sum of all float outputs,
+            and of both parts of complex ones.
     """
     if wrt not in (None, "input", "params"):
         raise InputError(f'wrt must be "input", "params" or None, not {wrt!r}.')
 
     def loss(target: Target, arrays: list[Any], x: PyTree) -> Array:
         y = target(arrays, x)
-        terms = [jnp.sum(a) for a in jax.tree.leaves(of(y) if of else y) if is_float(a)]
+        totals = [jnp.sum(a) for a in jax.tree.leaves(of(y) if of else y) if is_inexact(a)]
+        terms = [total.real + total.imag if is_complex(total) else total for total in totals]
         if not terms:
             raise InputError("non_finite_grad() needs a float output. Pick the loss with of=.")
         return sum(terms[1:], terms[0])
@@ -87,7 +89,7 @@ def non_finite_grad(
 def _gradient(fn: Callable[..., Array], args: tuple[Any, ...], chosen: tuple[bool, ...]) -> list:
     """The gradient for the float leaves of the chosen arguments."""
     leaves, structure = jax.tree.flatten(args)
-    wanted = [c and is_float(a) for arg, c in zip(args, chosen) for a in jax.tree.leaves(arg)]
+    wanted = [c and is_inexact(a) for arg, c in zip(args, chosen) for a in jax.tree.leaves(arg)]
 
     def of_wanted(floats: list[Array]) -> Array:
         rest = iter(floats)
