@@ -39,10 +39,18 @@ class Confirmer:
         self._has_loops = has_loops
         self._guard: _Guard | None = None
 
-    def trial(self, number: int, arrays: list[Any], x: PyTree, seed: PyTree) -> Trial | None:
+    def trial(
+        self,
+        number: int,
+        arrays: list[Any],
+        x: PyTree,
+        seed: PyTree,
+        seed_arrays: list[Array] | None = None,
+    ) -> Trial | None:
         """The trial of objective `number` if `x` fails it, and None if it passes.
 
-        An input on which a callback raises fails every objective.
+        An input on which a callback raises fails every objective. `seed_arrays` are the seed's
+        params, if they are not those of `x`.
         """
         objective, of_seed = self.objectives[number], self._of_seed[number]
         counts_loops = objective.iteration_limit is not None
@@ -54,7 +62,7 @@ class Confirmer:
                 output = self._output(arrays, x) if observed["ended"] else None
             else:
                 output, observed = self._output(arrays, x), self._observed(number, arrays, x)
-            if of_seed and (usual := self.output(arrays, seed)) is None:
+            if of_seed and (usual := self.output(seed_arrays or arrays, seed)) is None:
                 return None
             trial = Trial(x, output, observed, of_seed and of_seed(usual))
             return trial if self._failed[number](trial) else None
