@@ -31,6 +31,8 @@ class FindingFields:
     culprits: tuple[str, ...] = ()
     error: float | None = None
     params: PyTree = None
+    params_changes: tuple[str, ...] = ()
+    seed_note: str = ""
 
 
 class Failures(NamedTuple):
@@ -38,6 +40,14 @@ class Failures(NamedTuple):
 
     inputs: PyTree
     seed_index: np.ndarray
+
+
+class Tried(NamedTuple):
+    """One shape that was searched, and how many of the failures had it."""
+
+    shape: str
+    executions: int
+    failing: int = 0
 
 
 class Lineage(NamedTuple):
@@ -89,3 +99,6 @@ class ResultFields:
     corpus_size: int = 0
     approaches: tuple[Approach, ...] = ()
     seeds_of_failures: PyTree = None
+    params_of_failures: PyTree = None
+    shapes: tuple[Tried, ...] = ()
+    shapes_allowed: int = 1

@@ -10,6 +10,7 @@ import numpy as np
 
 from jfuzz._core.trees import children_of
 from jfuzz._core.types import PyTree, Site, is_inexact
+from jfuzz._frontends.target import named_arrays
 from jfuzz._results.fields import FindingFields, ResultFields
 from jfuzz._results.report import values
 
@@ -24,6 +25,7 @@ def to_json(result: ResultFields) -> str:
         "seeds": len(result.failed_seeds),
         "failed_seeds": np.flatnonzero(result.failed_seeds).tolist(),
         "failed_at_start": np.flatnonzero(result.failed_at_start).tolist(),
+        "shapes": [tried._asdict() for tried in result.shapes],
         "findings": [_finding(finding) for finding in result.findings],
         "approaches": [
             {
@@ -48,6 +50,7 @@ def _finding(finding: FindingFields) -> dict[str, Any]:
         "feature_names": finding.feature_names,
         "transforms": finding.transforms,
         **{name: _tree(getattr(finding, name)) for name in ("input", "seed", "output", "expected")},
+        "params": None if finding.params is None else _tree(named_arrays(finding.params)),
     }
 
 

@@ -49,7 +49,7 @@ def of_result(result: ResultFields, most_findings: int | None = MOST_FINDINGS) -
         rows.append(Row("more", [f"{counted(left_out, 'more finding')} in result.findings"]))
     if result.strategy == "replay":
         return Outline(headline_of(result), cards, rows + _warnings(result))
-    rows += [Row("searched", _search(result))]
+    rows += [Row("searched", _search(result)), Row("shapes", _shapes(result))]
     if not result.findings:
         rows += [Row("closest", [*map(approach_in_words, result.approaches[:3])])]
         rows += [Row("note", ["A search is no proof: a rarer fault may remain."])]
@@ -59,7 +59,8 @@ def of_result(result: ResultFields, most_findings: int | None = MOST_FINDINGS) -
 
 def headline_of(result: ResultFields) -> str:
     if result.strategy == "replay":
-        failing, saved = len(result.failures.seed_index), counted(result.executions, "saved input")
+        failing = sum(tried.failing for tried in result.shapes) or len(result.failures.seed_index)
+        saved = counted(result.executions, "saved input")
         verdict = f"still fails on {failing:,}" if failing else "fails on none"
         return f"{result.function} {verdict} of {saved}"
     found = counted(len(result.findings), "finding") if result.findings else "No finding"
@@ -72,6 +73,7 @@ def of_finding(finding: FindingFields) -> Card:
         Row("line", [site.source] if site.source else [], is_code=True),
         Row("cause", _cause(site) if finding.site else [], is_code=True),
         Row("input", _input(finding), is_code=True),
+        Row("params", list(finding.params_changes), is_code=True),
         Row("output", _output(finding), is_code=True),
         Row("note", ["Fails only under jax.jit, which fuses operations."] * site.jit_only),
         Row("fix", [site.remedy] if site.remedy else []),
@@ -152,6 +154,13 @@ def _cause(site: Site) -> list[str]:
 def _input(finding: FindingFields) -> list[str]:
     leaves = values.compare_with_seed(finding)
     changed, size = values.count_changed(leaves)
+    if finding.seed_note:  # The reader has never seen this seed, so changes alone say too little.
+        shown = [values.summary(leaf.name, leaf.after, exactly=True) for leaf in leaves]
+        head = f"seed {finding.seed_index}, {finding.seed_note}"
+        head += f", with {changed:,} of {counted(size, 'element')} changed" * bool(changed)
+        large = [leaf for leaf in leaves if leaf.after.size > values.SHOWN_WHOLE]
+        changes = change_lines(large, values.count_changed(large)[0])
+        return [head, *_at_most(shown, "leaves"), *changes]
     if not changed:
         shown = [values.summary(leaf.name, leaf.after, exactly=True) for leaf in leaves]
         return [f"seed {finding.seed_index}, as given", *_at_most(shown, "leaves")]
@@ -163,6 +172,11 @@ def _input(finding: FindingFields) -> list[str]:
     head = f"seed {finding.seed_index} with {changed:,} of {counted(size, 'element')} changed"
     if finding.changed_before_shrinking > changed:
         head += f" (shrunk from {finding.changed_before_shrinking:,})"
+    return [head, *change_lines(leaves, changed)]
+
+
+def change_lines(leaves: list[values.Comparison], changed: int) -> list[str]:
+    """The largest of the `changed` elements."""
     largest = values.largest_changes(leaves, _MOST_LINES - (changed > _MOST_LINES))
     lines = []
     for leaf, at in sorted(largest, key=lambda change: (change[0].name, change[1])):
@@ -171,7 +185,7 @@ def _input(finding: FindingFields) -> list[str]:
         lines.append(f"{leaf.element_name(at)} = {values.exact(now)}, was {was_text}")
     if changed > len(lines):
         lines.append(f"and {changed - len(lines):,} more, none larger")
-    return [head, *lines]
+    return lines
 
 
 def _output(finding: FindingFields) -> list[str]:
@@ -260,6 +274,17 @@ def _search(result: ResultFields) -> list[str]:
         as_given = f", and {at_start:,} failed as given" * (at_start > 0)
         lines.append(f"{failed:,} of {counted(seeds, 'seed')} led to a failure{as_given}")
     return lines
+
+
+def _shapes(result: ResultFields) -> list[str]:
+    if result.shapes_allowed == 1:
+        return [f"only {tried.shape}" for tried in result.shapes if not result.findings]
+    lines = [
+        f"{len(result.shapes):,} of {counted(result.shapes_allowed, 'shape')}: "
+        + ", ".join(tried.shape for tried in result.shapes)
+    ]
+    failing = [tried.shape for tried in result.shapes if tried.failing]
+    return lines + [f"failed at {', '.join(failing)}"] * bool(failing)
 
 
 def _warnings(result: ResultFields) -> list[Row]:
