@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core.on_demand import OnDemand
+from jfuzz._core.readings import Readings
+
 PyTree = Any
 Array = Any  # A JAX or a NumPy array: the host and the device share their records.
 Pick = Callable[[PyTree, Array], PyTree]  # Like `take`, for lanes that may be on other devices.
@@ -34,6 +37,15 @@ class Operation:
 
 
 @dataclasses.dataclass(frozen=True)
+class Frame:
+    """A line of source, and its text."""
+
+    file: str
+    line: int
+    source: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Site:
     """The operation at fault.
 
@@ -46,9 +58,15 @@ class Site:
         source: The text of the line.
         iteration: The iteration of each enclosing loop, outermost first.
         chain: The operations that made or changed the bad value, this one first.
-        remedy: The usual fix for this pattern, or `""`.
+        remedy: What to write, or advice, or `""`. It is worked out when it is first read.
         jit_only: Whether the fault vanishes when operations run one by one.
         evidence: For a wrong but finite result, why this line is named; otherwise `""`.
+        remedy_checked: Whether the remedy was applied to the traced program, and cured it.
+        stack: The user's own frames, outermost first.
+        library: The line of Flax, Optax or another installed library that ran it, or None.
+        already: Says so if the bad value was in the input or the weights, and else is `""`.
+        culprits: As `Finding.culprits`.
+        readings: What `Result.plot` draws.
     """
 
     primitive: str
@@ -59,9 +77,20 @@ class Site:
     source: str = ""
     iteration: tuple[int, ...] = ()
     chain: tuple[Operation, ...] = ()
-    remedy: str = ""
+    remedy: OnDemand[str] = OnDemand("")
     jit_only: bool = False
     evidence: str = ""
+    remedy_checked: OnDemand[bool] = OnDemand(False)
+    stack: tuple[Frame, ...] = ()
+    library: Frame | None = None
+    already: str = ""
+    culprits: tuple[str, ...] = ()
+    readings: OnDemand[Readings | None] = dataclasses.field(
+        default=OnDemand(None), compare=False, repr=False
+    )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @property
     def identity(self) -> tuple[str, str, int]:
