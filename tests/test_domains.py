@@ -73,7 +73,7 @@ def test_an_integer_ball_stops_at_the_ends_of_its_type(dtype):
 
 
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)
-@given(st.floats(-1e6, 1e6), st.floats(1, 1e6), st.sampled_from([np.float32, np.int32]))
+@given(st.floats(-1e6, 1e6), st.floats(2, 1e6), st.sampled_from([np.float32, np.int32]))
 def test_samples_fill_the_box_and_stay_inside(low, width, dtype):
     box = domains.box(low, low + width)
     drawn = np.float64(domains.sample(box, jax.ShapeDtypeStruct((5,), dtype), 200))

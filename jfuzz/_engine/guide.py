@@ -20,6 +20,7 @@ from jfuzz._jaxpr.shadows import Dual, as_float, unit_shadow
 from jfuzz._jaxpr.survey import Survey, Watch
 from jfuzz._jaxpr.tangents import follow, stored
 from jfuzz._jaxpr.taps import SLIGHT, Tapper, as_table, without_nan
+from jfuzz.domains._base import MOVING_SCOPE
 from jfuzz.domains._space import Space
 
 _FAVOUR = 3.0  # For the hazards that lead straight to the objective's failure.
@@ -76,9 +77,8 @@ class Guide:
         users = probe.full_program.keeping(jax.tree.leaves((probe.values.output, observed)))
         # Attacks blur the kinks that the slightest guards watch, and leave few lanes for those.
         least = SLIGHT if self.attacks else 0
-        self.survey = Survey(
-            self.program, inputs, users.walk(), lambda hazard: hazard.weight > least
-        )
+        nodes = (node for node in users.walk() if MOVING_SCOPE not in node.origin.scope)
+        self.survey = Survey(self.program, inputs, nodes, lambda hazard: hazard.weight > least)
         sloped = self.program.keeping([*users.outputs, *(value for _, value in own)])
         self.survey.unwatched |= {*self.program.nodes} - {*sloped.nodes}  # Only the verdict's.
         self.has_half = any(

@@ -13,6 +13,9 @@ from jfuzz._core.codes import Region
 from jfuzz._core.examples import is_array_like
 from jfuzz._core.types import Array, InputError, PyTree, is_complex
 
+# The named scope of the operations that move large weights. Their hazards are not the user's.
+MOVING_SCOPE = "jfuzz_moving_params"
+
 
 class Leaf(NamedTuple):
     """One leaf of an example."""

@@ -32,6 +32,10 @@ _NOTHING_MOVES = (
 )
 
 
+class NothingMoves(InputError):
+    """The domain holds only the seeds."""
+
+
 class Space:
     def __init__(self, domain: PyTree, like: PyTree) -> None:
         self.domain = domain
@@ -52,7 +56,7 @@ class Space:
             if chart.constraint:
                 self.constraints.setdefault(chart.constraint, []).append(number)
         if self.layout.size == 0:
-            raise InputError(_NOTHING_MOVES)
+            raise NothingMoves(_NOTHING_MOVES)
 
     def check(self, seeds: PyTree) -> None:
         """Raises `InputError` for a seed outside the domain. Traced seeds pass unread."""
@@ -125,7 +129,7 @@ def _has_values(leaf: object) -> bool:
 def require_room(regions: Region) -> None:
     pairs = zip(jax.tree.leaves(regions.low), jax.tree.leaves(regions.high))
     if not any((np.asarray(low) < np.asarray(high)).any() for low, high in pairs):
-        raise InputError(_NOTHING_MOVES)
+        raise NothingMoves(_NOTHING_MOVES)
 
 
 @own_settings()
