@@ -38,12 +38,17 @@ def raisers_of(program: Program, loops: tuple[Node, ...] = ()) -> Iterator[Raise
             yield from raisers_of(body, loops if node.name == "cond" else (*loops, node))
 
 
-def caught(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, list[Array]]:
-    """`fn(*args)`, and for each callback whether it kept quiet. If not, the result is void."""
-    program, shapes = trace(fn, *args, merge=False, raises=True)
+def catching(program: Program, args: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    """The outputs, and for each raiser whether it kept quiet. If one didn't, they are void."""
     catcher = Catcher(program, UNLIMITED)
-    out = catcher.run(program, jax.tree.leaves(args))
-    return jax.tree.unflatten(jax.tree.structure(shapes), out), catcher.notes.quiet
+    return catcher.run(program, args), catcher.notes.quiet
+
+
+def caught(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`fn(*args)`, for a caller that learns of its errors elsewhere."""
+    program, shapes = trace(fn, *args, raises=True)
+    out, _ = catching(program, jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), out)
 
 
 class Notes(NamedTuple):
@@ -110,9 +115,10 @@ class Catcher(Evaluator):
         if node not in self.numbers:
             return
         here, (quiet, first, iterations) = self.numbers[node], self.notes
+        raised = jnp.where(self.fuel > 0, raised, False)  # Only the first error is real.
         quiet = [held & ~raised if n == here else held for n, held in enumerate(quiet)]
         if first is not None:
-            first = jnp.where(raised & (self.fuel > 0) & (first < 0), np.int32(here), first)
+            first = jnp.where(raised, np.int32(here), first)
         self.notes, self.fuel = Notes(quiet, first, iterations), jnp.where(raised, 0, self.fuel)
 
 
