@@ -17,10 +17,10 @@ from jfuzz._frontends.target import Target, untraceable
 from jfuzz._jaxpr.cost import Cost, cost_of
 from jfuzz._jaxpr.evaluate import evaluate, with_fast_convolutions
 from jfuzz._jaxpr.program import trace
-from jfuzz._jaxpr.raising import caught
+from jfuzz._jaxpr.raising import catching, caught
 from jfuzz._jaxpr.survey import unbatchable
 from jfuzz.objectives._base import Objective, Trial, any_of, inexact_leaves
-from jfuzz.objectives._errors import verdicts_with_errors
+from jfuzz.objectives._errors import raisers_by_objective
 
 _LARGEST_PER_LANE = 1 << 16  # Parameters; above this, per-lane gradients of them cost too much.
 
@@ -63,39 +63,50 @@ class Probe:
         self.param_bytes = sum(a.size * a.dtype.itemsize for a in arrays)
         try:
             self.baseline_shapes = jax.eval_shape(self._baselines, output)
-            self.may_raise, operands = False, (arrays, like, self.baseline_shapes)
-            self.full_program, self.shapes = trace(self._examine, *operands)
-            if self.full_program.may_raise:
-                self.may_raise = True
-                self.full_program, self.shapes = trace(lambda *a: self._examine(*a), *operands)
+            operands = arrays, like, self.baseline_shapes
+            self.full_program, self.shapes = trace(self._examine, *operands, raises=True)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise untraceable("The objective's property or reference", error) from error
-        self.values: Examined = jax.tree.unflatten(
-            jax.tree.structure(self.shapes), self.full_program.outputs
-        )
+        self.may_raise = self.full_program.may_raise
+        if self.may_raise:
+            self.full_program, self.shapes = trace(self._examine_catching, *operands)
         self.program = self.full_program.keeping(jax.tree.leaves(self.values[:4]))
         self.unbatchable = unbatchable(self.program)
+
+    @property
+    def values(self) -> Examined:
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), self.full_program.outputs)
 
     def _baselines(self, output: PyTree) -> list[PyTree]:
         return [o.of_seed and o.of_seed(output) for o in self.objectives]
 
     def _examine(self, arrays: list[Array], x: PyTree, baselines: list[PyTree]) -> Examined:
-        measures = [
-            o.lean if screened and o.lean else o.sketch or o.observe
+        y = self.target(arrays, x)
+        observed = [
+            (o.lean if screened and o.lean else o.sketch or o.observe)(self.target, arrays, x)
             for o, screened in zip(self.objectives, self.screened)
         ]
-        if self.may_raise:
-            each = list(zip(self.objectives, measures, baselines))
-            y, observed, verdicts = verdicts_with_errors(self.target, each, arrays, x)
-        else:
-            y = self.target(arrays, x)
-            observed = [measure(self.target, arrays, x) for measure in measures]
-            trials = zip(self.objectives, observed, baselines)
-            verdicts = [o.judge(Trial(x, y, seen, baseline)) for o, seen, baseline in trials]
+        trials = zip(self.objectives, observed, baselines)
+        verdicts = [o.judge(Trial(x, y, seen, baseline)) for o, seen, baseline in trials]
         failed, has_numbers = jnp.stack([v.failed for v in verdicts]), _has_numbers(y)
         tested = failed | jnp.stack([v.tested & has_numbers for v in verdicts])
         margins = [v.margins for v in verdicts]
         return Examined(failed, tested, y, self._baselines(y), margins, observed)
+
+    def _examine_catching(self, *operands: PyTree) -> Examined:
+        """`full_program`, where a callback's error is a failure and voids every other verdict."""
+        program, values = self.full_program, self.values
+        out, quiet = catching(program, jax.tree.leaves(operands))
+        examined: Examined = jax.tree.unflatten(jax.tree.structure(self.shapes), out)
+        owned = raisers_by_objective(program, self.objectives, values.output, values.observed)
+        own = [[quiet[number] for number in numbers] for numbers in owned]
+        raised = jnp.stack([any_of(~held for held in flags) for flags in own])
+        void = any_of(~held for held in quiet)
+        margins = [
+            (*m, jnp.stack(flags)) if flags else m for m, flags in zip(examined.margins, own)
+        ]
+        failed, tested = (jnp.where(void, raised, a) for a in (examined.failed, examined.tested))
+        return examined._replace(failed=failed, tested=tested, margins=margins)
 
     @functools.cached_property
     def cost(self) -> Cost:
@@ -125,7 +136,7 @@ class Probe:
 
     def _differentiate(self, measure: Callable[..., Any], arrays: list[Any], x: PyTree) -> Any:
         if self.may_raise:
-            return caught(lambda *args: measure(self.target, *args), arrays, x)[0]
+            return caught(lambda *args: measure(self.target, *args), arrays, x)
         if not self.program.uses("conv_general_dilated"):
             return measure(self.target, arrays, x)
         return with_fast_convolutions(lambda *args: measure(self.target, *args), arrays, x)

@@ -18,6 +18,9 @@ from jfuzz._jaxpr.ranges import INF, Range, RangePass
 LONGEST_CHAIN = 12  # Shorter pieces make more loops to compile, and longer ones more copies.
 _STORED = {"dot_general", "conv_general_dilated", "reduce_sum", "reduce_max", "reduce_min"}
 MOST_HARMFUL, MOST_GUARDS = 160, 48  # Each costs compile time.
+# A `while` with a gradient is compiled three times, and one inside it nine times. With more
+# operations than this in nested loops, as in an ODE solver, that takes longer than it gains.
+_MOST_NESTED = 100
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,6 +49,10 @@ class Survey:
             n for n, args in self.ranges.operands.items() if any(a.varies for a in args)
         }
         self.blocking = {n for n in self.varying if not n.bodies and not _differentiable(n)}
+        self.solvers = {node for node in program.walk() if _is_solver(node)}
+        # Inside a solver only the user's own lines are watched, and with no slopes.
+        inner = {n for solver in self.solvers for body in solver.bodies for n in body.walk()}
+        nodes = (n for n in nodes if n not in inner or not _is_solvers_own(n))
         self.watches = _fewer(list(self._reachable(n for n in nodes if n in self.varying)))
         self.unwatched: set[Node] = set()  # No margin depends on these, so they need no slope.
         self.chain_ends = set(_chain_ends(program, self.varying))
@@ -74,6 +81,15 @@ class Survey:
                         if identity not in seen:
                             yield Watch(node, hazard, part)
                         seen.add(identity)
+
+
+def _is_solver(node: Node) -> bool:
+    inner = [n.name for body in node.bodies for n in body.walk()] if node.name == "while" else []
+    return len(inner) > _MOST_NESTED and "while" in inner
+
+
+def _is_solvers_own(node: Node) -> bool:
+    return any(map(node.origin.is_inside, ("diffrax", "optimistix", "lineax", "equinox")))
 
 
 def _chain_ends(program: Program, varying: set[Node]) -> Iterator[Node]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import Array, choose, is_bool, is_float, is_inexact, is_integer
+from jfuzz._core.types import Array, choose, is_bool, is_float, is_inexact, is_integer, take
 from jfuzz._jaxpr import shadows
 from jfuzz._jaxpr.evaluate import Evaluator, run_node, scan_like
 from jfuzz._jaxpr.hazards import Op, margins_of
@@ -26,6 +26,8 @@ SLIGHT = 0.15  # Hazards of this weight or less, such as ReLU's kink, are many a
 _SLIGHT_WIDEST = 32
 FAR = np.float32(1e35)  # The greatest margin, which NaN gets too. Infinity marks padding.
 DIFFERENTIATED_ITERATIONS = 12  # Of a `while`, which has no reverse mode.
+# A gradient keeps the values of every step. Of a longer scan it takes only the first few.
+_LONGEST_DIFFERENTIATED, _FIRST_STEPS = 4096, 256
 
 Taps = dict[int, Array]
 
@@ -84,6 +86,7 @@ class Tapper:
         self.blur = blur
         self.survey, self.fuel, self.through, self.widest = survey, fuel, through, widest
         self.taps: Taps = {}
+        self.is_frozen = False  # Whether no gradient reaches here.
 
     def run(self, program: Program, args: Sequence[Dual]) -> list[Dual]:
         return interpret(program, args, self._apply, Dual)
@@ -93,10 +96,18 @@ class Tapper:
             return self._plain(node, args)
         if node.bodies:
             self._tap(node, args[:1], [])
+            has_slope = not (self.is_frozen or node in self.survey.solvers)
+            if not has_slope and self.survey.at.keys().isdisjoint(_inside(node)):
+                return self._plain(node, args)
             return {"scan": self._scan, "while": self._while, "cond": self._cond}[node.name](
                 node, args
             )
         values = [a.value for a in args]
+        if self.is_frozen:
+            results = run_node(node, values)
+            duals = list(map(Dual, results, shadows.shadows_of(node, args, results)))
+            self._tap(node, args, duals)
+            return [Dual(d.value) if is_integer(d.value) else d for d in duals]
         if node in self.survey.blocking:
             values = lax.stop_gradient(values)
         elif not _has_bounded_slope(node) and is_inexact(node.outputs[0].aval):
@@ -155,11 +166,12 @@ class Tapper:
         return list(map(Dual, results))
 
     def _body(
-        self, body: Program, args: list[Dual], fuel: Any, repeats: int = 1
+        self, body: Program, args: list[Dual], fuel: Any, repeats: int = 1, frozen: bool = False
     ) -> tuple[list[Dual], Any, Taps]:
         inner = Tapper(
             self.survey, fuel, self.through, max(self.widest // max(repeats, 1), 4), self.blur
         )
+        inner.is_frozen = self.is_frozen or frozen
         out = inner.run(body, args)
         return list(map(with_shadow, out)), inner.fuel, jax.tree.map(without_nan, inner.taps)
 
@@ -168,16 +180,45 @@ class Tapper:
             self.taps[number] = as_table(tables, self.widest)
 
     def _scan(self, node: Node, args: list[Dual]) -> list[Dual]:
+        length = node.params["length"]
+        if length > _LONGEST_DIFFERENTIATED:
+            return self._long_scan(node, args)
         constants, carry, scanned = node.scan_operands(args)
 
         def step(state: Any, row: list[Dual]) -> Any:
             operands = [*constants, *state[0], *row]
-            out, fuel, taps = self._body(node.bodies[0], operands, state[1], node.params["length"])
+            out, fuel, taps = self._body(node.bodies[0], operands, state[1], length)
             return (out[: len(carry)], fuel), (out[len(carry) :], taps)
 
         start = list(map(with_shadow, carry)), self.fuel
         (last, self.fuel), (rows, taps) = scan_like(node, step, start, scanned)
         self._keep_stacked(taps)
+        return [*last, *rows]
+
+    def _long_scan(self, node: Node, args: list[Dual]) -> list[Dual]:
+        """The least margins of all steps, with the slopes of the first. Memory stays bounded."""
+        constants, carry, scanned = node.scan_operands(lax.stop_gradient(args))
+
+        @jax.jit
+        def iterate(carry: list[Dual], fuel: Array, row: list[Dual]) -> Any:
+            return self._body(node.bodies[0], [*constants, *carry, *row], fuel, _FIRST_STEPS, True)
+
+        def step(state: Any, row: list[Dual]) -> Any:
+            out, fuel, taps = iterate(*state[:2], row)
+            least = jax.tree.map(jnp.minimum, taps, state[2])
+            return (out[: len(carry)], fuel, least), out[len(carry) :]
+
+        start = list(map(with_shadow, carry)), jnp.asarray(self.fuel)
+        unseen = _unseen(jax.eval_shape(iterate, *start, take(scanned, 0))[2])
+        (last, fuel, least), rows = scan_like(node, step, (*start, unseen), scanned)
+        if not self.is_frozen:
+            first = slice(-_FIRST_STEPS, None) if node.params["reverse"] else slice(_FIRST_STEPS)
+            *whole, scanned = node.scan_operands(args)
+            short = node.with_params(node.params | {"length": _FIRST_STEPS})
+            early = self._scan(short, [*whole[0], *whole[1], *take(scanned, first)])[: len(carry)]
+            last = jax.tree.map(lambda a, b: follow(a, b) if is_float(a) else a, last, early)
+        self.fuel = fuel
+        self._keep_stacked({n: _joined(self.taps.get(n), table) for n, table in least.items()})
         return [*last, *rows]
 
     def _while(self, node: Node, args: list[Dual]) -> list[Dual]:
@@ -193,9 +234,9 @@ class Tapper:
         def goes_on(args: list[Dual], carry: list[Dual], fuel: Any) -> Array:
             return jnp.any(wanted(args, carry, fuel)) & (fuel > 0)
 
-        def iterate(args: list[Dual], carry: list[Dual], fuel: Any) -> Any:
+        def iterate(args: list[Dual], carry: list[Dual], fuel: Any, frozen: bool = False) -> Any:
             operands = [*node.while_operands(args)[1], *carry]
-            new, *rest = self._body(node.bodies[1], operands, fuel, first)
+            new, *rest = self._body(node.bodies[1], operands, fuel, first, frozen)
             if node.bodies[0].outputs[0].aval.ndim:
                 new = choose(wanted(args, carry, fuel), new, carry)
             return new, *rest
@@ -207,18 +248,23 @@ class Tapper:
             return state, jax.tree.map(lambda table: jnp.where(active, table, np.inf), taps)
 
         start = list(map(with_shadow, node.while_operands(args)[2])), jnp.asarray(self.fuel)
-        (early, fuel), taps = lax.scan(masked, start, length=first)
+        (early, fuel), taps = start, {}
+        if not (self.is_frozen or node in self.survey.solvers):
+            (early, fuel), taps = lax.scan(masked, start, length=first)
         frozen = lax.stop_gradient(args)
+        late = jax.jit(lambda carry, fuel: iterate(frozen, carry, fuel, True))
 
         def rest(state: Any) -> Any:
-            carry, fuel, taps = iterate(frozen, state[0], state[1] - 1)
+            carry, fuel, taps = late(state[0], state[1] - 1)
             return carry, fuel, jax.tree.map(jnp.minimum, taps, state[2])
 
-        unseen = {number: jnp.full(t.shape[1:], np.inf, t.dtype) for number, t in taps.items()}
-        state = lax.stop_gradient(early), fuel, unseen
-        last, self.fuel, late = lax.while_loop(lambda s: goes_on(frozen, s[0], s[1]), rest, state)
-        self._keep_stacked({n: jnp.concatenate([taps[n], late[n][None]]) for n in taps})
-        return jax.tree.map(lambda a, b: follow(a, b) if is_inexact(a) else a, last, early)
+        state = lax.stop_gradient(early), fuel
+        state += (_unseen(jax.eval_shape(late, *state)[2]),)
+        last, self.fuel, least = lax.while_loop(lambda s: goes_on(frozen, s[0], s[1]), rest, state)
+        self._keep_stacked({n: _joined(taps.get(n), table) for n, table in least.items()})
+        if self.is_frozen:
+            return last
+        return jax.tree.map(lambda a, b: follow(a, b) if is_float(a) else a, last, early)
 
     def _cond(self, node: Node, args: list[Dual]) -> list[Dual]:
         """Runs every branch. In those not taken, a margin includes the way to the branch."""
@@ -238,6 +284,15 @@ class Tapper:
                 )
         out, self.fuel = jax.tree.map(lambda *cases: lax.select_n(index.value, *cases), *outcomes)
         return out
+
+
+def _unseen(tables: Taps) -> Taps:
+    return {number: jnp.full(t.shape, np.inf, t.dtype) for number, t in tables.items()}
+
+
+def _joined(early: Array | None, late: Array) -> Array:
+    """The margins of a loop's first iterations, and below them the least of the others."""
+    return late if early is None else jnp.concatenate([early.reshape(-1, late.shape[-1]), late])
 
 
 def _has_bounded_slope(node: Node) -> bool:
