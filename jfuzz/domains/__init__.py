@@ -1,5 +1,6 @@
 """Which inputs are valid. A pytree of domains gives one to each part of the example."""
 
+from jfuzz.domains._arrays import arrays, size
 from jfuzz.domains._basic import ball, box, fixed, from_seeds, masked, relative
 from jfuzz.domains._derived import derived
 from jfuzz.domains._images import image_transforms
@@ -11,6 +12,7 @@ from jfuzz.domains._structured import increasing, positive_definite, rotations, 
 from jfuzz.domains._text import tokens
 
 __all__ = [
+    "arrays",
     "ball",
     "box",
     "custom",
@@ -26,6 +28,7 @@ __all__ = [
     "rotations",
     "sample",
     "simplex",
+    "size",
     "sphere",
     "tokens",
 ]
