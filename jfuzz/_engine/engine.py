@@ -76,12 +76,13 @@ class Engine:
             failed_at_start=reading.failed,
             seeds=open_seeds(passes),
             fuel=fuel,
-            lanes=walkers.idle(lanes) if self.guide else lanes,
+            lanes=walkers.idle(lanes, self.setup.guides_tokens) if self.guide else lanes,
             goals=goals.start(self.guide.table, first) if self.guide else None,
             attacks=attacks.start(homes.seed_index) if self.guide and self.guide.attacks else None,
             corpus=kept,
             suspects=suspects.start(first.code, wanted, self.per_seed or 1),
             totals=Totals(zero, zero, zero, zero, xp.zeros(len(self.objectives), np.float32)),
+            unusual=take(reading.unusual, 0),
         )
         return self.placed(state)
 
@@ -108,7 +109,9 @@ class Engine:
         """Any number of points, `width` at a time, without their slopes."""
 
         def read(rows: Array) -> Reading:
-            reading = self._execute(execute, fuel, self.executor.batch(origins, take(points, rows)))
+            batch = self.executor.batch(origins, take(points, rows))
+            gaze = batch.gaze and batch.gaze._replace(reads_tables=rows == 0)
+            reading = self._execute(execute, fuel, batch._replace(gaze=gaze))
             sensed = reading.sensed and reading.sensed._replace(crossed=None, slope=None)  # type: ignore[arg-type]
             return reading._replace(code=None, sensed=sensed)
 
@@ -158,7 +161,7 @@ class Engine:
         baselines, of_seeds, fuel = self._read_seeds(execute, seeds, regions, state.width)
         failed, passes = of_seeds.failed, ~of_seeds.failed.any(1)
         state = state._replace(baselines=baselines, failed_at_start=failed, fuel=fuel)
-        state = state._replace(seeds=open_seeds(passes))
+        state = state._replace(seeds=open_seeds(passes), unusual=take(of_seeds.unusual, 0))
 
         label = state.suspects.label
         stored = [Points(take(state.suspects.code, slice(len(label))), label[:, 0], label[:, 0])]
@@ -178,7 +181,8 @@ class Engine:
             own = xp.diagonal(reading.sensed.distances[-table.size :])
             fresh = goals.start(table, take(champion, 0))
             learnt = fresh._replace(champion=champion, distance=own, mark=own)
-            state = state._replace(goals=learnt, lanes=walkers.idle(state.points))
+            lanes = walkers.idle(state.points, self.setup.guides_tokens)
+            state = state._replace(goals=learnt, lanes=lanes)
         return self.placed(state)
 
     def placed(self, state: State) -> State:

@@ -5,12 +5,14 @@ It runs the seeds and the shrinker's candidates too, so one compilation serves t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jfuzz._core.codes import Code, Points, Region, region_of
 from jfuzz._core.types import Array, PyTree, choose, is_key, namespace, shapes_of, take
@@ -18,6 +20,7 @@ from jfuzz._engine import walkers
 from jfuzz._engine.coverage import Coverage, Measured, Observation
 from jfuzz._engine.guide import Gaze, Guide, Sensed, idle_gaze
 from jfuzz._engine.probe import Outcome, Probe
+from jfuzz._engine.tokens import no_unusual
 from jfuzz._jaxpr.activations import Network
 from jfuzz._jaxpr.evaluate import with_fast_convolutions
 from jfuzz.domains._space import Space
@@ -53,6 +56,7 @@ class Reading(NamedTuple):
     baselines: PyTree  # Those that this input would have as a seed.
     coverage: Measured | None
     sensed: Sensed | None
+    unusual: Array | None = None  # Token ids, if some lane's gaze asked for them.
 
 
 Execute = Callable[[Array, Batch], Reading]  # `Executor.execute` for given parameters.
@@ -76,7 +80,8 @@ class Executor:
             rows = region_of(origins.regions, index)
             region = jax.tree.map(lambda a: whole(a, (len(index), a.shape[1])), rows)
         if walker:
-            gaze = Gaze(walker.aims, walker.through, walker.blur * walker.step_size)
+            blur, never = walker.blur * walker.step_size, walker.attacks & False
+            gaze = Gaze(walker.aims, walker.through, blur, walker.step_size, never)
         elif self.guide:
             gaze = idle_gaze(len(index))
         return Batch(points.code, seed, region, take(origins.baselines, index), gaze)
@@ -110,7 +115,15 @@ class Executor:
             outcomes.baselines,
             coverage,
             sensed,
+            self._unusual(arrays, batch.gaze),
         )
+
+    def _unusual(self, arrays: list[Array], gaze: Gaze | None) -> Array | None:
+        if not (gaze and self.guide and self.guide.swapper):
+            return None
+        read = functools.partial(self.guide.unusual, arrays)
+        ids = lax.cond(gaze.reads_tables.any(), read, lambda: no_unusual(gaze.salt))
+        return jnp.broadcast_to(ids, (len(gaze.salt), len(ids)))
 
     def _run(
         self, arrays: list[Array], fuel: Array, lane: Batch
@@ -123,7 +136,7 @@ class Executor:
         seed = [np.zeros((), leaf.dtype) if a is None else a for a, leaf in given]
         x = space.decode(code, seed)
         if self.guide and lane.gaze:
-            operands = arrays, code, seed, lane.baselines, lane.gaze, fuel
+            operands = arrays, code, lane.region, seed, lane.baselines, lane.gaze, fuel
             if self.probe.program.uses("conv_general_dilated"):
                 outcome, sensed = with_fast_convolutions(self.guide.sense, *operands)
             else:

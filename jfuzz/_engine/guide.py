@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.codes import Code
+from jfuzz._core.codes import Code, Region
 from jfuzz._core.types import Array, PyTree, is_bool, is_float, is_inexact, is_integer, is_key, take
 from jfuzz._engine.goals import Aim, GoalTable
 from jfuzz._engine.probe import Outcome, Probe
+from jfuzz._engine.tokens import Swapper, no_swaps
 from jfuzz._engine.walkers import AIMS, TINY, Slope, largest, no_aims
+from jfuzz._jaxpr.lookups import Lookups, Table, read_tables
 from jfuzz._jaxpr.ranges import Range, within_dtype
 from jfuzz._jaxpr.shadows import Dual, as_float, unit_shadow
 from jfuzz._jaxpr.survey import Survey, Watch
@@ -35,10 +37,13 @@ class Gaze(NamedTuple):
     aims: Aim
     through: Array
     blur: Array
+    salt: Array  # A float that differs between walkers.
+    reads_tables: Array  # Whether the execution is to find their unusual rows, which takes time.
 
 
 def idle_gaze(lanes: int) -> Gaze:
-    return Gaze(no_aims(lanes), np.ones(lanes, bool), np.zeros(lanes, np.float32))
+    zero = np.zeros(lanes, np.float32)
+    return Gaze(no_aims(lanes), zero == 0, zero, zero, zero != 0)
 
 
 class Sensed(NamedTuple):
@@ -87,6 +92,8 @@ class Guide:
 
         self._own, self._shapes = [objective for objective, _ in own], (arrays, like)
         self._hazards: Hazards | None = None
+        self.swapper = Swapper(space) if space.layout.texts else None
+        self._tables: list[Table] = []
 
     @property
     def hazards(self) -> Hazards:
@@ -135,16 +142,18 @@ class Guide:
         nudge: Any,
         fuel: Any,
         gaze: Gaze,
+        lookups: Lookups | None = None,
     ) -> tuple[Array, Outcome]:
         """`nudge` is all zeros, laid out like the code. The gradient is taken for it."""
         through, blur = jnp.float32(gaze.through), gaze.blur if self.attacks else None
-        tapper = Tapper(self.survey, fuel, through, blur=blur)
-        inputs = [
-            *map(Dual, arrays),
-            *self._inputs(code, seed, nudge),
-            *map(Dual, jax.tree.leaves(baselines)),
-        ]
+        tapper = Tapper(self.survey, fuel, through, blur=blur, lookups=lookups)
+        x = self._inputs(code, seed, nudge)
+        if lookups and self.swapper:
+            places = self.swapper.places(code, jax.tree.leaves(seed))
+            x = [dual._replace(place=place) for dual, place in zip(x, places)]
+        inputs = [*map(Dual, arrays), *x, *map(Dual, jax.tree.leaves(baselines))]
         out = tapper.run(self.program, inputs)
+        self._tables = lookups.tables if lookups else self._tables
         plain = len(self.probe.program.outputs)
         own = [as_table(as_float(margin)) for margin in out[plain:]]
         tables = tapper.taps | dict(enumerate(own, len(self.survey.watches)))
@@ -184,23 +193,35 @@ class Guide:
                     inputs[n] = Dual(values[n], unit_shadow(values[n]))
         return inputs
 
+    def unusual(self, arrays: list[Array]) -> Array:
+        """The ids with unusual rows, in the tables that `sense` has met."""
+        assert self.swapper
+        return self.swapper.unusual(read_tables(self.program, self._tables, arrays))
+
     def sense(
         self,
         arrays: list[Array],
         code: Code,
+        region: Region | None,
         seed: PyTree,
         baselines: PyTree,
         gaze: Gaze,
         fuel: Array,
     ) -> tuple[Outcome, Sensed]:
-        def margins_at(nudge: Code | None) -> tuple[Array, Outcome]:
-            return self._margins(arrays, code, seed, baselines, nudge, fuel, gaze)
+        swapper, mixture, swaps = self.swapper, None, None
+        if swapper:
+            candidates, swaps = swapper.candidates(code, gaze.salt), no_swaps(np.zeros(1))[0]
+            mixture = jnp.zeros((len(swapper.at), len(candidates) + 1), jnp.float32)
+
+        def margins_at(nudge: Code | None, mixture: Array | None) -> tuple[Array, Outcome]:
+            lookups = swapper and Lookups(candidates, mixture, self.survey.varying_values)
+            return self._margins(arrays, code, seed, baselines, nudge, fuel, gaze, lookups)
 
         gradient = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), code)
         if self.slopes:
-            margins, backward, outcome = jax.vjp(margins_at, gradient, has_aux=True)
+            margins, backward, outcome = jax.vjp(margins_at, gradient, mixture, has_aux=True)
         else:
-            margins, outcome = margins_at(None)
+            margins, outcome = margins_at(None, mixture)
         to_aims = jax.vmap(self.table.distance, (None, 0))(margins, gaze.aims)
         level = sum(
             functools.reduce(jnp.logical_and, to_aims[: n + 1] <= 0).astype(np.int32)
@@ -215,11 +236,14 @@ class Guide:
             # The log distance: its gradient stays in range while the distance falls by 1e30.
             lift = _HALF_LIFT if self.has_half else 1.0
             slope = self.table.slope(margins, jax.tree.map(at_level, gaze.aims), distance)
-            gradient = jax.tree.map(_finite, *backward(slope * lift / jnp.maximum(distance, TINY)))
+            slopes = backward(slope * lift / jnp.maximum(distance, TINY))
+            gradient, mixture = jax.tree.map(_finite, slopes)
+            if swapper and region:
+                swaps = swapper.best(mixture, candidates, code, region)
             steepness = largest(gradient)
             gradient = jax.tree.map(lambda g: g * (1 / jnp.maximum(steepness, TINY)), gradient)
             steepness /= lift
-        slope = Slope(level, distance, gradient, steepness)
+        slope = Slope(level, distance, gradient, steepness, swaps)
         return outcome, Sensed(margins <= 0, self.table.distances(margins), slope)
 
 

@@ -45,6 +45,7 @@ class Mutation:
     noise: Draws
     layout: Layout
     walker: Walker | None = None
+    unusual: Array | None = None
 
     @property
     def key(self) -> Array:

@@ -84,7 +84,8 @@ def _mutate_in_groups(
         mate = take(state.points.code, own.below("mate", state.width))
         follows_gradient = isinstance(mutator, BuiltInMutator) and mutator.follows_gradient
         walker = take(plan.walker, rows) if follows_gradient else None
-        mutant = mutator(Mutation(take(code, rows), *region, mate, own, setup.layout, walker))
+        known = setup.layout, walker, state.unusual
+        mutant = mutator(Mutation(take(code, rows), *region, mate, own, *known))
         for vector, new in zip(code, clipped(mutant, region)):
             if vector is not None:
                 vector[rows] = new
@@ -98,7 +99,8 @@ def _mutate_all_ways(
     parent, region = plan.parent.code, region_of(state.regions, plan.parent.seed_index)
     share = state.width // setup.placement.shares
     mate = setup.placement.take_nearby(state.points.code, noise.below("mate", share))
-    mutation = Mutation(parent, *region, mate, noise.within("mutation"), setup.layout, plan.walker)
+    known = setup.layout, plan.walker, state.unusual
+    mutation = Mutation(parent, *region, mate, noise.within("mutation"), *known)
     code = parent
     for number, mutator in mutators.items():
         mutant = (
@@ -115,7 +117,9 @@ def _own(mutator: Mutator, lanes: Mutation) -> Code:
     def mutate(
         parent: Code, region: Region, mate: Code, noise: Draws, walker: Walker | None
     ) -> Code:
-        mutant = mutator(Mutation(parent, *region, mate, noise, lanes.layout, walker))
+        mutant = mutator(
+            Mutation(parent, *region, mate, noise, lanes.layout, walker, lanes.unusual)
+        )
         shapes = [jax.tree.map(jnp.shape, code) for code in (mutant, parent)]
         if not isinstance(mutant, Code) or shapes[0] != shapes[1]:
             raise InputError(

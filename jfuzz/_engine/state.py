@@ -27,6 +27,10 @@ class Setup(NamedTuple):
     per_seed: int | None
     placement: Placement
 
+    @property
+    def guides_tokens(self) -> bool:
+        return bool(self.table and self.layout.texts)
+
 
 class Info(NamedTuple):
     """Counts of the lanes of one step."""
@@ -62,6 +66,7 @@ class State(NamedTuple):
     corpus: Corpus | None
     suspects: Suspects
     totals: Totals
+    unusual: Array | None = None  # For texts, the ids whose rows in the function's tables are so.
 
     @property
     def points(self) -> Points:

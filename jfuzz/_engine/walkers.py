@@ -12,6 +12,7 @@ from jfuzz._core.arrays import either
 from jfuzz._core.codes import Code, Points
 from jfuzz._core.types import Array, choose, namespace
 from jfuzz._engine.goals import PROGRESS, Aim
+from jfuzz._engine.tokens import no_swaps
 
 AIMS = 3  # The last is the walker's own; the others are held.
 TINY = 1e-30  # Keeps a division finite.
@@ -40,6 +41,7 @@ class Walker(NamedTuple):
     through: Array  # Whether its gradient looks through rounding.
     attacks: Array  # Then `stalled` counts every step, and `patience` is the length of the walk.
     blur: Array  # Of kinks in an attack's gradient, at its first step.
+    swaps: Array | None = None  # For texts, as in `tokens.no_swaps`. They go with the gradient.
 
 
 class Slope(NamedTuple):
@@ -49,6 +51,7 @@ class Slope(NamedTuple):
     distance: Array
     gradient: Code
     steepness: Array
+    swaps: Array | None
 
 
 def no_aims(lanes: int) -> Aim:
@@ -56,7 +59,7 @@ def no_aims(lanes: int) -> Aim:
     return Aim(none, none, none, np.zeros((lanes, AIMS), bool))
 
 
-def idle(points: Points) -> Walker:
+def idle(points: Points, has_texts: bool = False) -> Walker:
     """Walkers that the schedule will restart."""
     xp, lanes = namespace(points.seed_index), len(points.seed_index)
     still = jax.tree.map(lambda a: xp.zeros(a.shape, np.float32), points.code)
@@ -76,6 +79,7 @@ def idle(points: Points) -> Walker:
         through=zero == 0,
         attacks=zero != 0,
         blur=zero,
+        swaps=no_swaps(zero) if has_texts else None,
     )
 
 
@@ -89,6 +93,12 @@ def restarted(walker: Walker, restarts: Array, **habits: Array | Aim | Points) -
 
 def arrived(walker: Walker) -> Array:
     return (walker.level == AIMS - 1) & (walker.distance == 0)
+
+
+def has_swaps(walker: Walker) -> Array:
+    return (
+        np.False_ if walker.swaps is None else (walker.level >= 0) & (walker.swaps[..., 0, 0] >= 0)
+    )
 
 
 def largest(code: Code) -> Array:

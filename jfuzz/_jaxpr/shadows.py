@@ -23,6 +23,7 @@ from jfuzz._jaxpr.tangents import follow
 class Dual(NamedTuple):
     value: Any
     shadow: Any = None
+    place: Array | None = None  # For token ids, as in `lookups`.
 
 
 def as_float(dual: Dual) -> Array:

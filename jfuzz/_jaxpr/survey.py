@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -59,6 +60,12 @@ class Survey:
         self.at: dict[Node, list[tuple[int, Watch]]] = {}
         for number, watch in enumerate(self.watches):
             self.at.setdefault(watch.node, []).append((number, watch))
+
+    @functools.cached_property
+    def varying_values(self) -> set[Value]:
+        """The operands that depend on the input."""
+        operands = self.ranges.operands.items()
+        return {v for node, args in operands for v, known in zip(node.inputs, args) if known.varies}
 
     def _reachable(self, nodes: Iterable[Node]) -> Iterable[Watch]:
         seen = set()

@@ -15,6 +15,7 @@ from jfuzz._core.types import Array, choose, is_bool, is_float, is_inexact, is_i
 from jfuzz._jaxpr import shadows
 from jfuzz._jaxpr.evaluate import Evaluator, run_node, scan_like
 from jfuzz._jaxpr.hazards import Op, margins_of
+from jfuzz._jaxpr.lookups import Lookups, carried
 from jfuzz._jaxpr.primitives.facts import BOUNDED_SLOPE
 from jfuzz._jaxpr.program import Node, Program, interpret
 from jfuzz._jaxpr.shadows import Dual, as_float, with_shadow
@@ -82,8 +83,9 @@ class Tapper:
         through: Array,
         widest: int = WIDEST,
         blur: Array | None = None,
+        lookups: Lookups | None = None,
     ) -> None:
-        self.blur = blur
+        self.blur, self.lookups = blur, lookups
         self.survey, self.fuel, self.through, self.widest = survey, fuel, through, widest
         self.taps: Taps = {}
         self.is_frozen = False  # Whether no gradient reaches here.
@@ -118,10 +120,11 @@ class Tapper:
             results = [stored(results[0], self.fuel)]
         unwrapped = shadows.shadows_of(node, args, results)
         self._tap(node, args, list(map(Dual, results, unwrapped)))
-        return [
+        duals = [
             Dual(r, follow(r.astype(jnp.float32), s) if s is not None and is_integer(r) else s)
             for r, s in zip(results, unwrapped)
         ]
+        return self.lookups.after(node, args, duals) if self.lookups and duals else duals
 
     def _with_slope(self, node: Node, args: list[Dual], results: list[Any]) -> list[Any]:
         if self.blur is not None and node.name in ("max", "min") and is_float(results[0]):
@@ -168,12 +171,12 @@ class Tapper:
     def _body(
         self, body: Program, args: list[Dual], fuel: Any, repeats: int = 1, frozen: bool = False
     ) -> tuple[list[Dual], Any, Taps]:
-        inner = Tapper(
-            self.survey, fuel, self.through, max(self.widest // max(repeats, 1), 4), self.blur
-        )
+        widest = max(self.widest // max(repeats, 1), 4)
+        inner = Tapper(self.survey, fuel, self.through, widest, self.blur, self.lookups)
         inner.is_frozen = self.is_frozen or frozen
         out = inner.run(body, args)
-        return list(map(with_shadow, out)), inner.fuel, jax.tree.map(without_nan, inner.taps)
+        out = [with_shadow(dual)._replace(place=dual.place) for dual in out]
+        return out, inner.fuel, jax.tree.map(without_nan, inner.taps)
 
     def _keep_stacked(self, taps: Taps) -> None:
         for number, tables in taps.items():
@@ -188,9 +191,9 @@ class Tapper:
         def step(state: Any, row: list[Dual]) -> Any:
             operands = [*constants, *state[0], *row]
             out, fuel, taps = self._body(node.bodies[0], operands, state[1], length)
-            return (out[: len(carry)], fuel), (out[len(carry) :], taps)
+            return (carried(out, carry), fuel), (out[len(carry) :], taps)
 
-        start = list(map(with_shadow, carry)), self.fuel
+        start = carried(carry, carry), self.fuel
         (last, self.fuel), (rows, taps) = scan_like(node, step, start, scanned)
         self._keep_stacked(taps)
         return [*last, *rows]
@@ -206,9 +209,9 @@ class Tapper:
         def step(state: Any, row: list[Dual]) -> Any:
             out, fuel, taps = iterate(*state[:2], row)
             least = jax.tree.map(jnp.minimum, taps, state[2])
-            return (out[: len(carry)], fuel, least), out[len(carry) :]
+            return (carried(out, carry), fuel, least), out[len(carry) :]
 
-        start = list(map(with_shadow, carry)), jnp.asarray(self.fuel)
+        start = carried(carry, carry), jnp.asarray(self.fuel)
         unseen = _unseen(jax.eval_shape(iterate, *start, take(scanned, 0))[2])
         (last, fuel, least), rows = scan_like(node, step, (*start, unseen), scanned)
         if not self.is_frozen:
@@ -216,7 +219,7 @@ class Tapper:
             *whole, scanned = node.scan_operands(args)
             short = node.with_params(node.params | {"length": _FIRST_STEPS})
             early = self._scan(short, [*whole[0], *whole[1], *take(scanned, first)])[: len(carry)]
-            last = jax.tree.map(lambda a, b: follow(a, b) if is_float(a) else a, last, early)
+            last = jax.tree.map(lambda a, b: follow(a, b) if is_inexact(a) else a, last, early)
         self.fuel = fuel
         self._keep_stacked({n: _joined(self.taps.get(n), table) for n, table in least.items()})
         return [*last, *rows]
@@ -237,6 +240,7 @@ class Tapper:
         def iterate(args: list[Dual], carry: list[Dual], fuel: Any, frozen: bool = False) -> Any:
             operands = [*node.while_operands(args)[1], *carry]
             new, *rest = self._body(node.bodies[1], operands, fuel, first, frozen)
+            new = carried(new, carry)
             if node.bodies[0].outputs[0].aval.ndim:
                 new = choose(wanted(args, carry, fuel), new, carry)
             return new, *rest
@@ -247,7 +251,8 @@ class Tapper:
             state = jax.tree.map(lambda a, b: lax.select(active, a, b), (carry, fuel), state)
             return state, jax.tree.map(lambda table: jnp.where(active, table, np.inf), taps)
 
-        start = list(map(with_shadow, node.while_operands(args)[2])), jnp.asarray(self.fuel)
+        given = node.while_operands(args)[2]
+        start = carried(given, given), jnp.asarray(self.fuel)
         (early, fuel), taps = start, {}
         if not (self.is_frozen or node in self.survey.solvers):
             (early, fuel), taps = lax.scan(masked, start, length=first)
@@ -264,7 +269,7 @@ class Tapper:
         self._keep_stacked({n: _joined(taps.get(n), table) for n, table in least.items()})
         if self.is_frozen:
             return last
-        return jax.tree.map(lambda a, b: follow(a, b) if is_float(a) else a, last, early)
+        return jax.tree.map(lambda a, b: follow(a, b) if is_inexact(a) else a, last, early)
 
     def _cond(self, node: Node, args: list[Dual]) -> list[Dual]:
         """Runs every branch. In those not taken, a margin includes the way to the branch."""
@@ -275,7 +280,7 @@ class Tapper:
         for number, body in enumerate(node.bodies):
             taken = index.value == number
             out, fuel, taps = self._body(body, args[1:], jnp.where(taken, self.fuel, 0))
-            outcomes.append((out, fuel))
+            outcomes.append((list(map(with_shadow, out)), fuel))
             away = jnp.abs(as_float(index) - number)
             for key, table in taps.items():
                 known = jnp.where(table < FAR, jnp.maximum(table, 0), 0)

@@ -36,6 +36,14 @@ class Constraint(Protocol):
         """Raises `InputError` if a seed breaks it."""
 
 
+class TokenIds(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def reserved(self) -> tuple[int, ...]: ...
+
+
 class Chart:
     """How one leaf is searched. As it stands here, the leaf stays as it is in the seed."""
 
@@ -43,7 +51,7 @@ class Chart:
     constraint: Constraint | None = None
     hull: tuple[float, float] = (-math.inf, math.inf)  # Holds every value, whatever the seeds.
     reads_seed = True  # Whether `decode` and `pushed` need the seed.
-    is_text = False  # Whether the code holds sequences of tokens.
+    vocabulary: TokenIds | None = None  # If the code holds sequences of tokens.
     is_padded = False  # Whether each of those ends in two more numbers: its length and its side.
     is_maskable = True  # Whether a value stays valid when some elements go back to the seed's.
     # Per element of the code: 0 on a linear scale, or the size at which its log scale begins.

@@ -246,7 +246,7 @@ class Masked(Chart):
     def __init__(self, inner: Chart, where: np.ndarray) -> None:
         self.inner, self.where = inner, where
         self.code, self.constraint, self.hull = inner.code, inner.constraint, inner.hull
-        self.is_text, self.log_floor = inner.is_text, inner.log_floor
+        self.vocabulary, self.log_floor = inner.vocabulary, inner.log_floor
         if not inner.is_maskable:
             raise InputError(
                 "masked() can't hold single elements of a domain in which they move together, such "

@@ -74,7 +74,7 @@ def _along(a: Array, index: Array) -> Array:
 
 
 class PaddedChart(Chart):
-    is_text = is_padded = True
+    is_padded = True
     is_maskable = False
 
     def __init__(self, leaf: Leaf, padding: Padding) -> None:
@@ -85,6 +85,7 @@ class PaddedChart(Chart):
                 f"min_length={padding.min_length} on its last axis."
             )
         self.leaf, self.padding, self.constraint = leaf, padding, padding
+        self.vocabulary = padding.vocabulary
         self.room, self.hull = leaf.shape[-1], padding.vocabulary.hull
         self.places = np.arange(self.room, dtype=np.int32)
         shape = *leaf.shape[:-1], self.room + PADDING_NUMBERS

@@ -47,7 +47,7 @@ class Space:
         self.derived = in_order(self.charts)
         self.layout = Layout(
             tuple(chart.code for chart in self.charts),
-            tuple(n for n, chart in enumerate(self.charts) if chart.is_text),
+            tuple(n for n, chart in enumerate(self.charts) if chart.vocabulary),
             tuple(n for n, chart in enumerate(self.charts) if chart.is_padded),
             {n: c.log_floor for n, c in enumerate(self.charts) if c.log_floor is not None},
         )

@@ -55,7 +55,7 @@ class Tokens(Domain):
 
 
 class TokenChart(Interval):
-    is_text = True
+    vocabulary: Vocabulary
 
     def __init__(self, leaf: Leaf, domain: Tokens) -> None:
         super().__init__(leaf)

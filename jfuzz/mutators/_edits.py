@@ -8,11 +8,45 @@ from jfuzz._core.arrays import along
 from jfuzz._core.codes import Code, Texts, draw_between
 from jfuzz._core.types import Array
 from jfuzz._engine.mutation import Mutation, Vector
+from jfuzz._engine.walkers import has_swaps
 
 _INSERTS = _DELETES = 0.15  # The others substitute, which disturbs the rest of the text least.
 _REPEATS = 0.2  # A token from the text itself is the likelier way to a repetition or a pair.
 _REPADS = 0.3  # Of the edits of a padded text, those that change its length, its side or both.
 _SAME_LENGTH, _SHORTEST, _LONGEST, _NEXT_LENGTH = 0.15, 0.3, 0.4, 0.55  # Running shares of those.
+_UNUSUAL_TOKENS = 0.3  # Of fresh ones.
+_SWAPS = 0.9  # Of the gradient steps that have a choice. The others treat ids as numbers.
+RANK = 16.0
+MANY = 0.5
+
+
+def with_tokens_swapped(mutation: Mutation, mutant: Code) -> Code:
+    """`mutant`, with some of the walker's swaps in place of whatever it did to tokens."""
+    v, walker = mutation.vectors[1], mutation.walker
+    if v is None or walker is None or walker.swaps is None:
+        return mutant
+    noise, xp, (*_, count, _) = v.noise.within("swap"), v.noise.xp, walker.swaps.shape
+    at, ids = walker.swaps[..., 0], walker.swaps[..., 1]
+    known = (at >= 0).sum(-1).astype(np.float32)
+    rank = noise.log_uniform("rank", 1.0, xp.minimum(known, RANK) + 1).astype(np.int32) - 1
+    others = noise.chance("others", MANY * walker.step_size * noise.uniform("share"), (count,))
+    at = xp.where(others | (np.arange(count) == rank[..., None]), at, -1)
+    swapped = v.code
+    for n in reversed(range(count)):  # The best has the last word.
+        swapped = xp.where(v.places == at[..., n, None], ids[..., n, None], swapped)
+    swaps = has_swaps(walker) & noise.chance("swaps", _SWAPS)
+    is_text = v.for_all(mutation.layout.text_places.row) >= 0
+    return mutant._replace(ints=xp.where(is_text & swaps[..., None], swapped, mutant.ints))
+
+
+def with_unusual_tokens(mutation: Mutation, ints: Array, share: float) -> Array:
+    """In that share of the lanes, tokens become one id whose row is unusual."""
+    if mutation.unusual is None:
+        return ints
+    noise, xp = mutation.noise.within("unusual"), mutation.noise.xp
+    token = xp.asarray(mutation.unusual)[noise.below("token", len(mutation.unusual), (1,))]
+    chosen = (token >= 0) & noise.chance("chosen", share, (1,))
+    return xp.where(chosen & mutation.layout.text_places.is_token, token, ints)
 
 
 def with_text_edited(mutation: Mutation, mutant: Code, share: float = 1.0) -> Code:
@@ -25,18 +59,20 @@ def with_text_edited(mutation: Mutation, mutant: Code, share: float = 1.0) -> Co
         return mutant
     texts = mutation.layout.text_places
     is_edited = (vector.for_all(texts.row) >= 0) & vector.noise.chance("edits", share, (1,))
-    edited = vector.noise.xp.where(is_edited, _edited(vector, texts), mutant.ints)
+    edited = vector.noise.xp.where(is_edited, _edited(mutation, vector, texts), mutant.ints)
     return mutant._replace(ints=edited)
 
 
-def _edited(v: Vector, texts: Texts) -> Array:
+def _edited(mutation: Mutation, v: Vector, texts: Texts) -> Array:
     noise, xp, is_padded = v.noise.within("edit"), v.noise.xp, texts.length_at.max() >= 0
     free = xp.broadcast_to((v.low < v.high) & v.for_all(texts.is_token), v.code.shape)
     if is_padded:
         length = xp.where(texts.length_at < 0, len(texts.row), v.code[..., texts.length_at])
         free = free & (v.places - texts.row < xp.maximum(length, 1))
     at = noise.weighted("at", free.astype(np.float32))[..., None]
-    edited = _with_token_edited(v, texts.row, free, at)
+    low, high = (along(xp.broadcast_to(end, v.code.shape), at) for end in (v.low, v.high))
+    fresh = with_unusual_tokens(mutation, draw_between(noise, low, high), _UNUSUAL_TOKENS)
+    edited = _with_token_edited(v, texts.row, free, at, fresh)
     if not is_padded:
         return edited
     length_at = xp.asarray(texts.length_at)[at]
@@ -61,10 +97,9 @@ def _repadded(v: Vector, length_at: Array) -> Array:
     return xp.where(v.places == length_at + 1, drawn, code)
 
 
-def _with_token_edited(v: Vector, rows: np.ndarray, free: Array, at: Array) -> Array:
+def _with_token_edited(v: Vector, rows: np.ndarray, free: Array, at: Array, fresh: Array) -> Array:
     """Substitutes, inserts or deletes one token. Fixed tokens and the ends of a text are walls."""
     noise, xp, places = v.noise.within("edit"), v.noise.xp, v.places
-    low, high = (xp.broadcast_to(end, v.code.shape) for end in (v.low, v.high))
     wall = ~free | (v.for_all(rows) != xp.asarray(rows)[at])
     first = xp.where(wall & (places < at), places + 1, 0).max(-1, keepdims=True)
     last = xp.where(wall & (places > at), places - 1, len(rows) - 1).min(-1, keepdims=True)
@@ -76,6 +111,5 @@ def _with_token_edited(v: Vector, rows: np.ndarray, free: Array, at: Array) -> A
     step = xp.sign(end - at) * (deletes.astype(np.int32) - inserts.astype(np.int32))
     shifted = along(v.code, places + xp.where(between, step, 0))
     repeated = along(v.code, noise.weighted("source", free.astype(np.float32))[..., None])
-    fresh = draw_between(noise, along(low, at), along(high, at))
     token = xp.where(noise.chance("repeat", _REPEATS, (1,)), repeated, fresh)
     return xp.where(places == xp.where(deletes, end, at), token, shifted)

@@ -10,6 +10,7 @@ from jfuzz._core.codes import Code
 from jfuzz._core.types import Array, InputError
 from jfuzz._engine.mutation import BuiltInMutator, Mutation, Mutator, Vector
 from jfuzz._engine.walkers import TINY, Walker, largest
+from jfuzz.mutators._edits import with_tokens_swapped
 
 _MOST_GAIN = 10.0  # Elements with a tenth of the steepest slope may take a whole step.
 _SIGNS_ONLY = 1e6  # The gain of an attack, for which only the slope's signs count.
@@ -25,7 +26,8 @@ def _against(uphill: Callable[[Mutation, Walker], tuple[Code, Array]]) -> Mutato
             raise InputError("descent() and newton() need guided() with its own schedule.")
         direction, length = uphill(mutation, mutation.walker)
         moves = zip(mutation.vectors, direction)
-        return Code(*(v and v.moved(-length[..., None] * move) for v, move in moves))
+        moved = Code(*(v and v.moved(-length[..., None] * move) for v, move in moves))
+        return with_tokens_swapped(mutation, moved)
 
     return BuiltInMutator(mutate, follows_gradient=True)
 

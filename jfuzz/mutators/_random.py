@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from jfuzz._core.arrays import along, bitcast, either
 from jfuzz._core.codes import shift
 from jfuzz._core.types import Array, InputError, is_float
-from jfuzz._engine.mutation import Block, BuiltInMutator, Mutator, Vector
-from jfuzz.mutators._edits import with_text_edited
+from jfuzz._engine.mutation import Block, BuiltInMutator, Mutation, Mutator, Vector
+from jfuzz.mutators._edits import with_text_edited, with_unusual_tokens
 
 _FINEST = 1e-4  # Of the range. Finer steps are left to the gradient.
 _COARSENESS = 0.7  # A power that leans the scales toward the larger ones.
@@ -19,6 +20,7 @@ _REDRAWN_FLOATS, _REDRAWN_INTS = 0.3, 0.8  # Integers are often labels, which ha
 _SPECIAL = np.array([0, 0, 0, 0, 1, 1, -1, 2, 0.5], np.float32)  # Zero breaks the most code.
 _LISTED, _POWERS = 0.6, 0.75  # Running shares of floats. The rest become tiny.
 _LISTED_INTS, _POSITIVE = 0.7, 0.7
+_UNUSUAL_TOKENS = 0.8  # The other special ids, such as 0 and 1, are often special tokens.
 _WIDEST_POWER = 20  # Of two, which passes both ends of float16.
 
 _ELEMENTS, _ROWS = 0.3, 0.6  # Running shares of copies. The rest come from another leaf.
@@ -79,9 +81,9 @@ def bounds() -> Mutator:
 
 
 def special_values() -> Mutator:
-    """A random block becomes 0, ±1, a half, a power of two, or tiny."""
+    """A random block becomes 0, ±1, a half, a power of two, or tiny; or an unusual token."""
 
-    def change(v: Vector, block: Block) -> Array:
+    def change(mutation: Mutation, v: Vector, block: Block) -> Array:
         noise, xp, kind = v.noise, v.noise.xp, v.noise.uniform("special kind")
         listed = xp.asarray(_SPECIAL)[noise.below("special", len(_SPECIAL))]
         sign = either(noise.chance("sign", _POSITIVE), 1, -1)
@@ -89,13 +91,14 @@ def special_values() -> Mutator:
             power = (1 << noise.below("power", 31)) - noise.below("less", 2)
             power = power * sign.astype(np.int32)
             value = xp.where(kind < _LISTED_INTS, listed.astype(np.int32), power)
-            return value.astype(v.code.dtype)[..., None]
+            value = value.astype(v.code.dtype)[..., None]
+            return with_unusual_tokens(mutation, value, _UNUSUAL_TOKENS)
         power = xp.exp2(xp.floor((2 * noise.uniform("power") - 1) * _WIDEST_POWER))
         value = xp.where(kind < _LISTED, listed, sign * power).astype(v.code.dtype)
         tiny = v.code * noise.log_uniform("tiny", 1e-37, 1.0)[..., None]
         return xp.where((kind < _POWERS)[..., None], value[..., None], tiny)
 
-    return _in_block(change)
+    return BuiltInMutator(lambda m: m.in_block(functools.partial(change, m)))
 
 
 def copies() -> Mutator:

@@ -177,7 +177,7 @@ def _mutator(lane: Lane, walker: walkers.Walker) -> Array:
     assert lane.guidance
     noise, follows = lane.noise, np.array(lane.guidance.follows_gradient)
     descends = noise.chance("descends", GRADIENT_STEPS) | walker.attacks
-    descends &= (walker.steepness > 0) & follows.any()
+    descends &= ((walker.steepness > 0) | walkers.has_swaps(walker)) & follows.any()
 
     def one_of(name: str, wanted: np.ndarray, turn: Array) -> Array:
         numbers = np.array(np.flatnonzero(wanted) if wanted.any() else [UNCHANGED], np.int32)

@@ -1,0 +1,88 @@
+"""What guided search knows about tokens: which swaps look best, and which rows are unusual."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jfuzz._core.codes import Code, Region
+from jfuzz._core.noise import Noise, mix
+from jfuzz._core.types import Array, namespace
+from jfuzz.domains._space import Space
+
+SWAPS = 16  # That a walker remembers, so that it has others to try when the best fails.
+UNUSUAL = 48  # Ids. With two tables, that is four from each end of each measure.
+_WHOLE_VOCABULARY = 256  # Up to this size every token is a candidate in every execution.
+_DRAWN_CANDIDATES = 128
+_MOST_TABLES = 4
+
+
+def no_swaps(like: Array) -> Array:
+    """For each lane, (index in the code's integers, new id) pairs, best first. None is -1."""
+    return namespace(like).full((len(like), SWAPS, 2), -1, np.int32)
+
+
+def no_unusual(like: Array) -> Array:
+    return namespace(like).full(UNUSUAL, -1, np.int32)
+
+
+class Swapper:
+    def __init__(self, space: Space) -> None:
+        self.space, self.at = space, np.flatnonzero(space.layout.text_places.is_token)
+        vocabularies = [chart.vocabulary for chart in space.charts if chart.vocabulary]
+        self.size = max(vocabulary.size for vocabulary in vocabularies)
+        self.reserved = np.int32([n for vocabulary in vocabularies for n in vocabulary.reserved])
+
+    def candidates(self, code: Code, salt: Array) -> Array:
+        """From a large vocabulary, others for each text and each `salt`."""
+        if self.size <= _WHOLE_VOCABULARY:
+            return jnp.arange(self.size, dtype=jnp.int32)
+        text = mix(code.ints.astype(jnp.uint32) + mix(np.arange(len(code.ints), dtype=np.uint32)))
+        noise = Noise(text.sum(dtype=jnp.uint32), lax.bitcast_convert_type(salt, jnp.uint32))
+        return noise.fold(np.int32(0)).below("candidates", self.size, (_DRAWN_CANDIDATES,))
+
+    def places(self, code: Code, seed: list[Array]) -> list[Array | None]:
+        """Per leaf, which of all the tokens each element is, or -1."""
+        layout, numbers = self.space.layout, np.zeros(len(code.ints), np.float32)
+        numbers[self.at] = 1 + np.arange(len(self.at))
+        marks = layout.split(code._replace(ints=numbers))
+        return [
+            jnp.int32(chart.pushed(mark, part, home)) - 1 if chart.vocabulary else None
+            for chart, mark, part, home in zip(self.space.charts, marks, layout.unpack(code), seed)
+        ]
+
+    def best(self, slopes: Array, candidates: Array, code: Code, region: Region) -> Array:
+        """The valid swaps that would lower the distance most, from the slopes of the mixture."""
+        gains = slopes[:, -1:] - slopes[:, :-1]
+        ids, low, high = (c.ints[self.at][:, None] for c in (code, region.low, region.high))
+        valid = (low < high) & (candidates <= high) & (candidates != ids)
+        valid &= ~jnp.isin(candidates, self.reserved) & (gains > 0)
+        gains = jnp.pad(jnp.where(valid, gains, 0).ravel(), (0, max(SWAPS - gains.size, 0)))
+        gains, index = lax.top_k(gains, SWAPS)
+        token, candidate = jnp.divmod(index, len(candidates))
+        pairs = jnp.stack([jnp.asarray(self.at, jnp.int32)[token], candidates[candidate]], -1)
+        return jnp.where(gains[:, None] > 0, pairs, -1)
+
+    def unusual(self, tables: list[Array]) -> Array:
+        """The ids whose rows lie at either end by size, by distance from the mean, or by spread."""
+        tables = sorted(tables, key=lambda table: -table.size)[:_MOST_TABLES]
+        tables = lax.optimization_barrier(tables)  # XLA would sort a constant one, for minutes.
+        measures = [m for table in tables for m in _measures(table[: self.size])]
+        if not measures:
+            return jnp.asarray(no_unusual(self.at))
+        count, ends = UNUSUAL // (2 * len(measures)), []
+        for measure in measures:
+            reserved = self.reserved[(self.reserved >= 0) & (self.reserved < len(measure))]
+            both = jnp.stack([measure, -measure]).at[:, reserved].set(-np.inf)
+            ends.append(lax.top_k(both, min(count, len(measure)))[1].ravel())
+        return jnp.resize(jnp.concatenate(ends), UNUSUAL)
+
+
+def _measures(rows: Array) -> list[Array]:
+    """A row that isn't finite is the greatest by each."""
+    rows = rows.astype(jnp.float32)
+    centre = jnp.where(jnp.isfinite(rows), rows, 0).mean(0)
+    measures = [abs(rows).max(1), abs(rows - centre).sum(1), jnp.ptp(rows, 1)]
+    return jax.tree.map(lambda a: jnp.where(jnp.isnan(a), np.inf, a), measures)
