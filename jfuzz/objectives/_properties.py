@@ -68,13 +68,17 @@ def differs_from(
     return objective.made_by("differs_from", reference=reference, atol=atol, rtol=rtol)
 
 
-def compare(output: PyTree, expected: PyTree, atol: float, rtol: float) -> Verdict:
+def require_same_shapes(output: PyTree, expected: PyTree) -> None:
     shapes = [jax.tree.map(lambda a: list(a.shape), tree) for tree in (output, expected)]
     if shapes[0] != shapes[1]:
         raise InputError(
             f"The function returns shapes {shapes[0]} but the reference returns {shapes[1]}. "
             "Make them return the same structure and shapes."
         )
+
+
+def compare(output: PyTree, expected: PyTree, atol: float, rtol: float) -> Verdict:
+    require_same_shapes(output, expected)
     pairs = list(zip(jax.tree.leaves(output), jax.tree.leaves(expected)))
     apart, margins = zip(*(_compare_leaf(a, b, atol, rtol) for a, b in pairs))
     return Verdict(any_of(apart), margins, any_of(jnp.isfinite(a) for a, _ in pairs))

@@ -1,0 +1,201 @@
+"""Names the operation that loses precision, where a program is right in float64.
+
+That is the operation which amplifies the error most, if putting its result right removes much of
+the error. Otherwise it is the one whose own rounding adds the most.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core import compiling
+from jfuzz._core.clock import must_hurry
+from jfuzz._core.types import Array, Site, is_inexact
+from jfuzz._findings.steps import site_of
+from jfuzz._findings.symptom import Element, widened
+from jfuzz._jaxpr.iterating import as_iteration
+from jfuzz._jaxpr.lockstep import (
+    LEAST_GAIN,
+    Changes,
+    Lockstep,
+    Pair,
+    Worst,
+    is_half,
+    may_round,
+    rounding_nodes,
+)
+from jfuzz._jaxpr.precision import Retyper
+from jfuzz._jaxpr.program import Node, Program
+
+_MOST_NODES = 3000  # More would take minutes to compile.
+_MOST_AMPLIFIERS = 16  # That are put right in turn.
+_LEAST_HEALED = 1 / 3  # Of the error. Two may share the blame, as a sine and a cosine do.
+# Fused operations round otherwise, so by luck an error may hardly show where they run one by one.
+_LEAST_SHOWN, _NEIGHBOURS = 0.2, 6
+_PARTS = 16  # Into which a long list of operations is cut, to find the one that matters.
+_SPARE = 0.5  # Of a finding's time, what is left for shrinking.
+_CANCELS = {"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "conv_general_dilated"}
+
+_WIDEN = "Do this step in float32, and cast afterwards."
+_REARRANGE = "Large, nearly equal values cancel here: rearrange the formula to avoid that."
+_SENSITIVE = "This step is very sensitive to its operand: use a form such as log1p, or more bits."
+_ROUNDS_OTHERWISE = " These figures are from running each operation by itself{}."
+
+
+class RoundingSites:
+    def __init__(self, program: Program, n_arrays: int) -> None:
+        self.program, self.n_arrays, self.nodes = program, n_arrays, rounding_nodes(program)
+        self._exact = compiling.jit(lambda a: Retyper(np.float64).run(program, a), compiling.HASTY)
+        self._lockstep = compiling.jit(self._side_by_side, compiling.HASTY)
+
+    @property
+    def can_round(self) -> bool:
+        narrow = (n for n in self.nodes if n.outputs[0].aval.dtype not in ("float64", "complex128"))
+        return len(self.nodes) <= _MOST_NODES and any(map(may_round, narrow))
+
+    def exact(self, args: list[Array]) -> list[np.ndarray]:
+        with jax.enable_x64(True):
+            return widened(self._exact(args))
+
+    def _side_by_side(self, args: list[Array], changes: Changes) -> tuple[list[Pair], list[Worst]]:
+        lockstep = Lockstep(self.program, self.nodes, changes)
+        return lockstep.on_arrays(self.program, args), lockstep.kept
+
+    def site(
+        self, args: list[Array], element: Element, result: complex, least_share: float
+    ) -> Site | None:
+        """For the error in one element's `result`. A line that adds a lesser share isn't named."""
+        with jax.enable_x64(True):
+            errors = _Errors(self, args, element)
+            wanted = abs(result - errors.exact) * _LEAST_SHOWN
+            errors.note = "" if errors.own == result else _ROUNDS_OTHERWISE.format("")
+            for attempt in range(_NEIGHBOURS):
+                if errors.total < wanted and not must_hurry(_SPARE):
+                    near = _Errors(self, _nudged(args, self.n_arrays, attempt), element)
+                    near.note = _ROUNDS_OTHERWISE.format(", on an input a few last bits away")
+                    errors = near if near.total > errors.total else errors
+            if not 0 < errors.total < np.inf:
+                return None
+            amplifier, healed = errors.amplifier()
+            # What cancels is at fault, but a function is not for the few bits of its operand.
+            if amplifier is not None and self.nodes[amplifier].name in _CANCELS:
+                return errors.amplifier_site(amplifier, healed)
+            source, share = errors.source()
+            if amplifier is not None and not (source is not None and is_half(self.nodes[source])):
+                return errors.amplifier_site(amplifier, healed)
+            if source is None or (amplifier is None and share < least_share):
+                return None
+            return errors.source_site(source, share, amplifier)
+
+
+class _Errors:
+    """The error of one element of the output, with some operations changed."""
+
+    def __init__(self, sites: RoundingSites, args: list[Array], element: Element) -> None:
+        self.nodes, self.element, self.args = sites.nodes, element, jax.device_put(args)
+        self._execute = sites._lockstep.executable(self.args, self._changes())
+        outputs, worst = self._execute(self.args, self._changes())
+        self.worst: list[Worst] = jax.device_get(worst)
+        self.own, self.exact = self._values(outputs)
+        self.total, self.note = abs(self.own - self.exact), ""
+
+    def _changes(self, heals: Sequence[int] = (), leaks: Sequence[int] = ()) -> Changes:
+        return Changes(*(np.isin(np.arange(len(self.nodes)), some) for some in (heals, leaks)))
+
+    def _values(self, outputs: list[Pair]) -> tuple[complex, complex]:
+        own, exact = zip(*outputs)
+        return self.element.of(own), self.element.of(exact)
+
+    def _with(self, **changes: Sequence[int]) -> tuple[complex, complex]:
+        return self._values(self._execute(self.args, self._changes(**changes))[0])
+
+    def amplifier(self) -> tuple[int | None, float]:
+        """Its number, and the share of the error that goes when it is put right."""
+        gains = np.array([worst.gain for worst in self.worst])
+        for number in np.argsort(-gains, kind="stable")[:_MOST_AMPLIFIERS].tolist():
+            if gains[number] < LEAST_GAIN or must_hurry(_SPARE):
+                break
+            healed = 1 - abs(self._with(heals=[number])[0] - self.exact) / self.total
+            if healed >= _LEAST_HEALED:
+                return number, healed
+        return None, 0.0
+
+    def source(self) -> tuple[int | None, float]:
+        """The operation that adds the most on the line that does, and that line's share."""
+        lines = collections.defaultdict(list)
+        for number, node in enumerate(self.nodes):
+            if may_round(node):
+                lines[node.origin.location].append(number)
+        added = self._added(list(lines.values()))
+        if not 0 < added.sum() < np.inf:
+            return None, 0.0
+        numbers = list(lines.values())[added.argmax()]
+        while len(numbers) > 1:
+            parts = [part.tolist() for part in np.array_split(numbers, min(len(numbers), _PARTS))]
+            numbers = parts[self._added(parts).argmax()]
+        return None if must_hurry(_SPARE) else numbers[0], added.max() / added.sum()
+
+    def _added(self, groups: list[list[int]]) -> np.ndarray:
+        """The error that each group's rounding causes, when all else is exact."""
+        results = (self.exact if must_hurry(_SPARE) else self._with(leaks=g)[1] for g in groups)
+        return np.nan_to_num([abs(result - self.exact) for result in results], posinf=np.inf)
+
+    def _site(self, number: int, remedy: str, evidence: str) -> Site:
+        node, worst = self.nodes[number], self.worst[number]
+        own, exact = _told_apart(worst.own, worst.exact)
+        name = "the cast" if node.name == "convert_element_type" else node.name
+        cause = f"{name} gives {own} in {_dtype(node)}, but {exact} in float64"
+        site = site_of(node, cause, remedy, iteration=as_iteration(worst.iteration))
+        return dataclasses.replace(site, evidence=evidence + self.note)
+
+    def amplifier_site(self, number: int, healed: float) -> Site:
+        node = self.nodes[number]
+        remedy = _REARRANGE if node.name in _CANCELS else _SENSITIVE
+        remedy += " Or do it and the steps before it in float32." * is_half(node)
+        evidence = (
+            f"This operation amplifies the relative error {self.worst[number].gain:.2g} times, "
+            f"and with its float64 result {healed:.0%} of the error goes away."
+        )
+        return self._site(number, remedy, evidence)
+
+    def source_site(self, number: int, share: float, amplifier: int | None) -> Site:
+        evidence = f"With all else in float64, this line's rounding causes {share:.0%} of the error"
+        site = self._site(number, _WIDEN * is_half(self.nodes[number]), f"{evidence}.")
+        if amplifier is None:
+            return dataclasses.replace(site, iteration=())
+        later = self._site(amplifier, "", "")
+        evidence += f", and {later.primitive} amplifies it {self.worst[amplifier].gain:.2g} times."
+        return dataclasses.replace(
+            site, chain=site.chain + later.chain, evidence=evidence + self.note
+        )
+
+
+def _nudged(args: list[Array], n_arrays: int, attempt: int) -> list[Array]:
+    """With each float of the example a few last bits nearer to 0."""
+    rng = np.random.default_rng(attempt)
+
+    def nudge(a: Array) -> Array:
+        places = rng.integers(0, 4 << attempt // 2, a.shape)
+        return (np.asarray(a) * (1 - places * float(jnp.finfo(a.dtype).eps))).astype(a.dtype)
+
+    return [nudge(a) if n >= n_arrays and is_inexact(a) else a for n, a in enumerate(args)]
+
+
+def _dtype(node: Node) -> str:
+    avals = [value.aval for value in (node.outputs[0], *node.inputs)]
+    return next(str(a.dtype) for a in avals if is_inexact(a))
+
+
+def _told_apart(own: Array, exact: Array) -> tuple[str, str]:
+    """With as many digits as it takes."""
+    a, b = own.item(), exact.item()
+    if not isinstance(b, float | complex):
+        return str(a), str(b)
+    texts = ((f"{a:.{digits}g}", f"{b:.{digits}g}") for digits in range(6, 18))
+    return next((pair for pair in texts if pair[0] != pair[1]), (f"{a:.6g}", f"{b:.6g}"))
