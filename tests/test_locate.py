@@ -15,9 +15,13 @@ from jfuzz.objectives._base import Trial
 
 
 def locate(fn, x, objective=None, params=None):
-    locator = Locator(Target.of(fn, params, False), [objective or objectives.non_finite()])
+    target, arrays = Target.of(fn, params, False), arrays_of(params)
+    objective = objective or objectives.non_finite()
     x = np.asarray(x, np.float32) if isinstance(x, list) else x
-    return locator.site(0, arrays_of(params), Trial(x, None, None, None), np.ones_like(x))
+    trial = Trial(x, None, None, None)
+    if objective.reference:
+        trial = Trial(x, jax.jit(fn)(x), jax.jit(objective.reference)(x), None)
+    return Locator(target, [objective]).site(0, arrays, trial, np.ones_like(x))
 
 
 def after_a_harmless_nan(x):

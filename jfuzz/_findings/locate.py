@@ -75,13 +75,9 @@ class Locator:
         return self._silent_error(arrays, x, seed) or self._finite(number, arrays, trial, seed)
 
     def _finite(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
-        def record(observed: bool, fused: bool) -> Tape:
-            recorder = self._fused if fused else self._separate
-            return self._record(recorder, number if observed else None, arrays, trial.input)
-
         if number not in self._specialists:
             self._specialists[number] = FiniteSites(self.target, self.objectives[number])
-        return self._specialists[number].site(arrays, trial, seed, record)
+        return self._specialists[number].site(arrays, trial, seed)
 
     def _program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
         """Of the function, or of what objective `number` observes."""
