@@ -29,7 +29,7 @@ def feature_names(seeds: Any) -> tuple[str, ...] | None:
     return tuple(map(str, seeds.columns)) if hasattr(seeds, "columns") else None
 
 
-def as_seeds(seeds: Any, name: str = "seeds") -> PyTree:
+def as_seeds(seeds: Any, name: str = "seeds", *, allows_nan: bool = False) -> PyTree:
     """Seeds as arrays of JAX's dtypes with one leading size. Traced arrays pass unread."""
     found, structure = jax.tree.flatten_with_path(seeds, is_leaf=is_array_like)
     if not found:
@@ -46,7 +46,7 @@ def as_seeds(seeds: Any, name: str = "seeds") -> PyTree:
                 f"The leaves have different leading sizes: {names[0]} has {len(leaves[0])} and "
                 f"{label} has {len(leaf)}. Every leaf needs one row per seed. {_STACK}"
             )
-        if is_inexact(leaf) and not is_traced(leaf) and np.isnan(leaf).any():
+        if is_inexact(leaf) and not (allows_nan or is_traced(leaf)) and np.isnan(leaf).any():
             rows = np.unique(np.argwhere(np.isnan(leaf))[:, 0])
             raise InputError(
                 f"{label} has NaN in {len(rows)} of {len(leaf)} rows, first in row {rows[0]}. "

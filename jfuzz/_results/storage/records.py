@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from jfuzz._core.types import InputError, Operation, PyTree, Site
+from jfuzz._core.readings import Curve, Readings
+from jfuzz._core.types import Frame, InputError, Operation, PyTree, Site
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Approach, Failures, Finding, Lineage, Result
 from jfuzz._results.storage import trees
@@ -26,6 +27,10 @@ _RECORDS = {
     "site": Site,
     "chain": Operation,
     "recipe": Recipe,
+    "stack": Frame,
+    "library": Frame,
+    "readings": Readings,
+    "curves": Curve,
 }
 _LISTS = ("findings", "warnings")  # Every other sequence is a tuple.
 
