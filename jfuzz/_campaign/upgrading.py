@@ -6,6 +6,7 @@ lanes and what was learnt about goals start afresh where their shapes have chang
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 from jfuzz._core.codes import Code, Points, Region
 from jfuzz._core.trees import plain_key
 from jfuzz._core.types import Array, InputError, PyTree, namespace, take
-from jfuzz._engine import goals, walkers
+from jfuzz._engine import goals, tokens, walkers
 from jfuzz._engine.attacks import Attacks
 from jfuzz._engine.corpus import Corpus
 from jfuzz._engine.goals import Goals
@@ -41,7 +42,7 @@ def _state(saved: Nested) -> State:
     lanes: walkers.Walker | Points = _points(own.get("point", own))
     if "point" in own:
         lanes = walkers.idle(_points(own["point"]))
-        if own.keys() == set(lanes._fields):
+        if {*own, "swaps"} == set(lanes._fields):
             codes = {name: _code(own[name]) for name in ("gradient", "momentum")}
             parts = {"point": lanes.point, "aims": goals.Aim(**own["aims"]), **codes}
             lanes = walkers.Walker(**{**own, **parts})
@@ -68,6 +69,7 @@ def _state(saved: Nested) -> State:
         corpus=corpus,
         suspects=Suspects(**{**saved["suspects"], "code": _code(saved["suspects"]["code"])}),
         totals=Totals(**{"tested": tested, **saved["totals"]}),
+        unusual=saved.get("unusual"),
     )
 
 
@@ -97,8 +99,11 @@ def fitted(state: State, setup: Setup, coverage_width: int | None) -> State:
     """For a state from a release that watched other hazards."""
     if state.goals and setup.table:
         fresh = goals.start(setup.table, take(state.points, 0))
+        idle = functools.partial(walkers.idle, state.points, setup.guides_tokens)
+        if setup.guides_tokens and state.unusual is None:
+            state = state._replace(unusual=tokens.no_unusual(state.step), lanes=idle())
         if jax.tree.map(np.shape, fresh) != jax.tree.map(np.shape, state.goals):
-            state = state._replace(goals=fresh, lanes=walkers.idle(state.points))
+            state = state._replace(goals=fresh, lanes=idle())
     if state.corpus and coverage_width not in (None, state.corpus.coverage.shape[1]):
         # The entries stay. Their coverage is unknown, so they make no mutant less novel.
         shape = state.corpus.capacity, coverage_width
