@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,21 +12,33 @@ import jax.numpy as jnp
 
 from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_inexact
 from jfuzz._frontends.target import Target
+from jfuzz._frontends.writes import Writing
 from jfuzz.objectives._base import Objective, Trial, Verdict, has_non_finite, inexact_leaves
 
 
-def non_finite() -> Objective:
-    """Fails where any output is NaN or infinite. Values that reach no output don't count."""
+def non_finite(*, state: bool = False) -> Objective:
+    """Fails where any output is NaN or infinite. Values that reach no output don't count.
+
+    Args:
+        state: Whether the arrays that the function writes into NNX objects count as outputs.
+    """
+
+    def with_writes(target: Target, arrays: list[Array], x: PyTree) -> PyTree:
+        return Writing.around(target)(arrays, x)
 
     def judge(trial: Trial) -> Verdict:
-        if not inexact_leaves(trial.output):
+        values = trial.observed if state else trial.output
+        if not inexact_leaves(values):
             raise InputError(
                 "The function has no float output, so non_finite() can never fail. Return the "
                 "floats behind it, or use objectives.violates(prop)."
             )
-        return Verdict(has_non_finite(trial.output), _headroom(trial.output))
+        return Verdict(has_non_finite(values), _headroom(values))
 
-    return Objective("non_finite", judge, blame="output", weight=0.2).made_by("non_finite")
+    objective = Objective("non_finite", judge, blame="output", weight=0.2)
+    if state:
+        return dataclasses.replace(objective, observe=with_writes).made_by("non_finite", state=True)
+    return objective.made_by("non_finite")
 
 
 def _headroom(output: PyTree) -> tuple[Array, ...]:
