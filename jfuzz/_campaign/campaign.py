@@ -13,13 +13,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
 import numpy as np
 
-from jfuzz._campaign import resuming
+from jfuzz._campaign import health, resuming
 from jfuzz._campaign.archive import Archive
 from jfuzz._campaign.collecting import Collector
 from jfuzz._campaign.compiled import CompiledEngine
@@ -50,6 +50,7 @@ class Budget(NamedTuple):
     executions: float = math.inf
     findings: float = math.inf
     ends_at_failing_seed: bool = False
+    spare: float = 0.0  # The clock's seconds that it leaves for other campaigns.
 
 
 class Pace(NamedTuple):
@@ -79,7 +80,7 @@ class Campaign:
         self.budget, self.clock, self.progress = budget, clock, progress
         self.processes = Processes(self.engine.placement)
         own_arrays = self.engine.placement.for_this_process(arrays)
-        self.state = state = compiled.start(key, seeds, own_arrays)
+        self.state = state = compiled.start(key, compiled.motion.joined(seeds), own_arrays)
         self.collector = Collector(compiled, state, own_arrays, clock, budget.findings)
         self.casebook = self.collector.casebook
         self.casebook.on_finding = self._on_finding
@@ -88,6 +89,8 @@ class Campaign:
         if state.corpus and state.corpus.covered is None and wish is not False:
             self.archive = Archive(state.corpus, bool(wish))
         self.store: storage.Store | None = None
+        self.on_result: Callable[[Result], None] | None = None  # Called whenever a save is due.
+        self.announces = True  # Whether findings are shown as they come.
         self.notes: dict[str, str] = {}
         self.earlier_seconds = self.earlier_compile_seconds = 0.0
         self.next_checkpoint, self._is_ending = time.perf_counter(), False
@@ -96,8 +99,15 @@ class Campaign:
     def executions(self) -> int:
         return self.collector.timeline.executions(int(self.state.step))
 
+    @property
+    def _seconds_left(self) -> float:
+        return self.clock.seconds_left - self.budget.spare
+
+    def identity(self) -> dict[str, object]:
+        return resuming.identity(self.collector)
+
     def run(self) -> Result:
-        with self._catching_interrupts(), contextlib.ExitStack() as stack:
+        with catching_interrupts(self.clock), contextlib.ExitStack() as stack:
             if self.archive:
                 stack.callback(self.archive.close)
             self.collector.examine_seeds(self.state)
@@ -121,7 +131,7 @@ class Campaign:
             return dataclasses.replace(result, **self.processes.exchange(own)[0])
 
     def _agreed_pace(self, stride: int) -> Pace:
-        saves, late = bool(self.store), self.clock.seconds_left <= 0
+        saves, late = bool(self.store or self.on_result), self._seconds_left <= 0
         due = saves and time.perf_counter() >= self.next_checkpoint
         verdicts = len(self.casebook.findings), self.casebook.unconfirmed
         own = Pace(stride, self.clock.interrupted, late, saves, due)
@@ -209,7 +219,7 @@ class Campaign:
         self.state = self.compiled.advance(self.state, self.arrays, until, limit)
         done = int(self.state.step) - step  # This waits for the device, so it comes first.
         step_seconds = max(self.clock.seconds - started, 1e-9) / done
-        seconds = min(_DISPATCH_SECONDS, self.clock.seconds_left)
+        seconds = min(_DISPATCH_SECONDS, self._seconds_left)
         return min(max(int(seconds / step_seconds), 1), _MOST_STEPS)
 
     def _visit(self) -> None:
@@ -243,17 +253,19 @@ class Campaign:
             result,
             seconds=self.earlier_seconds + self.clock.seconds,
             compile_seconds=self.earlier_compile_seconds + self.clock.compile_seconds,
-            warnings=[*result.warnings, *(f"{name}: {text}" for name, text in self.notes.items())],
+            warnings=[*result.warnings, *self.notes.values()],
             corpus_size=result.corpus_size - (self.archive.dropped if self.archive else 0),
         )
 
     def _on_finding(self, finding: Finding, is_shrunk: bool) -> None:
         self._save()
-        if not is_shrunk:
+        if self.announces and not is_shrunk:
             self.progress.found(finding)
         self.progress.doing("" if is_shrunk else "shrinking")
 
     def _save(self, reason: str = "interrupted", state: State | None = None) -> None:
+        if self.on_result:
+            self.on_result(self.result(reason))
         if not self.store:
             return
         try:
@@ -275,15 +287,12 @@ class Campaign:
         self.next_checkpoint = now + max(_CHECKPOINT_SECONDS, (now - started) / _CHECKPOINT_SHARE)
 
     def note_not_saved(self, path: str | os.PathLike[str], error: OSError) -> None:
-        self.notes["not_saved"] = (
-            f"writing to {path} failed ({error.strerror or error}), so it lacks the latest "
-            "results. The returned result is whole: keep its findings some other way."
-        )
+        self.notes["not_saved"] = health.not_saved(path, error)
 
     def resume(self, path: str | os.PathLike[str]) -> None:
         """Takes over the findings in `path`, and its state if that fits."""
-        resuming.require_same(storage.load_identity(path), resuming.identity(self.collector), path)
-        saved = storage.load(path, like=take(self.collector.seeds, 0))
+        resuming.require_same(storage.load_identity(path), self.identity(), path)
+        saved = storage.load(path, like=take(self.collector.examples, 0))
         self.casebook.take_over(saved)
         self.earlier_seconds, self.earlier_compile_seconds = saved.seconds, saved.compile_seconds
         if not (checkpoint := storage.load_checkpoint(path)):
@@ -297,25 +306,26 @@ class Campaign:
         self.casebook.unconfirmed = saved.unconfirmed
         self.state = self.state._replace(key=self.state.key + np.uint32(saved.executions % 2**32))
         self.notes["search_restarted"] = (
-            "the strategy, corpus size or version differs from the saved one. The findings "
-            "and counts carry over, and the search starts again from the seeds."
+            "search_restarted: the strategy, corpus size or version differs from the saved one. "
+            "The findings and counts carry over, and the search starts again from the seeds."
         )
 
-    @contextlib.contextmanager
-    def _catching_interrupts(self) -> Iterator[None]:
-        """The first Ctrl-C waits for the dispatch, whose donated state would be lost."""
-        previous = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(previous):
-            yield
-            return
 
-        def handle(number: int, frame: FrameType | None) -> None:
-            if self.clock.interrupted:
-                previous(number, frame)
-            self.clock.interrupt()
+@contextlib.contextmanager
+def catching_interrupts(clock: Clock) -> Iterator[None]:
+    """The first Ctrl-C waits for the dispatch, whose donated state would be lost."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
 
-        signal.signal(signal.SIGINT, handle)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, previous)
+    def handle(number: int, frame: FrameType | None) -> None:
+        if clock.interrupted:
+            previous(number, frame)
+        clock.interrupt()
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

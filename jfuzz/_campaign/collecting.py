@@ -11,6 +11,7 @@ from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.timeline import Timeline
 from jfuzz._core.clock import Clock
 from jfuzz._core.codes import region_of
+from jfuzz._core.examples import shape_in_words
 from jfuzz._core.sharding import host_copy, host_view
 from jfuzz._core.types import Array, take
 from jfuzz._engine import goals, suspects
@@ -20,7 +21,7 @@ from jfuzz._engine.execute import Origins
 from jfuzz._engine.state import State
 from jfuzz._findings.casebook import Casebook
 from jfuzz._findings.examiner import Suspect
-from jfuzz._results.result import Approach, Lineage, Result
+from jfuzz._results.result import Approach, Lineage, Result, Tried
 
 _LOCATED_SEEDS = 16  # Locating costs far more than confirming.
 _ROW_PARTNERS = 4
@@ -42,6 +43,8 @@ class Collector:
         self.failed_at_start = np.zeros(len(state.failed_at_start), bool)
         self.origins = take(host_view(origins_of(state)), slice(len(self.failed_at_start)))
         self.seeds, self.regions = self.origins.inputs, self.origins.regions
+        self.examples = compiled.motion.example(self.seeds)  # The seeds without moving params.
+        self.are_given = np.ones_like(self.failed_at_start)  # The others were drawn or resized.
         self.timeline = Timeline([(0, 0, state.width)])
         self._row_warnings: list[str] = []
         self._unexamined = {"seeds": 0, "suspects": 0}
@@ -70,7 +73,7 @@ class Collector:
                 return
             suspect = Suspect(take(self.regions.home, seed), self._origin(seed), seed, objective, 0)
             locate = located[objective] < _LOCATED_SEEDS and not self.has_enough
-            if self.casebook.examine(suspect, locate, is_failure=False):
+            if self.casebook.examine(suspect, locate, is_failure=not self.are_given[seed]):
                 self.failed_at_start[seed] = True
                 located[objective] += 1
 
@@ -132,7 +135,8 @@ class Collector:
             examiner.decode(take(points.code, n), take(self.seeds, seed))
             for n, seed in enumerate(points.seed_index.tolist())
         ]
-        examples = [take(self.seeds, 0), take(self.seeds, -1), *mutants]
+        searched = take(self.seeds, 0), take(self.seeds, -1), *mutants
+        examples = list(map(self.compiled.motion.example, searched))
         examples = [x for x in examples if examiner.confirmer.returns(arrays, x)]
         self._row_warnings = self.compiled.row_check.warnings(arrays, examples) if examples else []
 
@@ -144,7 +148,8 @@ class Collector:
 
     def result(self, state: State, stop_reason: str) -> Result:
         casebook, engine = self.casebook, self.engine
-        failures = casebook.stacked_failures(self.seeds)
+        failures, their_params = casebook.stacked_failures(self.examples)
+        failed_as_given = self.failed_at_start & self.are_given
         executions = self.timeline.executions(int(state.step))
         own_executions = executions - self.timeline.stages[0][1]
         warnings = [
@@ -153,7 +158,7 @@ class Collector:
             ),
             *health.of_setup(engine, self.seeds),
             *health.of_search(engine, state, own_executions),
-            *health.seeds_fail(self.failed_at_start),
+            *health.seeds_fail(failed_as_given),
             *[health.unconfirmed(casebook.unconfirmed)] * casebook.has_open_doubts,
             *health.unexamined(sum(self._unexamined.values())),
             *self._row_warnings,
@@ -161,8 +166,8 @@ class Collector:
         return Result(
             findings=list(casebook.findings),
             failures=failures,
-            failed_seeds=np.isin(np.arange(len(self.failed_at_start)), failures.seed_index),
-            failed_at_start=self.failed_at_start.copy(),
+            failed_seeds=np.isin(np.arange(len(self.failed_at_start)), list(casebook.failures)),
+            failed_at_start=failed_as_given,
             executions=executions,
             seconds=0.0,
             compile_seconds=0.0,
@@ -176,7 +181,11 @@ class Collector:
             corpus=state.corpus and self._lineage(state.corpus),
             corpus_size=int(state.corpus.admitted) if state.corpus else 0,
             approaches=self._approaches(state),
-            seeds_of_failures=take(self.seeds, failures.seed_index),
+            seeds_of_failures=take(self.examples, failures.seed_index),
+            params_of_failures=their_params,
+            shapes=(
+                Tried(shape_in_words(take(self.examples, 0)), executions, len(casebook.failures)),
+            ),
         )
 
     def _lineage(self, corpus: Corpus) -> Lineage:

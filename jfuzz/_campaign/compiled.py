@@ -21,6 +21,7 @@ from jfuzz._engine.engine import Engine
 from jfuzz._engine.execute import Batch, Execute, Reading
 from jfuzz._engine.state import State
 from jfuzz._findings.examiner import Examiner
+from jfuzz._findings.moving import Still
 from jfuzz.domains._space import require_room
 
 Outcome = TypeVar("Outcome")
@@ -36,10 +37,10 @@ _REFUSED_EXCESS = 1.1  # Stands for the unknown need of a program that the compi
 class CompiledEngine:
     """A state of NumPy arrays runs on the host around a compiled `execute`, and any other fused."""
 
-    def __init__(self, engine: Engine, sizes: sizing.Sizes) -> None:
-        self.engine, self.sizes = engine, sizes
-        self.examiner = Examiner(engine, self.on_host)
-        self.row_check = RowCheck(engine.target)
+    def __init__(self, engine: Engine, sizes: sizing.Sizes, motion: Still) -> None:
+        self.engine, self.sizes, self.motion = engine, sizes, motion
+        self.examiner = Examiner(engine, self.on_host, motion)
+        self.row_check = RowCheck(motion.target)
         self.regions = compiling.jit(engine.space.regions, compiling.HASTY)
         self.execute = compiling.jit(engine.executor.execute, compiling.BRISK)
         self._advance = compiling.jit(self._fused_advance, compiling.BRISK, donates=True)

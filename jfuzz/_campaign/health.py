@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 import jax
@@ -16,7 +17,8 @@ from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.program import Node
 from jfuzz.domains._intervals import SeedRange
 
-TESTED_NOTHING = "tested_nothing"
+TESTED_NOTHING, SHAPES_REFUSED = "tested_nothing", "shapes_refused"
+_LISTED_SHAPES = 8
 _ENOUGH = 2000  # Executions, before shares mean anything.
 _NEARLY_ALL = 0.95
 _ROW_TOLERANCE = 1e-4  # Of a row's largest value. Rows that don't mix agree to the last bit.
@@ -48,6 +50,26 @@ def unexamined(count: int) -> Iterator[str]:
             f"unexamined: the time ended before {count:,} inputs that failed in a batch were "
             "confirmed, so they count in no finding, failed_seeds or failed_at_start. Give the "
             "search more time, or resume it."
+        )
+
+
+def not_saved(path: str | os.PathLike[str], error: OSError) -> str:
+    return (
+        f"not_saved: writing to {path} failed ({error.strerror or error}), so it lacks the latest "
+        "results. The returned result is whole: keep its findings some other way."
+    )
+
+
+def shapes_refused(function: str, refusals: dict[str, Exception]) -> Iterator[str]:
+    for first, error in list(refusals.items())[:1]:
+        listed, more = list(refusals)[:_LISTED_SHAPES], len(refusals) - _LISTED_SHAPES
+        text = str(error).strip().partition("\n")[0].rstrip(".")
+        yield (
+            f"{SHAPES_REFUSED}: {function} refuses the shape{'s' * (len(listed) > 1)} "
+            f"{', '.join(listed)}{f' and at least {more:,} more' * (more > 0)}, so no such input "
+            f"was searched. For {first} it raises {type(error).__name__}"
+            f"{f': {text}' * bool(text)}. If that input is valid, this is a fault; if not, "
+            "narrow the size."
         )
 
 

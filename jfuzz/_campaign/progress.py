@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import warnings
 from typing import Any
@@ -17,6 +18,7 @@ def _is_watched() -> bool:
 class Progress:
     def __init__(self, wanted: bool | None, total: int | None) -> None:
         self.bar: Any = None
+        self.earlier = 0  # The executions of other shapes.
         if _is_watched() if wanted is None else wanted:
             with warnings.catch_warnings(action="ignore"):  # Without ipywidgets, text will do.
                 from tqdm.auto import tqdm
@@ -30,7 +32,11 @@ class Progress:
     def update(self, executions: int, findings: int) -> None:
         if self.bar is not None:
             self.bar.set_postfix_str(f"{findings} found", refresh=False)
-            self.bar.update(executions - self.bar.n)
+            self.bar.update(self.earlier + executions - self.bar.n)
+
+    def expect(self, executions: float) -> None:
+        if self.bar is not None and executions < math.inf:
+            self.bar.total = int(executions)
 
     def found(self, finding: Finding) -> None:
         if self.bar is not None:

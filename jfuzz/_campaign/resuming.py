@@ -21,7 +21,7 @@ from jfuzz._jaxpr.program import Program
 _SAMPLED_SEEDS, _SAMPLED_OUTPUTS = 16, 64
 _TOLERANCE = 1e-2, 1e-5  # Relative and absolute, for other hardware and its coarser products.
 _NAMES = {
-    "seeds": "other seeds",
+    "seeds": "other seeds (drawn ones change with the key)",
     "params": "other params",
     "domain": "another domain",
     "objectives": "another objective",
@@ -61,19 +61,23 @@ def _outline(program: Program) -> str:
     return "\n".join([*lines, str([numbers.get(v) for v in program.outputs])])
 
 
+def program_digest(program: Program) -> str:
+    return digest(program.constants(), _outline(program))
+
+
 def identity(collector: Collector) -> dict[str, Any]:
     engine, casebook, probe = collector.engine, collector.casebook, collector.engine.probe
     judged = [probe.values.failed, *jax.tree.leaves(probe.values.output)]
     program = probe.full_program.keeping(judged)
     params = engine.target.structure and engine.target.params(casebook.arrays)
     rows = np.unique(np.linspace(0, len(collector.failed_at_start) - 1, _SAMPLED_SEEDS).astype(int))
-    outputs = [_output(collector, take(collector.seeds, row)) for row in rows]
+    outputs = [_output(collector, take(collector.examples, row)) for row in rows]
     return {
-        "seeds": digest(jax.tree.leaves(collector.seeds)),
+        "seeds": digest(jax.tree.leaves(collector.examples)),
         "params": digest(filter(is_array, jax.tree.leaves(params))),
         "domain": digest(jax.tree.leaves(collector.regions), repr(collector.domain)),
         "objectives": [objective.name for objective in engine.objectives],
-        "program": digest(program.constants(), _outline(program)),
+        "program": program_digest(program),
         "tracer": f"2 jax {jax.__version__}",  # Raise the number when objectives trace differently.
         "outputs": [
             repr(float(v)) for a in outputs[0] if is_float(a) for v in a[:_SAMPLED_OUTPUTS]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import numbers
 import os
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jfuzz._campaign import resuming
 from jfuzz._campaign.campaign import Budget, Campaign
@@ -19,16 +21,20 @@ from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.processes import Processes
 from jfuzz._campaign.progress import Progress
 from jfuzz._campaign.search import Search
+from jfuzz._campaign.shape_plan import ShapePlan
+from jfuzz._campaign.tour import Searcher, Tour
 from jfuzz._core import examples
-from jfuzz._core.clock import Clock
+from jfuzz._core.clock import Clock, compiling_time
 from jfuzz._core.noise import key_words
 from jfuzz._core.settings import own_settings
 from jfuzz._core.sharding import Placement
 from jfuzz._core.types import InputError, PyTree, require_count
 from jfuzz._engine.strategy import Strategy
+from jfuzz._findings.replaying import examined
 from jfuzz._frontends.target import arrays_of
 from jfuzz._results import storage
 from jfuzz._results.result import Result
+from jfuzz.domains._shapes import DRAWN_SEEDS, Shapes
 
 Path = str | os.PathLike[str]
 DEFAULT_EXECUTIONS, DEFAULT_SECONDS = 200_000, 30.0
@@ -36,12 +42,13 @@ DEFAULT_EXECUTIONS, DEFAULT_SECONDS = 200_000, 30.0
 
 def run(
     fn: Callable[..., Any],
-    seeds: PyTree,
+    seeds: PyTree = None,
     *,
     params: PyTree = None,
     batched: bool = False,
     objective: Any = None,
     domain: PyTree = None,
+    params_domain: PyTree = None,
     strategy: Strategy | None = None,
     key: Any = 0,
     max_executions: int | None = None,
@@ -57,17 +64,21 @@ def run(
     """Searches for valid inputs that break `fn`. Ctrl-C returns the result so far.
 
     Args:
-        fn: A function of one example, which may be any pytree.
-        seeds: Ordinary examples, stacked on a leading axis, or a DataFrame.
+        fn: A function of one example, which may be any pytree. If it can't take a tuple or a
+            dict but can take its items, it gets those.
+        seeds: Ordinary examples, stacked on a leading axis, or a DataFrame. Where sizes vary, also
+            a list of examples. Without any, they are drawn from a domain that knows its shapes.
         params: If given, the call is `fn(params, x)`.
         batched: Whether `fn` maps a batch of independent rows to a batch of outputs.
         objective: What counts as a failure, one or a list. By default `non_finite()`.
         domain: Which inputs are valid. By default `from_seeds()`.
+        params_domain: If given, the params move too, inside it. `finding.params` holds them.
         strategy: How to search. By default `guided()`.
         key: An int or a JAX key. The same key gives the same findings.
         max_executions: The most inputs to try, counting those before a `resume`.
         max_seconds: The longest to search in this call, not counting compilation. With neither
-            limit, the search ends after 200,000 executions or 30 seconds.
+            limit, the search ends after 200,000 executions or 30 seconds. Shapes that vary
+            share the budget, and by default get about 4,000 executions each.
         max_findings: Stop at this many findings.
         per_seed: Collect this many failing examples from each seed, then leave that seed.
         batch_size: Inputs per step. By default it follows from the device and the function.
@@ -81,7 +92,7 @@ def run(
 
 def run_campaign(
     fn: Callable[..., PyTree],
-    seeds: PyTree,
+    seeds: PyTree = None,
     *,
     params: PyTree = None,
     key: Any = 0,
@@ -98,13 +109,15 @@ def run_campaign(
     """`run`, with the options that only jfuzz's own callers have."""
     search = Search.of(fn, **choices)
     limits = executions, seconds, findings = _limits(max_executions, max_seconds, max_findings)
-    words, names, seeds = key_words(key), examples.feature_names(seeds), examples.as_seeds(seeds)
-    arrays = arrays_of(params)
+    words, names, arrays = key_words(key), examples.feature_names(seeds), arrays_of(params)
+    clock = Clock(seconds)
+    with clock.running(), compiling_time(), own_settings():
+        shapes = Shapes(search.domain, seeds, words)
     placement = Placement.of(mesh, arrays)
     processes = Processes(placement)
     if processes.mesh:
         own_params = [a for a in arrays if getattr(a, "is_fully_addressable", True)]
-        given = {"seeds": seeds, "keys": words, "params": own_params}
+        given = {"seeds": shapes.own_seeds, "keys": words, "params": own_params}
         digests = {name: resuming.digest(jax.tree.leaves(tree)) for name, tree in given.items()}
         processes.require_same(digests | {"limits": repr((limits, search[-2:]))})
     in_place = resume is not None and (save_to is None or _same_place(save_to, resume))
@@ -114,37 +127,59 @@ def run_campaign(
         if save_to is not None and not in_place and processes.leads:
             storage.require_vacant(save_to)
 
-    clock = Clock(seconds, hurries=not processes.mesh)
+    clock.hurries = not processes.mesh
     with clock.running(), own_settings(), placement.context(), contextlib.ExitStack() as stack:
-        compiled, arrays = (
-            search.compiled(seeds, params, placement, executions, runs_once=True),
-            placement.put(arrays),
-        )
         total = None if executions == math.inf else int(executions)
         bar = Progress(progress if processes.leads else False, total)
-        stack.enter_context(contextlib.closing(bar)).doing("compiling")
+        stack.enter_context(contextlib.closing(bar))
+        placed = functools.cache(lambda: placement.put(arrays))
+
+        def campaign_for(seeds: PyTree, budget: Budget, salt: int = 0) -> Campaign:
+            bar.doing("compiling")
+            compiled = search._replace(domain=shapes.domain).compiled(
+                seeds, params, placement, budget.executions, runs_once=True
+            )
+            own_key = words + np.uint32(salt % 2**32) if salt else words
+            campaign = Campaign(compiled, own_key, seeds, placed(), budget, clock, bar)
+            campaign.casebook.feature_names = names
+            return campaign
+
+        work: Campaign | Tour
         budget = Budget(executions, findings, ends_at_failing_seed)
-        campaign = Campaign(compiled, words, seeds, arrays, budget, clock, bar)
-        campaign.casebook.feature_names = names
+        if shapes.count == 1:
+            work = campaign_for(shapes.own_seeds[0], budget)
+            if shapes.are_drawn:
+                work.collector.are_given[:] = False
+                work.casebook.seed_notes = ["drawn from the domain"] * DRAWN_SEEDS
+        else:
+            motion = search.motion(params, DRAWN_SEEDS)
+            examine = functools.partial(examined, motion.target, search.objectives, params)
+            searcher = Searcher(campaign_for, examine, repr(motion.searched_domain))
+            is_default = max_executions is None and max_seconds is None
+            plan = ShapePlan(shapes, motion.target, arrays)
+            work = Tour(plan, searcher, budget, is_default, clock, bar)
         with processes.failing_together():
-            _attach(campaign, stack, resume, None if in_place else save_to)
-        result = campaign.run()
+            _attach(work, processes.leads, stack, resume, None if in_place else save_to)
+        result = work.run()
     for warning in result.warnings:
         warnings.warn(warning, HealthWarning, stacklevel=3)
     return result
 
 
 def _attach(
-    campaign: Campaign, stack: contextlib.ExitStack, resume: Path | None, new_path: Path | None
+    campaign: Campaign | Tour,
+    leads: bool,
+    stack: contextlib.ExitStack,
+    resume: Path | None,
+    new_path: Path | None,
 ) -> None:
     """Every process resumes, and the leader saves: in `new_path`, or else where it resumed."""
-    leads = campaign.processes.leads
     if resume is not None:
         if leads and new_path is None:
             campaign.store = stack.enter_context(contextlib.closing(storage.Store.open(resume)))
         campaign.resume(resume)
     if leads and new_path is not None:
-        first, identity = campaign.result("interrupted"), resuming.identity(campaign.collector)
+        first, identity = campaign.result("interrupted"), campaign.identity()
         try:
             store = storage.Store.create(new_path, first, identity)
             campaign.store = stack.enter_context(contextlib.closing(store))

@@ -18,8 +18,10 @@ from jfuzz._engine.execute import Executor
 from jfuzz._engine.guide import Guide
 from jfuzz._engine.probe import Probe
 from jfuzz._engine.strategy import Strategy
+from jfuzz._findings.moving import Moving, Still
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz.domains._space import Space
+from jfuzz.domains._weights import Weights
 from jfuzz.objectives._base import Objective, as_objectives
 
 KEPT_ENGINES = 8  # By a `Fuzzer` or a `Monitor`: one for each shape of seeds and parameters.
@@ -29,6 +31,7 @@ class Search(NamedTuple):
     fn: Callable[..., PyTree]
     objectives: tuple[Objective, ...]
     domain: PyTree
+    params_domain: PyTree
     strategy: Strategy
     batched: bool
     batch_size: int | None
@@ -44,6 +47,7 @@ class Search(NamedTuple):
         batched: bool = False,
         batch_size: int | None = None,
         per_seed: int | None = None,
+        params_domain: PyTree = None,
     ) -> Search:
         Target.of(fn, None, batched)
         if strategy is not None and not isinstance(strategy, Strategy):
@@ -54,11 +58,19 @@ class Search(NamedTuple):
             fn,
             as_objectives(objectives.non_finite() if objective is None else objective),
             domains.from_seeds() if domain is None else domain,
+            params_domain,
             strategy or strategies.guided(),
             batched,
             None if batch_size is None else require_count("batch_size", batch_size),
             None if per_seed is None else require_count("per_seed", per_seed),
         )
+
+    def motion(self, params: PyTree, seeds: int) -> Still:
+        target = Target.of(self.fn, params, self.batched)
+        still = Still(target, self.objectives, self.domain)
+        if self.params_domain is None:
+            return still
+        return Moving(still, Weights(self.params_domain, target, arrays_of(params), seeds))
 
     def compiled(
         self,
@@ -72,17 +84,19 @@ class Search(NamedTuple):
 
         `most_lanes` and the `habits` are those of `sizing.Wishes`.
         """
-        target, arrays = Target.of(self.fn, params, self.batched), shapes_of(arrays_of(params))
-        like = examples.one_example(seeds)
+        motion, arrays = self.motion(params, examples.count(seeds)), shapes_of(arrays_of(params))
         with compiling_time():
-            output = target.output_shapes(arrays, shapes_of(seeds))
-            space = Space(self.domain, like)
+            output = motion.target.output_shapes(arrays, shapes_of(seeds))
+            seeds = motion.joined(seeds)
+            like = examples.one_example(seeds)
+            space = Space(motion.searched_domain, like)
             space.check(seeds)
-            probe = Probe(target, self.objectives, arrays, like, output)
+            probe = Probe(motion.searched_target, motion.searched_objectives, arrays, like, output)
             wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes, **habits)
             counts = examples.count(seeds), placement.mesh and placement.shares
             sizes = sizing.sizes(wishes, self.strategy, probe, space.layout, *counts)
             needs = any(self.strategy.follows_gradient), self.per_seed is not None
             guide = Guide(probe, space, arrays, like, *needs) if self.strategy.is_guided else None
         executor = Executor(probe, space, self.strategy.coverage, guide)
-        return CompiledEngine(Engine(executor, self.strategy, self.per_seed, placement), sizes)
+        engine = Engine(executor, self.strategy, self.per_seed, placement)
+        return CompiledEngine(engine, sizes, motion)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 import jfuzz
+from jfuzz.domains._arrays import Size
 
 STRATEGIES = ("guided", "tensorfuzz", "deephunter", "uniform", "seed_noise", "random_walk")
 NAMED_DOMAINS = (
@@ -37,7 +38,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     run = command("run", "Fuzz a function.")
     _function(run)
-    for add in (_seeds, _objectives, _domain, _search, _output):
+    for add in (_seeds, _objectives, _domain, _params_domain, _search, _output):
         add(run)
 
     show = command("show", "Print the report of a saved campaign.")
@@ -65,6 +66,19 @@ def count(text: str) -> int:
     return int(float(text))
 
 
+def shape(text: str) -> tuple[int | Size, ...]:
+    """Axes parted by commas. `low:high` varies, and a `name=` before it lets `name` repeat it."""
+    named: dict[str, Size] = {}
+    axes: list[int | Size] = []
+    for word in filter(None, text.replace(" ", "").split(",")):
+        name, _, ends = word.rpartition("=")
+        if ":" in ends:
+            low, high = map(count, ends.split(":"))
+            named[name] = jfuzz.domains.size(low, high)
+        axes.append(named[name] if ":" in ends else named.get(word) or count(word))
+    return tuple(axes)
+
+
 def _function(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "function", metavar=NAME, help="the function, as model:loss or path/model.py:loss"
@@ -77,7 +91,11 @@ def _function(parser: argparse.ArgumentParser) -> None:
 
 def _seeds(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("seeds").add_argument
-    flag("--seeds", required=True, metavar="FILE", help=".npy, .npz or .csv, one example per row")
+    flag("--seeds", metavar="FILE", help=".npy, .npz or .csv, one example per row")
+    flag(
+        "--shape", type=shape, metavar="AXES",
+        help="of one example, as 16,4, or 1:64,4 for an axis that varies; it needs no --seeds",
+    )  # fmt: skip
     flag("--dtype", help="convert the seeds, say to int32; a CSV is read as floats")
     flag(
         "--drop", action="append", default=[], metavar="COLUMN",
@@ -126,6 +144,14 @@ def _domain(parser: argparse.ArgumentParser) -> None:
     flag("--min-length", type=int, metavar="N", help="the fewest tokens of a padded text")
     flag("--max-changes", type=count, metavar="N", help="the most tokens that may differ")
     flag("--domain", metavar="NAME", help=f"{', '.join(NAMED_DOMAINS)}, or {NAME} of your own")
+
+
+def _params_domain(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("how the params move (default: not at all)")
+    one_of = group.add_mutually_exclusive_group().add_argument
+    one_of("--params-ball", type=float, metavar="RADIUS", help="each weight by at most RADIUS")
+    one_of("--params-relative", type=float, metavar="FRACTION", help="each by a share of its size")
+    one_of("--params-domain", metavar=NAME, help="in a domain made in Python")
 
 
 def _search(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ from jfuzz import domains, objectives, references
 from jfuzz._cli import arguments
 from jfuzz._cli.seeds import read_seeds
 from jfuzz._core import disk_cache
-from jfuzz._core.types import InputError
+from jfuzz._core.types import InputError, PyTree
 from jfuzz._frontends.imports import resolve
 from jfuzz._results.result import Result
 
@@ -73,13 +73,17 @@ def _dispatch(args: argparse.Namespace) -> int:
 
 def _run(args: argparse.Namespace) -> Result:
     flags = "dtype", "drop", "decimal", "header", "delimiter", "encoding"
-    seeds = read_seeds(args.seeds, **{name: getattr(args, name) for name in flags})
+    reading = {name: getattr(args, name) for name in flags}
+    if not (args.seeds or args.shape is not None or args.domain):
+        raise InputError("Give --seeds FILE, or --shape AXES with bounds such as --box LOW HIGH.")
+    seeds = read_seeds(args.seeds, **reading) if args.seeds else None
     passed_on = (
         "max_executions max_seconds max_findings per_seed batch_size key save_to resume progress"
     )
     fn = resolve(args.function)
     options = {
-        "domain": _domain(args),
+        "domain": _with_shape(_domain(args), args),
+        "params_domain": _params_domain(args),
         "strategy": getattr(jfuzz.strategies, args.strategy)() if args.strategy else None,
         **_call_options(args),
         **{name: getattr(args, name) for name in passed_on.split()},
@@ -171,6 +175,21 @@ def _domain(args: argparse.Namespace) -> Any:
     if "relative" in given:
         return domains.relative(args.relative, within=bounds, step=args.step)
     return domains.box(*args.box, step=args.step) if args.box else bounds
+
+
+def _with_shape(domain: PyTree, args: argparse.Namespace) -> PyTree:
+    if args.shape is None:
+        return domain
+    values = domains.from_seeds() if domain is None else domain
+    return domains.arrays(args.shape, values, dtype=args.dtype)
+
+
+def _params_domain(args: argparse.Namespace) -> PyTree:
+    if args.params_ball is not None:
+        return domains.ball(args.params_ball)
+    if args.params_relative is not None:
+        return domains.relative(args.params_relative)
+    return resolve(args.params_domain) if args.params_domain else None
 
 
 def _page_path(text: str) -> pathlib.Path:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jfuzz._core.types import InputError, PyTree, is_bool, is_inexact, is_integer, is_key, is_traced
 
+_NAMED_LEAVES = 6
 _STACK = (
     "Stack examples on a leading axis: x[None] for one, or "
     "jax.tree.map(lambda *a: np.stack(a), *examples) for a list of them."
@@ -81,6 +82,16 @@ def with_rows(array: Any, rows: np.ndarray, source: Any, source_rows: np.ndarray
 def one_example(seeds: PyTree) -> PyTree:
     """The shapes and dtypes of one seed."""
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), seeds)
+
+
+def shape_in_words(example: PyTree) -> str:
+    """As `float32[16, 4]`, with each leaf's name where there are several."""
+    words = [
+        f"{f'x{jax.tree_util.keystr(path)} ' * bool(path)}{leaf.dtype}{list(leaf.shape)}"
+        for path, leaf in jax.tree.leaves_with_path(example)
+    ]
+    more = len(words) - _NAMED_LEAVES
+    return ", ".join(words[:_NAMED_LEAVES]) + f" and {more:,} more leaves" * (more > 0)
 
 
 def count(seeds: PyTree) -> int:

@@ -15,6 +15,7 @@ from jfuzz._engine.engine import Engine
 from jfuzz._engine.execute import Execute, Origins
 from jfuzz._findings.confirm import Confirmer
 from jfuzz._findings.locate import Locator
+from jfuzz._findings.moving import Still
 from jfuzz._findings.shrink import Shrinker
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
 from jfuzz.objectives._base import Trial
@@ -42,19 +43,32 @@ class Shrunk(NamedTuple):
 
 
 class Examiner:
-    def __init__(self, engine: Engine, execute_with: Callable[[list[Array]], Execute]) -> None:
-        self.engine, self._execute_with = engine, execute_with
+    def __init__(
+        self, engine: Engine, execute_with: Callable[[list[Array]], Execute], motion: Still
+    ) -> None:
+        self.engine, self._execute_with, self.motion = engine, execute_with, motion
         has_loops = engine.probe.full_program.uses("while")
-        self.confirmer = Confirmer(engine.target, engine.objectives, has_loops)
-        self.locator = Locator(engine.target, engine.objectives)
+        self.confirmer = Confirmer(motion.target, motion.objectives, has_loops)
+        self.locator = Locator(motion.target, motion.objectives)
         self.decode = compiling.jit(engine.space.decode, compiling.HASTY)
 
+    def operands(self, arrays: list[Array], suspect: Suspect) -> tuple[list[Array], PyTree]:
+        """The params and the example that the suspect's code stands for."""
+        if not suspect.execution:
+            return arrays, self.seed_of(suspect)
+        searched = self.decode(suspect.code, suspect.seed)
+        return self.motion.arrays(arrays, searched), self.motion.example(searched)
+
+    def seed_of(self, suspect: Suspect) -> PyTree:
+        return self.motion.example(suspect.seed)
+
     def confirm(self, arrays: list[Array], suspect: Suspect) -> Trial | None:
-        x = self.decode(suspect.code, suspect.seed) if suspect.execution else suspect.seed
-        return self.confirmer.trial(suspect.objective, arrays, x, suspect.seed)
+        operands, seed = self.operands(arrays, suspect), self.seed_of(suspect)
+        return self.confirmer.trial(suspect.objective, *operands, seed, arrays)
 
     def locate(self, arrays: list[Array], suspect: Suspect, trial: Trial) -> Site | None:
-        return self.locator.site(suspect.objective, arrays, trial, suspect.seed)
+        own, _ = self.operands(arrays, suspect)
+        return self.locator.site(suspect.objective, own, trial, self.seed_of(suspect))
 
     def shrink(
         self, arrays: list[Array], suspect: Suspect, site: Site | None, lanes: int
@@ -70,8 +84,9 @@ class Examiner:
             return reading.code or points.code, reading.failed[:, suspect.objective]
 
         def same_fault(code: Code) -> Shrunk | None:
-            trial = self.confirm(arrays, suspect._replace(code=code))
-            new = trial and self.locate(arrays, suspect, trial)
+            smaller = suspect._replace(code=code)
+            trial = self.confirm(arrays, smaller)
+            new = trial and self.locate(arrays, smaller, trial)
             return Shrunk(code, trial, new) if trial and identity(new) == identity(site) else None
 
         # Checking every step alone is slow, and seldom needed.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,16 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz import objectives
+from jfuzz._core.examples import count, shape_in_words
 from jfuzz._core.settings import own_settings
 from jfuzz._core.trees import needs_x64
-from jfuzz._core.types import InputError, PyTree, is_key, take
+from jfuzz._core.types import Array, InputError, PyTree, is_key, take
 from jfuzz._findings.confirm import Confirmer
 from jfuzz._findings.locate import Locator
-from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._frontends.target import Target, arrays_of, named_arrays, with_arrays
 from jfuzz._results.recipe import Recipe
-from jfuzz._results.result import Failures, Finding, Result
+from jfuzz._results.result import Failures, Finding, Result, Tried
 from jfuzz._results.storage import load
-from jfuzz.objectives._base import Objective, as_objectives
+from jfuzz.objectives._base import Objective, Trial, as_objectives
 
 
 class _Case(NamedTuple):
@@ -30,6 +32,7 @@ class _Case(NamedTuple):
     seed: PyTree
     seed_index: int
     finding: Finding | None  # None for the other rows of `failures`.
+    moved: dict[str, Array] | None = None  # The `named_arrays` of its own params, if they moved.
 
 
 @own_settings()
@@ -47,6 +50,7 @@ def replay(
         result: A result, or the directory that it was saved to.
         objective: One or a list. Needed for those that hold a function of yours, such as
             `violates(prop)`, because a result keeps no code. The others are rebuilt.
+        params: As for the run. Where `params_domain` moved them, the saved values take their place.
 
     Returns:
         A result whose findings are located afresh. It has none if every input now passes.
@@ -59,68 +63,140 @@ def replay(
             "replay(fn, result) takes the result of jfuzz.run, or the directory that it was saved "
             f"to, not a {type(result).__name__}."
         )
-    target, arrays = Target.of(fn, params, batched), arrays_of(params)
     checks, warnings = _objectives_for(result, objective)
     cases = list(_cases(result))
-    if cases:
-        _require_callable(target, arrays, cases[0].input)
-    confirmer, locator = Confirmer(target, checks), Locator(target, checks)
+    if params is None and cases and cases[0].moved is not None:
+        if any(check.of_seed for check in checks):
+            raise InputError("The objective compares with the params as given. Pass params= too.")
+        params = result.findings[0].params
+    target = Target.of(fn, params, batched)
+    try:
+        checked = _check(target, checks, params, cases, len(result.failed_seeds), result.findings)
+    except _NotCallable as error:
+        raise InputError(
+            f"{str(error).splitlines()[0]}\nPass params= and batched= as for the run. If examples "
+            "hold custom pytree nodes, load the result with jfuzz.load(path, like=example)."
+        ) from error.__cause__
+    no_failures = take(result.failures, slice(0))
+    return dataclasses.replace(
+        checked,
+        failures=checked.failures if cases else no_failures,
+        seeds_of_failures=checked.seeds_of_failures if cases else no_failures.inputs,
+        failed_seeds=checked.failed_seeds & ~result.failed_at_start,
+        failed_at_start=checked.failed_seeds & result.failed_at_start,
+        seconds=time.perf_counter() - started,
+        warnings=warnings,
+        domain=result.domain,
+    )
 
-    findings: dict[Any, Finding] = {}
-    failing = []
-    counts_loops = any(check.iteration_limit is not None for check in checks)
-    for case in cases:
-        if not counts_loops and not confirmer.ends(arrays, case.input):
+
+def examined(target: Target, checks: Sequence[Objective], params: PyTree, seeds: PyTree) -> Result:
+    """What fails of these seeds, as they are. Equal ones count once."""
+    rows = reversed([(n, take(seeds, n)) for n in range(count(seeds))])
+    distinct = {_bits(x): _Case(*jax.device_put((x, x)), n, None) for n, x in rows}
+    return _check(target, checks, params, list(distinct.values())[::-1], count(seeds), [])
+
+
+class _NotCallable(InputError):
+    pass
+
+
+class _Bench:
+    """Judges the examples of one shape."""
+
+    def __init__(
+        self, target: Target, checks: Sequence[Objective], arrays: list[Array], x: PyTree
+    ) -> None:
+        try:
+            target.output_shapes(arrays, take(x, None))
+        except InputError as error:
+            raise _NotCallable(str(error)) from error
+        self.target, self.checks, self.given = target, checks, arrays
+        self.confirmer, self.locator = Confirmer(target, checks), Locator(target, checks)
+
+    def failure(self, case: _Case, arrays: list[Array]) -> tuple[int, Trial] | None:
+        """The objective that it fails, its own first. It is fixed only if it fails none."""
+        counts_loops = any(check.iteration_limit is not None for check in self.checks)
+        if not counts_loops and not self.confirmer.ends(arrays, case.input):
             raise InputError(
-                f"{target.name} never returns on the saved input from seed {case.seed_index}: a "
+                f"{self.target.name} never returns on the input from seed {case.seed_index}: a "
                 "while_loop doesn't end. Bound the loop, and replay again."
             )
         own = case.finding.objective if case.finding else None
-        # An input counts as fixed only if it fails no objective at all.
-        for number in sorted(range(len(checks)), key=lambda n: checks[n].name != own):
-            check = checks[number]
-            if (trial := confirmer.trial(number, arrays, case.input, case.seed)) is None:
-                continue
-            failing.append(case)
-            if case.finding or all(f.objective != check.name for f in findings.values()):
-                site = locator.site(number, arrays, trial, case.seed)
-                now = dataclasses.replace(
-                    case.finding
-                    or dataclasses.replace(
-                        result.findings[0], changed_before_shrinking=0, transforms=""
-                    ),
-                    input=case.input,
-                    seed=case.seed,
-                    seed_index=case.seed_index,
-                    output=trial.output,
-                    objective=check.name,
-                    site=site,
-                    expected=check.expected(trial),
-                    recipe=Recipe.of(target, check),
-                )
-                findings.setdefault((check.name, site and site.identity), now)
-            break
+        for number in sorted(range(len(self.checks)), key=lambda n: self.checks[n].name != own):
+            if trial := self.confirmer.trial(number, arrays, case.input, case.seed, self.given):
+                return number, trial
+        return None
 
-    seed_index = np.array([case.seed_index for case in failing], np.int32)
-    from_seed = np.isin(np.arange(len(result.failed_seeds)), seed_index)
-    like = result.failures.inputs
+
+def _check(
+    target: Target,
+    checks: Sequence[Objective],
+    params: PyTree,
+    cases: list[_Case],
+    seeds: int,
+    earlier: Sequence[Finding],
+) -> Result:
+    given = arrays_of(params)
+    benches: dict[Hashable, _Bench] = {}
+    findings: dict[Hashable, Finding] = {}
+    failing: dict[Hashable, list[_Case]] = {}
+    for case in cases:
+        if (shape := _shape(case)) not in benches:
+            benches[shape] = _Bench(target, checks, given, case.input)
+        own_params = None if case.moved is None else with_arrays(params, case.moved)
+        arrays = given if case.moved is None else arrays_of(own_params)
+        if not (failure := benches[shape].failure(case, arrays)):
+            continue
+        failing.setdefault(shape, []).append(case)
+        (number, trial), check = failure, checks[failure[0]]
+        if case.finding or all(f.objective != check.name for f in findings.values()):
+            site = benches[shape].locator.site(number, arrays, trial, case.seed)
+            names = earlier[0].feature_names if earlier else None
+            bare = Finding(case.input, case.seed, case.seed_index, None, "", 0, feature_names=names)
+            now = dataclasses.replace(
+                case.finding or bare,
+                output=trial.output,
+                objective=check.name,
+                site=site,
+                expected=check.expected(trial),
+                recipe=Recipe.of(target, check),
+                params=own_params,
+            )
+            findings.setdefault((check.name, site and site.identity), now)
+
+    stackable = max(failing.values(), key=len, default=[])
+    like = take((stackable or cases)[0].input, None) if cases else None
+    seed_index = np.array([case.seed_index for case in stackable], np.int32)
+    moved = [case.moved for case in stackable if case.moved is not None]
+    failed_seeds = [case.seed_index for same in failing.values() for case in same]
+    by_shape = {shape: [case for case in cases if _shape(case) == shape] for shape in benches}
     return Result(
         findings=list(findings.values()),
-        failures=Failures(_stack([case.input for case in failing], like), seed_index),
-        failed_seeds=from_seed & ~result.failed_at_start,
-        failed_at_start=from_seed & result.failed_at_start,
+        failures=Failures(_stack([case.input for case in stackable], like), seed_index),
+        failed_seeds=np.isin(np.arange(seeds), failed_seeds),
+        failed_at_start=np.zeros(seeds, bool),
         executions=len(cases),
-        seconds=time.perf_counter() - started,
+        seconds=0.0,
         compile_seconds=0.0,
-        warnings=warnings,
+        warnings=[],
         unconfirmed=0,
         stop_reason="seeds_done",
         function=target.name,
         objectives=tuple(check.name for check in checks),
-        domain=result.domain,
+        domain="",
         strategy="replay",
-        seeds_of_failures=_stack([case.seed for case in failing], like),
+        seeds_of_failures=_stack([case.seed for case in stackable], like),
+        params_of_failures=_stack(moved, None) if moved else None,
+        shapes=tuple(
+            Tried(shape_in_words(same[0].input), len(same), len(failing.get(shape, [])))
+            for shape, same in by_shape.items()
+        ),
     )
+
+
+def _shape(case: _Case) -> Hashable:
+    return tuple(leaf.shape for leaf in jax.tree.leaves(case.input))
 
 
 def _objectives_for(result: Result, objective: Any) -> tuple[list[Objective], list[str]]:
@@ -155,34 +231,25 @@ def _cases(result: Result) -> Iterator[_Case]:
         )
     seen = set()
     for finding in result.findings:
-        if (identity := (finding.objective, _bits(finding.input))) not in seen:
-            yield _Case(finding.input, finding.seed, finding.seed_index, finding)
+        moved = None if finding.params is None else named_arrays(finding.params)
+        if (identity := (finding.objective, _bits((finding.input, moved)))) not in seen:
+            yield _Case(finding.input, finding.seed, finding.seed_index, finding, moved)
         seen |= {identity, (finding.seed_index, identity[1])}
-    inputs, seeds = _on_host((result.failures.inputs, result.seeds_of_failures))
+    rows = _on_host((result.failures.inputs, result.seeds_of_failures, result.params_of_failures))
     for row, seed_index in enumerate(np.asarray(result.failures.seed_index).tolist()):
-        x = take(inputs, row)
-        if (seed_index, _bits(x)) not in seen:
-            seed = x if seeds is None else take(seeds, row)
-            yield _Case(jax.device_put(x), jax.device_put(seed), seed_index, None)
-
-
-def _require_callable(target: Target, arrays: list[Any], x: PyTree) -> None:
-    try:
-        target.output_shapes(arrays, take(x, None))
-    except InputError as error:
-        raise InputError(
-            f"{str(error).splitlines()[0]}\nPass params= and batched= as for the run. If examples "
-            "hold custom pytree nodes, load the result with jfuzz.load(path, like=example)."
-        ) from error
+        x, seed, moved = take(rows, row)
+        if (seed_index, _bits((x, moved))) not in seen:
+            x, seed = jax.device_put((x, x if seed is None else seed))
+            yield _Case(x, seed, seed_index, None, moved)
 
 
 def _on_host(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda a: a if is_key(a) else np.asarray(a), tree)
 
 
-def _bits(x: PyTree) -> tuple[bytes, ...]:
+def _bits(x: PyTree) -> tuple[Hashable, ...]:
     leaves = (jax.random.key_data(a) if is_key(a) else a for a in jax.tree.leaves(x))
-    return tuple(np.asarray(leaf).tobytes() for leaf in leaves)
+    return tuple((a.shape, hashlib.sha256(np.asarray(a).tobytes()).digest()) for a in leaves)
 
 
 def _stack(examples: list[PyTree], like: PyTree) -> PyTree:

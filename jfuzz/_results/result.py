@@ -9,12 +9,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jfuzz._results.fields import Approach, Failures, FindingFields, Lineage, ResultFields
+from jfuzz._results.fields import Approach, Failures, FindingFields, Lineage, ResultFields, Tried
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["Approach", "Failures", "Finding", "Lineage", "Result"]
+__all__ = ["Approach", "Failures", "Finding", "Lineage", "Result", "Tried"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +38,8 @@ class Finding(FindingFields):
             such as `"x['tokens'][2]"`.
         error: For `worst_error`, the error in its measure; otherwise None.
         params: With `params_domain`, the params that fail with `input`; otherwise None.
+        params_changes: How those differ from the given ones, in words.
+        seed_note: How the seed was drawn or resized, if it isn't as it was given.
     """
 
     def plot(self, *, shape: tuple[int, ...] | None = None) -> Figure:
@@ -66,7 +68,8 @@ class Finding(FindingFields):
 
         Args:
             fn: The function under test.
-            params: Its parameters, if it takes any. They are not copied into the test.
+            params: Its parameters, if it takes any. They are not copied into the test, unless
+                `params_domain` moved them.
             like: Any one example, if the input has pytree nodes that can't be spelled out.
             functions: The objective's `prop`, `reference`, `of` or `scores`.
         """
@@ -97,6 +100,7 @@ class Result(ResultFields):
     Attributes:
         findings: One for each objective and site, in the order found.
         failures: A failing example, as found, from each seed that gave one; or `per_seed` of them.
+            Where shapes vary, these are of the shape that gave the most.
         failed_seeds: Per seed: it passed, and a failure was confirmed from it.
         failed_at_start: Per seed: it failed as given.
         executions: Inputs evaluated by the search, with or without a gradient.
@@ -110,6 +114,9 @@ class Result(ResultFields):
         corpus_size: How many were kept in all, those in the archive too.
         approaches: The hazards that the search came closest to, closest first.
         seeds_of_failures: The seed of each of `failures`, stacked.
+        params_of_failures: With `params_domain`, the params of each, stacked in a dict by path.
+        shapes: The shapes that were searched, each with its `executions`.
+        shapes_allowed: How many shapes the domain has.
     """
 
     findings: list[Finding]

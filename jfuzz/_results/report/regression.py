@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from jfuzz._core.trees import needs_x64
+from jfuzz._core.trees import children_of, needs_x64
 from jfuzz._core.types import InputError, PyTree
+from jfuzz._frontends.target import is_array, named_arrays
 from jfuzz._results.fields import FindingFields
 from jfuzz._results.recipe import Recipe, import_path
 from jfuzz._results.report import outline
@@ -23,6 +24,13 @@ arrays = [a if isinstance(a, jax.Array | np.ndarray | np.generic) else None for 
 """
 _JOIN_PARAMS = "structure.unflatten([leaf if a is None else a for a, leaf in zip(arrays, leaves)])"
 _NAMED_ITEMS = "*map(x.get, list(inspect.signature(prop).parameters)[: len(x)])"
+_WITH_MOVED = """\
+moved_params = jax.tree.map_with_path(
+    lambda path, a: moved.get(jax.tree_util.keystr(path, simple=True, separator="/"), a), params
+)
+moved_arrays = [None if a is None else b for a, b in zip(arrays, jax.tree.leaves(moved_params))]
+"""
+_MOST_MOVED = 1 << 20  # Weights in a test, which make about 5 MB of text.
 _NUMBERS = "atol", "rtol", "min_loss", "max_norm"
 _WITH_SEED = "y, expected = jax.jit({fn})({args}), jax.jit({fn})({seed_args})\n"
 _CLOSE = """\
@@ -80,7 +88,10 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
             f"A finding of {finding.objective} can't be written as a test that runs without "
             "jfuzz. Save the result, and check it in a test with jfuzz.replay."
         )
-    source, paths = Source(), _paths(recipe, given)
+    # Moved params need no import if they are plain data, and the given ones play no part.
+    has_seed = _CHECKS[recipe.factory].startswith(_WITH_SEED)
+    spells_params = not (given.get("params") or has_seed) and _is_plain(finding.params)
+    source, paths = Source(), _paths(recipe, given, recipe.takes_params and not spells_params)
     for alias, path in paths.items():
         source.bind(alias, path)
 
@@ -90,10 +101,20 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
         return f"jax.tree.structure(like).unflatten({source.tree(jax.tree.leaves(example))})"
 
     body = f"x = {spell(finding.input)}\n"
-    if _CHECKS[recipe.factory].startswith(_WITH_SEED):
+    if has_seed:
         body += f"seed = {spell(finding.seed)}\n"
     by_name = isinstance(finding.input, Mapping)
-    body += _check(recipe, by_name)
+    moved = None if finding.params is None else named_arrays(finding.params)
+    if moved and sum(a.size for a in moved.values()) > _MOST_MOVED:
+        raise InputError(
+            f"The test would have to hold more than {_MOST_MOVED:,} moved weights. Save the "
+            "result, and check it in a test with jfuzz.replay."
+        )
+    if spells_params:
+        body += f"params = {source.tree(finding.params)}\n"
+    elif moved:
+        body += f"moved = {source.tree(moved)}\n"
+    body += _check(recipe, by_name, bool(moved) and not spells_params)
     if by_name and "prop" in recipe.unpacked:
         source.standard_imports.add("inspect")
     if needs_x64((finding.input, finding.output)):
@@ -113,11 +134,16 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
     )
 
 
-def _paths(recipe: Recipe, given: dict[str, Any]) -> dict[str, str]:
+def _is_plain(tree: PyTree) -> bool:
+    """Whether it holds only arrays, in lists, tuples and dicts."""
+    if type(tree) not in (list, tuple, dict):
+        return is_array(tree)
+    return all(_is_plain(child) for _, child in children_of(tree) or ())
+
+
+def _paths(recipe: Recipe, given: dict[str, Any], imports_params: bool) -> dict[str, str]:
     """Where the test imports each thing from."""
-    paths = {"fn": recipe.function, **recipe.functions} | (
-        {"params": ""} if recipe.takes_params else {}
-    )
+    paths = {"fn": recipe.function, **recipe.functions} | ({"params": ""} if imports_params else {})
     for alias, value in given.items():
         if value is None:
             continue
@@ -133,10 +159,10 @@ def _paths(recipe: Recipe, given: dict[str, Any]) -> dict[str, str]:
     return paths
 
 
-def _check(recipe: Recipe, by_name: bool) -> str:
+def _check(recipe: Recipe, by_name: bool, has_moved: bool) -> str:
     """`by_name` tells whether the example is a dict."""
     args = "arrays, x" if recipe.takes_params else "x"
-    blocks = [_SPLIT_PARAMS] * recipe.takes_params
+    blocks = [_SPLIT_PARAMS + _WITH_MOVED * has_moved] * recipe.takes_params
     callers = {"fn": "fn"} | ({"reference": "reference"} if "reference" in recipe.functions else {})
     if recipe.takes_params or recipe.batched or not callers.keys().isdisjoint(recipe.unpacked):
         blocks += [_caller(name, args, recipe, by_name) for name in callers]
@@ -145,13 +171,14 @@ def _check(recipe: Recipe, by_name: bool) -> str:
     def picked(by: str, output: str) -> str:
         return f"{by}({output})" if by in recipe.functions else output
 
+    own_args = "moved_" * has_moved + args
     x_at = int(recipe.takes_params)
     default = (0, 1) if x_at and recipe.factory == "non_finite_grad" else 0
     argnums = {"input": x_at, "params": 0}.get(recipe.values.get("wrt", ""), default)
     check = _CHECKS[recipe.factory].format(
-        args=args,
+        args=own_args,
         seed_args=args.replace("x", "seed"),
-        loss=picked("of", f"{callers['fn']}({args})"),
+        loss=picked("of", f"{callers['fn']}({own_args})"),
         scores=picked("scores", "y"),
         seed_scores=picked("scores", "expected"),
         argnums=argnums,

@@ -5,15 +5,18 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import jax
+
 from jfuzz._core.readings import Curve, Readings
 from jfuzz._core.types import Frame, InputError, Operation, PyTree, Site
+from jfuzz._frontends.target import is_array
 from jfuzz._results.recipe import Recipe
-from jfuzz._results.result import Approach, Failures, Finding, Lineage, Result
+from jfuzz._results.result import Approach, Failures, Finding, Lineage, Result, Tried
 from jfuzz._results.storage import trees
 from jfuzz._results.storage.files import Json, Reader, Writer
 
 _TREES = {
-    Result: ("failed_seeds", "failed_at_start", "seeds_of_failures"),
+    Result: ("failed_seeds", "failed_at_start", "seeds_of_failures", "params_of_failures"),
     Finding: ("input", "seed", "output", "expected", "params"),
     Failures: Failures._fields,
     Lineage: Lineage._fields,
@@ -24,6 +27,7 @@ _RECORDS = {
     "failures": Failures,
     "corpus": Lineage,
     "approaches": Approach,
+    "shapes": Tried,
     "site": Site,
     "chain": Operation,
     "recipe": Recipe,
@@ -41,6 +45,8 @@ def _fields(kind: Any) -> tuple[str, ...]:
 
 def encode(record: Any, writer: Writer) -> Json:
     def field(name: str, value: Any) -> Json:
+        if name == "params":  # They may hold functions and other settings, which a file can't.
+            value = jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, value)
         if name in _TREES.get(type(record), ()):
             return trees.encode(value, writer.array)
         if name not in _RECORDS or value is None:

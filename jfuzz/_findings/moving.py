@@ -1,0 +1,99 @@
+"""With `params_domain`, the engine searches a `Joint`. All else sees params and an example."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from jfuzz._core import compiling
+from jfuzz._core.types import Array, PyTree
+from jfuzz._frontends.target import Target, arrays_of
+from jfuzz.domains._derived import Scope
+from jfuzz.domains._weights import Joint, Weights
+from jfuzz.objectives._base import Measure, Objective, Trial, Verdict, nothing
+
+
+class Still:
+    """The params stay as they are, and the engine searches the example itself."""
+
+    moves = False
+
+    def __init__(self, target: Target, objectives: Sequence[Objective], domain: PyTree) -> None:
+        self.target, self.objectives = target, objectives
+        self.searched_target, self.searched_objectives = target, objectives
+        self.searched_domain = domain
+
+    def joined(self, seeds: PyTree) -> PyTree:
+        """The seeds, as the engine has them."""
+        return seeds
+
+    def example(self, searched: PyTree) -> PyTree:
+        return searched
+
+    def arrays(self, arrays: list[Array], searched: PyTree) -> list[Array]:
+        """The params that go with it."""
+        return arrays
+
+    def params(self, arrays: list[Array]) -> PyTree:
+        return self.target.params(arrays)
+
+    def changes(self, arrays: list[Array], params: PyTree) -> tuple[str, ...]:
+        """How a finding's `params` differ from the given `arrays`, in words."""
+        return ()
+
+
+class Moving(Still):
+    moves = True
+
+    def __init__(self, still: Still, weights: Weights) -> None:
+        self.target, self.objectives, self.weights = still.target, still.objectives, weights
+        self._moved = compiling.jit(weights.moved)
+        fields = {f.name: getattr(self.target, f.name) for f in dataclasses.fields(Target)}
+        self.searched_target = _JointTarget(**fields, plain=self.target, weights=weights)
+        self.searched_objectives = tuple(map(self._on_joints, self.objectives))
+        self.searched_domain = Joint(Scope(still.searched_domain), weights)
+
+    def joined(self, seeds: PyTree) -> Joint:
+        return self.weights.joined(seeds)
+
+    def example(self, searched: Joint) -> PyTree:
+        return searched.x
+
+    def arrays(self, arrays: list[Array], searched: Joint) -> list[Array]:
+        moved = self._moved(arrays, searched.moves)
+        moving = {weight.number for weight in (*self.weights.small, *self.weights.large)}
+        return [moved[n] if n in moving else a for n, a in enumerate(arrays)]
+
+    def changes(self, arrays: list[Array], params: PyTree) -> tuple[str, ...]:
+        from jfuzz._results.report import distances  # Not needed at `import jfuzz`.
+
+        moved, weights = arrays_of(params), (*self.weights.small, *self.weights.large)
+        return distances.in_words((w.name, arrays[w.number], moved[w.number]) for w in weights)
+
+    def _on_joints(self, objective: Objective) -> Objective:
+        def wrapped(measure: Measure) -> Measure:
+            def on_joint(_: Target, arrays: list[Array], joint: Joint) -> PyTree:
+                return measure(self.target, self.weights.moved(arrays, joint.moves), joint.x)
+
+            return measure if measure is nothing else on_joint
+
+        def judge(trial: Trial) -> Verdict:
+            return objective.judge(trial._replace(input=trial.input.x))
+
+        return dataclasses.replace(
+            objective,
+            judge=judge,
+            observe=wrapped(objective.observe),
+            sketch=objective.sketch and wrapped(objective.sketch),
+            lean=None,  # Both shortcuts are for params that all lanes share.
+            screen=None,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _JointTarget(Target):
+    plain: Target
+    weights: Weights
+
+    def __call__(self, arrays: list[Array], x: Joint) -> PyTree:
+        return self.plain(self.weights.moved(arrays, x.moves), x.x)
