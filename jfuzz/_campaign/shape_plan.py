@@ -77,6 +77,9 @@ class ShapePlan:
             taken |= {point: None} if self.takes(point) else {}
         return sorted(taken or [self.anchor], key=self.order)
 
+    def all_points(self) -> Iterator[Point]:
+        return itertools.product(*(size.values for size in self.shapes.sizes))
+
     def order(self, point: Point) -> tuple[int, Point]:
         return sum(leaf.size for leaf in jax.tree.leaves(self.shapes.like(point))), point
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jfuzz._core import compiling
 from jfuzz._core.types import Array, PyTree
@@ -97,3 +97,6 @@ class _JointTarget(Target):
 
     def __call__(self, arrays: list[Array], x: Joint) -> PyTree:
         return self.plain(self.weights.moved(arrays, x.moves), x.x)
+
+    def with_fn(self, fn: Callable[..., PyTree]) -> Target:
+        return dataclasses.replace(self, fn=fn, plain=self.plain.with_fn(fn))

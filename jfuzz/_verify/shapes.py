@@ -40,9 +40,8 @@ def over_shapes(
             break
         done += 1
         if not plan.takes(point):
-            reasons = (
-                dict.fromkeys(range(seeds), f"the function refuses the shape {name}") | reasons
-            )
+            refused = f"the function refuses the shape {name}"
+            reasons = dict.fromkeys(range(seeds), refused) | reasons
             continue
         try:
             share = left / min(shapes.count - done + 1, _MOST_SHARES)
@@ -52,9 +51,8 @@ def over_shapes(
         for found in proof.findings:
             findings.setdefault(found.seed_index, _noted(found, name))
         for seed, reason in enumerate(proof.reasons):
-            reasons |= (
-                {seed: f"at shape {name}, {reason}"} if reason and seed not in reasons else {}
-            )
+            if reason:
+                reasons.setdefault(seed, f"at shape {name}, {reason}")
     if done < shapes.count:
         cause = TIME_RAN_OUT if shapes.count <= _MOST_SHAPES else "there are too many shapes"
         left_open = f"{cause}: {done:,} of {shapes.count:,} shapes were checked"

@@ -16,10 +16,14 @@ import numpy as np
 
 from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.running import run
+from jfuzz._campaign.shape_plan import ShapePlan
 from jfuzz._core import examples
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import InputError, PyTree, is_float, take
+from jfuzz._findings.confirm import Confirmer
 from jfuzz._findings.locate import Locator
+from jfuzz._findings.moving import Moving, Still
+from jfuzz._findings.replaying import examined
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Finding
@@ -30,8 +34,11 @@ from jfuzz._verify.proof import PROVED, REAL, REFUTED, UNKNOWN, Proof
 from jfuzz._verify.reals.branching import Search
 from jfuzz._verify.reals.graph import OutOfTime, Unsupported
 from jfuzz._verify.reals.problem import Problem
+from jfuzz._verify.shapes import over_shapes
 from jfuzz._verify.subject import Subject
+from jfuzz.domains._shapes import Shapes, without_sizes
 from jfuzz.domains._space import Space
+from jfuzz.domains._weights import Weights
 from jfuzz.objectives._base import Objective, as_objectives
 
 _FUZZ_EXECUTIONS, _FUZZ_SECONDS = 100_000, 10.0
@@ -43,22 +50,24 @@ _ALWAYS_LOCATED = 3  # The findings that a report shows.
 @own_settings()
 def verify(
     fn: Callable[..., Any],
-    seeds: PyTree,
+    seeds: PyTree = None,
     *,
     objective: Any,
     domain: PyTree,
     params: PyTree = None,
+    params_domain: PyTree = None,
     batched: bool = False,
     max_seconds: float | None = None,
 ) -> Proof:
     """Proves that no input in the domain fails, or finds one that does.
 
     Args:
-        fn, seeds, params, batched: As for `jfuzz.run`.
+        fn, seeds, params, params_domain, batched: As for `jfuzz.run`.
         objective: What counts as a failure, one or a list. `non_finite()` and
             `non_finite_grad()` are proved in the function's floating point, and the others
             over the reals.
-        domain: The inputs to cover. Each seed's part of it gets its own verdict.
+        domain: The inputs to cover. Each seed's part of it gets its own verdict. Where sizes
+            vary, a seed is proved only once every shape is.
         max_seconds: When to give up with "unknown", for all seeds together and with
             compilation. By default 120.
 
@@ -75,8 +84,74 @@ def verify(
             "verify has no default objective or domain, since they are the claim to be proved. "
             "Pass, say, objective=objectives.non_finite() and domain=domains.box(low, high)."
         )
-    target, objectives = Target.of(fn, params, batched), as_objectives(objective)
-    names, seeds = examples.feature_names(seeds), examples.as_seeds(seeds)
+    motion = Still(Target.of(fn, params, batched), as_objectives(objective), domain)
+    names, shapes = examples.feature_names(seeds), Shapes(domain, seeds, drawn=1)
+
+    def prove(seeds: PyTree, deadline: float) -> Proof:
+        still = Still(motion.target, motion.objectives, shapes.domain)
+        if params_domain is None:
+            return _verify(still, params, seeds, deadline)
+        return _with_moving_params(still, params, params_domain, seeds, deadline)
+
+    if shapes.count == 1:
+        proof = prove(shapes.own_seeds[0], deadline)
+    else:
+        plan = ShapePlan(shapes, motion.target, arrays_of(params))
+        examine = functools.partial(examined, motion.target, motion.objectives, params)
+        proof = over_shapes(plan, prove, examine, deadline)
+    return dataclasses.replace(
+        proof,
+        findings=[dataclasses.replace(f, feature_names=names) for f in proof.findings],
+        seconds=time.monotonic() - started,
+        objectives=tuple(one.name for one in motion.objectives),
+        domain=repr(domain) + f" and params in {params_domain!r}" * (params_domain is not None),
+    )
+
+
+def _with_moving_params(
+    still: Still, params: PyTree, params_domain: PyTree, seeds: PyTree, deadline: float
+) -> Proof:
+    """The params are proved as a part of the input, and taken out of it again."""
+    arrays = arrays_of(params)
+    weights = Weights(params_domain, still.target, arrays, examples.count(seeds))
+    if weights.large:
+        raise InputError(
+            f"A proof can't move as many weights as {weights.large[-1].name} brings. Fix most of "
+            "them with domains.fixed() in params_domain, or search with jfuzz.run."
+        )
+    still.target.output_shapes(arrays, seeds)
+    motion, locator = Moving(still, weights), Locator(still.target, still.objectives)
+    joint = Still(
+        Target.of(motion.searched_target, arrays, False),
+        motion.searched_objectives,
+        motion.searched_domain,
+    )
+    proof = _verify(joint, arrays, motion.joined(seeds), deadline)
+
+    def split(found: Finding, is_located: bool) -> Finding:
+        number = [one.name for one in still.objectives].index(found.objective)
+        objective, own = still.objectives[number], motion.arrays(arrays, found.input)
+        x, seed, site = found.input.x, found.seed.x, None
+        if is_located and (trial := confirmer.trial(number, own, x, seed, arrays)):
+            site = locator.site(number, own, trial, seed)
+        return dataclasses.replace(
+            found,
+            input=x,
+            seed=seed,
+            site=site,
+            recipe=Recipe.of(still.target, objective),
+            params=motion.params(own),
+            params_changes=motion.changes(arrays, motion.params(own)),
+        )
+
+    confirmer = Confirmer(still.target, still.objectives)
+    findings = [split(found, found.site is not None) for found in proof.findings]
+    return dataclasses.replace(proof, findings=findings, function=still.target.name)
+
+
+def _verify(claim: Still, params: PyTree, seeds: PyTree, deadline: float) -> Proof:
+    """For seeds of one shape."""
+    target, objectives, domain = claim.target, claim.objectives, claim.searched_domain
     space, arrays = Space(domain, examples.one_example(seeds)), arrays_of(params)
     space.check(seeds)
     target.output_shapes(arrays, seeds)
@@ -84,8 +159,10 @@ def verify(
 
     def fuzz(one: Objective, **budget: Any) -> Any:
         with warnings.catch_warnings(action="ignore", category=HealthWarning):
-            options = {"params": params, "batched": batched, "domain": domain, "progress": False}
-            return run(fn, seeds, objective=one, per_seed=1, **options, **budget)
+            call = {"params": params, "batched": target.batched, "domain": without_sizes(domain)}
+            return run(
+                target.fn, seeds, objective=one, per_seed=1, progress=False, **call, **budget
+            )
 
     findings: dict[int, Finding] = {}
     doubts: list[list[str]] = [[] for _ in range(examples.count(seeds))]
@@ -100,9 +177,9 @@ def verify(
     return Proof(
         [REFUTED if n in findings else UNKNOWN if d else PROVED for n, d in enumerate(doubts)],
         ["" if n in findings else "; ".join(d) for n, d in enumerate(doubts)],
-        [dataclasses.replace(findings[n], feature_names=names) for n in sorted(findings)],
+        [findings[n] for n in sorted(findings)],
         _arithmetic(subjects),
-        time.monotonic() - started,
+        0.0,
         target.name,
         tuple(one.name for one in objectives),
         repr(domain),

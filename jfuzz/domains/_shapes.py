@@ -38,7 +38,9 @@ class _Group(NamedTuple):
 class Shapes:
     """`seeds` are as the user gave them, or None. A domain without `sizes` has one point, `()`."""
 
-    def __init__(self, domain: PyTree, seeds: PyTree, key: Array = 0) -> None:
+    def __init__(
+        self, domain: PyTree, seeds: PyTree, key: Array = 0, drawn: int = DRAWN_SEEDS
+    ) -> None:
         self._key, self.are_drawn = key, seeds is None
         self._structure: PyTree
         found, self._structure = jax.tree.flatten_with_path(domain, is_leaf=_is_part)
@@ -48,7 +50,7 @@ class Shapes:
         axes = [n for arrays in self._arrays if arrays for n in arrays.shape]
         self.sizes = list(dict.fromkeys(n for n in axes if isinstance(n, Size)))
         self.domain = domain
-        self._groups = [self._drawn()] if seeds is None else self._grouped(seeds)
+        self._groups = [self._drawn(drawn)] if seeds is None else self._grouped(seeds)
         self.given = [] if seeds is None else [group.point for group in self._groups]
         if self.sizes:
             self._check_given()
@@ -184,7 +186,7 @@ class Shapes:
             return draw_seeds(domain, like, examples.count(seeds), self._key)
         return seeds
 
-    def _drawn(self) -> _Group:
+    def _drawn(self, count: int) -> _Group:
         """At the largest shape, since cutting a seed down costs no compilation."""
         if self._structure.num_nodes == 1 and not _knows_its_shape(self._parts[0]):
             raise InputError(
@@ -193,15 +195,11 @@ class Shapes:
             )
         extents = {size: size.high for size in self.sizes}
         parts = [_stated(name, part, extents) for name, part in zip(self._names, self._parts)]
-        parts = self._split(
-            draw_seeds(self.domain, self._with_derived(parts), DRAWN_SEEDS, self._key)
-        )
+        parts = self._split(draw_seeds(self.domain, self._with_derived(parts), count, self._key))
         for number, arrays in enumerate(self._arrays):
             if arrays and isinstance(arrays.values, Neighbourhood):  # It lies around each seed.
                 parts[number] = np.zeros_like(parts[number])
-        return _Group(
-            tuple(extents.values()), list(range(DRAWN_SEEDS)), self._structure.unflatten(parts)
-        )
+        return _Group(tuple(extents.values()), list(range(count)), self._structure.unflatten(parts))
 
     def _with_derived(self, parts: list[PyTree]) -> PyTree:
         """The example of these shapes, in which a derived leaf has the shape that it comes to."""
@@ -221,6 +219,13 @@ class Shapes:
                 in_seeds = shapes if known[number] is None else known[number]
                 parts[number] = jax.tree.map(_in_dtype_of, shapes, in_seeds)
         return self._structure.unflatten(parts)
+
+
+def without_sizes(domain: PyTree) -> PyTree:
+    """The domain for the shape of the seeds alone."""
+    return jax.tree.map(
+        lambda d: d.values if isinstance(d, Arrays) else d, domain, is_leaf=is_domain
+    )
 
 
 def _is_part(node: object) -> bool:
