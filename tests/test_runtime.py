@@ -91,8 +91,8 @@ def happened(fn, x):
     if not risks:
         return set()
     watch = jax.jit(lambda x: errors.watch(program, [x], risks, np.ones(len(risks), bool)))
-    seen, matters = watch(x)
-    return {risk.kind for risk, is_seen in zip(risks, seen) if is_seen and matters}
+    runs = watch(x)
+    return {risk.kind for risk, is_seen in zip(risks, runs.happened) if is_seen and runs.changed}
 
 
 def lines_at_fault(functions, x):
@@ -100,7 +100,8 @@ def lines_at_fault(functions, x):
     together = lambda x: [fn(x) for fn in functions]
     program = checked_program(Target.of(together, None, False), [], x, False)
     risks = errors.risks_of(program, errors.KINDS)
-    seen, _ = jax.jit(lambda x: errors.watch(program, [x], risks, np.zeros(len(risks), bool)))(x)
+    none = np.zeros(len(risks), bool)
+    seen = jax.jit(lambda x: errors.watch(program, [x], risks, none).happened)(x)
     return {risk.node.origin.location[1] for risk, is_seen in zip(risks, seen) if is_seen}
 
 

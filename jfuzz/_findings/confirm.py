@@ -18,7 +18,7 @@ from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
 from jfuzz._jaxpr.nnx_scopes import module_scopes
 from jfuzz._jaxpr.program import Program, trace
 from jfuzz._jaxpr.raising import Catcher
-from jfuzz.objectives._base import Objective, Trial, nothing
+from jfuzz.objectives._base import Objective, Trial
 
 
 class Confirmer:
@@ -73,7 +73,7 @@ class Confirmer:
             return Trial(x, None, None, None, self._guard_for(arrays, x).site(arrays, x, error))
 
     def _observed(self, number: int, arrays: list[Any], x: PyTree) -> PyTree:
-        observes = self.objectives[number].observe is not nothing
+        observes = self.objectives[number].observes(self.target)
         return self._observe[number](arrays, x) if observes else None
 
     def output(self, arrays: list[Any], x: PyTree) -> PyTree:

@@ -44,8 +44,8 @@ class ErrorSites:
         culprits = [risk for risk, holds in zip(checks, held) if not holds]
         if went_wrong:
             numbers = np.arange(len(self.silent))
-            happened = np.flatnonzero(self.watch(args, numbers < 0)[0])
-            alone = (n for n in happened if self.watch(args, numbers == n)[1])
+            happened = np.flatnonzero(self.watch(args, numbers < 0).happened)
+            alone = (n for n in happened if self.watch(args, numbers == n).changed)
             culprits += [self.silent[n] for n in [next(alone, None), *happened] if n is not None][
                 :1
             ]

@@ -182,6 +182,14 @@ def _index(node: Node, args: list[Any], result: Array, push: Array) -> tuple[Arr
     return bad.any(), _spoiled(result, push)
 
 
+def _nan(node: Node, args: list[Any], result: Array, push: Array) -> tuple[Array, Array]:
+    if is_bool(result):
+        return jnp.isnan(args[0]) | jnp.isnan(args[1]), ~result
+    is_top = node.name == "top_k"
+    axis = node.params.get("axis", -1) if is_top else node.params["axes"][0]
+    return jnp.isnan(args[0]).any(axis, keepdims=is_top), (result + 1) % args[0].shape[axis]
+
+
 def _by_lane(node: Node, bad: Array, result: Array) -> Array:
     """Under `vmap`, a scatter's bad index spoils only its own lane, which may be masked out."""
     numbers = node.params["dimension_numbers"]
@@ -207,6 +215,7 @@ _RULES: dict[str, Callable[..., tuple[Array, Array]]] = {
     "index": _index,
     "overflow": _overflow,
     "division": _division,
+    "nan": _nan,
 }
 
 
@@ -231,17 +240,24 @@ class Watcher(Evaluator):
     def apply(self, node: Node, args: list[Any]) -> list[Any]:
         results = super().apply(node, args)
         for number, kind in self.at.get(node, ()):
-            bad, spoiled = _RULES[kind](node, args, results[0], self.pushes[number])
+            bad, spoiled = _RULES[kind](node, args, results[-1], self.pushes[number])
             self.notes |= jnp.any(bad) & (np.arange(len(self.notes)) == number)
             spoils = jnp.broadcast_to(bad & (self.pushes[number] != 0), spoiled.shape)
-            results = [jnp.where(spoils, spoiled, results[0])]
+            results = [*results[:-1], jnp.where(spoils, spoiled, results[-1])]
         return results
 
 
 def watch(
-    program: Program, args: Sequence[Any], risks: Sequence[Risk], chosen: Array
-) -> tuple[Array, Array]:
-    """Which of `risks` happened, and whether the `chosen` ones change an output."""
+    program: Program,
+    args: Sequence[Any],
+    risks: Sequence[Risk],
+    chosen: Array,
+    counts_loops: bool = False,
+) -> _Runs:
+    """Which of `risks` happened, and whether the `chosen` ones changed an output.
+
+    With `counts_loops`, the number of iterations is one more output.
+    """
 
     def goes_on(state: _Runs) -> Array:
         in_doubt = (state.happened & chosen).any() & ~state.changed
@@ -256,6 +272,7 @@ def watch(
         changed = ~jnp.array([jnp.all(equal) for equal in same], bool).all()
         # A spoiled value may keep a loop from ending.
         fuel = 2 * (state.fuel - watcher.fuel) + 100
+        changed |= (fuel != state.fuel) & counts_loops
         first = _Runs(state.count + 1, fuel, watcher.notes, outputs, jnp.bool_(False))
         later = state._replace(count=first.count, changed=changed)
         return choose(state.count == 0, first, later)
@@ -265,8 +282,7 @@ def watch(
     avals = [jax.eval_shape(jax.random.key_data, a) if is_key(a) else a for a in avals]
     blank = [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
     start = np.int32(0), np.int32(MOST_ITERATIONS), np.zeros(len(risks), bool), blank, np.False_
-    last = lax.while_loop(goes_on, run, _Runs(*start))
-    return last.happened, last.changed
+    return lax.while_loop(goes_on, run, _Runs(*start))
 
 
 class _Runs(NamedTuple):

@@ -4,17 +4,22 @@ from jfuzz.objectives._changes import label_changes, output_changes
 from jfuzz.objectives._finite import non_finite, non_finite_grad
 from jfuzz.objectives._gradients import vanishing_gradient, wrong_gradient
 from jfuzz.objectives._labels import label_differs_from
+from jfuzz.objectives._leaks import depends_on, rows_mix, sees_future
 from jfuzz.objectives._properties import differs_from, violates
-from jfuzz.objectives._runtime import runtime_error, too_many_iterations
+from jfuzz.objectives._runtime import hidden_nan, runtime_error, too_many_iterations
 
 __all__ = [
+    "depends_on",
     "differs_from",
+    "hidden_nan",
     "label_changes",
     "label_differs_from",
     "non_finite",
     "non_finite_grad",
     "output_changes",
+    "rows_mix",
     "runtime_error",
+    "sees_future",
     "too_many_iterations",
     "vanishing_gradient",
     "violates",

@@ -13,9 +13,14 @@ import jax
 import jax.numpy as jnp
 
 from jfuzz._core.types import Array, InputError, PyTree, Site, is_inexact
+from jfuzz._frontends.rollouts import Rollout
 from jfuzz._frontends.target import Target
 
 Measure = Callable[[Target, list[Any], PyTree], PyTree]
+Blame = Literal[
+    "output", "observed", "difference", "label", "rule", "stall", "error", "loop", "leak",
+    "decision",
+]  # fmt: skip
 
 
 class Trial(NamedTuple):
@@ -56,6 +61,7 @@ class Objective:
         screen: For a batch of inputs, whether `observe` might fail one that `lean` passes.
         sketch: A cheaper `observe` for the search, which may fail some inputs that pass.
         reruns: Whether `observe` only runs the function again, and so has no hazards of its own.
+        of_steps: Whether `observe` gives None unless the function is a rollout.
         favours: The events of the hazards that lead straight to this failure.
         iteration_limit: If set, an execution that is cut off for its loops fails.
         reference: The function that the output is compared with.
@@ -70,13 +76,12 @@ class Objective:
     judge: Callable[[Trial], Verdict]
     observe: Measure = nothing
     of_seed: Callable[[PyTree], PyTree] | None = None
-    blame: Literal[
-        "output", "observed", "difference", "label", "rule", "stall", "error", "loop", None
-    ] = None
+    blame: Blame | None = None
     lean: Measure | None = None
     screen: Measure | None = None
     sketch: Measure | None = None
     reruns: bool = False
+    of_steps: bool = False
     favours: tuple[str, ...] = ()
     iteration_limit: int | None = None
     reference: Callable[..., Any] | None = None
@@ -90,6 +95,9 @@ class Objective:
     def observes_as_written(self) -> bool:
         """Otherwise `observe` changes values on the way, so what it raises is nobody's fault."""
         return not (self.reruns or self.sketch)
+
+    def observes(self, target: Target) -> bool:
+        return isinstance(target.fn, Rollout) if self.of_steps else self.observe is not nothing
 
     def baseline(self, target: Target, arrays: list[Array], seed: PyTree) -> PyTree:
         return self.of_seed and self.of_seed(target(arrays, seed))

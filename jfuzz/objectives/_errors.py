@@ -28,6 +28,3 @@ def raisers_by_objective(
         for owner in [n for n in owners if objectives[n].observes_as_written] if owners else [0]:
             numbers[owner].append(number)
     return numbers
-
-
-verdicts_with_errors = None

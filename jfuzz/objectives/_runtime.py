@@ -1,4 +1,4 @@
-"""Failures of the execution itself: silent errors, and loops that take too long."""
+"""Failures of the execution itself: silent errors, hidden NaNs, and loops that take too long."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jfuzz._core.types import InputError, PyTree, require_count
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr import errors, stated_modes
+from jfuzz._jaxpr import decisions, errors, stated_modes
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
 from jfuzz._jaxpr.iterations import count_iterations, loops_of
 from jfuzz._jaxpr.program import Program, trace
@@ -51,7 +51,8 @@ def runtime_error(*, ignore: str | Iterable[str] = ()) -> Objective:
             checks.run(program, args)
         if not silent:
             return jnp.bool_(False), checks.notes
-        return errors.watch(program, args, silent, jnp.ones(len(silent), bool))[1], checks.notes
+        runs = errors.watch(program, args, silent, jnp.ones(len(silent), bool))
+        return runs.changed, checks.notes
 
     def judge(trial: Trial) -> Verdict:
         went_wrong, held = trial.observed
@@ -118,8 +119,34 @@ def too_many_iterations(limit: int) -> Objective:
     return objective.made_by("too_many_iterations", limit=limit)
 
 
+def hidden_nan() -> Objective:
+    """Fails where a NaN decides a loop's or a branch's condition, or an argmax, and vanishes.
+
+    `jnp.where` counts as a branch. A NaN that is masked out doesn't count, nor one that `isnan`
+    or `isfinite` looks for. One that reaches an output is left to `non_finite`.
+    """
+
+    def observe(target: Target, arrays: list[Any], x: PyTree) -> PyTree:
+        program = opened_program(target, arrays, x)
+        if not (risks := decisions.decisions_of(program)):
+            return jnp.bool_(False)
+        args = jax.tree.leaves((arrays, x))
+        return decisions.hidden(program, args, risks, jnp.ones(len(risks), bool))[1]
+
+    def judge(trial: Trial) -> Verdict:
+        return Verdict(trial.observed)
+
+    objective = Objective("hidden_nan", judge, observe, blame="decision", reruns=True)
+    return objective.made_by("hidden_nan")
+
+
+def opened_program(target: Target, arrays: list[Any], x: PyTree) -> Program:
+    """With the loops inside JAX's solvers, and with each operation at its own line."""
+    return trace(lambda *args: target(*args), arrays, x, merge=False, opens=True)[0]
+
+
 def looping_program(target: Target, arrays: list[Any], x: PyTree) -> Program:
-    program, _ = trace(lambda *args: target(*args), arrays, x, merge=False, opens=True)
+    program = opened_program(target, arrays, x)
     if not loops_of(program):
         raise InputError(
             f"{target.name} has no while_loop that its output depends on, so too_many_iterations() "

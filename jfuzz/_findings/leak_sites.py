@@ -1,0 +1,180 @@
+"""The operation through which a change reaches an output that it shouldn't.
+
+Two executions are compared value by value. A value is confined while it differs only in the places
+that were changed. The leak is where the way to the output stops being confined.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core.clock import compiling_time
+from jfuzz._core.types import Array, PyTree, Site, is_inexact, is_key
+from jfuzz._findings.steps import brief, site_of
+from jfuzz._frontends.target import Target
+from jfuzz._jaxpr.held import run_holding_tests
+from jfuzz._jaxpr.nnx_scopes import module_scopes
+from jfuzz._jaxpr.program import Node, Program, Value, trace
+from jfuzz._jaxpr.tape import Recorder, Tape
+from jfuzz.objectives._base import Objective
+
+_ROUNDING = 1e-6  # Of a value. A change this small is not the leak.
+_MOST_ITERATIONS = 2000
+_MOST_LISTED = 4
+_REMEDIES = {
+    "rows_mix": "Keep the batch axis out of this operation, or put the layer in evaluation mode.",
+    "sees_future": "Make it causal: mask later positions, or pad and shift from the left only.",
+    "depends_on": "Mask those elements before this operation, not after it.",
+}
+
+
+class LeakSites:
+    def __init__(
+        self, target: Target, objective: Objective, arrays: list[Array], x: PyTree
+    ) -> None:
+        with compiling_time(), module_scopes():
+            self.program, y = trace(lambda *args: target(*args), arrays, x, merge=False)
+        self.objective, self.recorder = objective, Recorder(fused=False)
+        self.inputs, self.outputs = _names(x, "x"), _names(y, "y")
+        self._holding: Program | None = None
+
+    def __call__(self, args: list[Array], varies: list[bool], observed: PyTree) -> Site | None:
+        count = len(self.inputs)
+        arrays, leaves = args[:-count], args[-count:]
+        program, same = self.program, []
+        if np.any(observed["held"]):
+            program, same = self._holding_program(arrays, leaves, observed["held"].tolist()), leaves
+        flags = [*varies, *[True] * len(same)]
+        tapes = [
+            self.recorder.record(program, [*arrays, *same, *given], flags)
+            for given in (leaves, observed["input"])
+        ]
+        marked = [(n, np.asarray(m)) for n, m in enumerate(observed["marked"]) if m is not None]
+        output = program.outputs[int(observed["leaf"])]
+        comparison = _Comparison(self.recorder, *tapes, [_pattern(mask) for _, mask in marked])
+        if (mixing := comparison.mixing(output)) is None:
+            return None
+        at = np.unravel_index(int(observed["index"]), output.aval.shape)
+        element = self.outputs[int(observed["leaf"])] + (str([*map(int, at)]) if at else "")
+        was, now = (brief(tape[output][at]) for tape in tapes)
+        cause = f"{element} goes from {was} to {now} when only {self._changed(marked)}"
+        remedy = _REMEDIES[self.objective.factory]
+        return site_of(mixing.node, cause, remedy, iteration=mixing.iteration)
+
+    def _holding_program(
+        self, arrays: list[Array], leaves: list[Array], held: list[bool]
+    ) -> Program:
+        def outputs(*args: list[Array]) -> list[Array]:
+            return run_holding_tests(self.program, args[0], args[1], args[2], held)[0]
+
+        with compiling_time():
+            self._holding = self._holding or trace(outputs, arrays, leaves, leaves, merge=False)[0]
+        return self._holding
+
+    def _changed(self, marked: list[tuple[int, np.ndarray]]) -> str:
+        names = " and ".join(self.inputs[n] for n, _ in marked)
+        places = np.flatnonzero(marked[0][1]).tolist()
+        if self.objective.factory == "depends_on":
+            return f"the marked elements of {names} change"
+        if self.objective.factory == "sees_future":
+            return f"positions {places[0]} and later of {names} change"
+        if len(places) == 1:
+            return f"row {places[0]} of {names} changes"
+        listed = ", ".join(map(str, places[:_MOST_LISTED])) + ", ..." * (len(places) > _MOST_LISTED)
+        return f"rows {listed} of {names} change"
+
+
+def _names(tree: PyTree, root: str) -> list[str]:
+    return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def _pattern(mask: np.ndarray) -> np.ndarray:
+    """The mask without the axes along which it is constant."""
+    constant = tuple(n for n in range(mask.ndim) if (mask.all(n) == mask.any(n)).all())
+    return mask.any(constant)
+
+
+class _Mixing(NamedTuple):
+    node: Node
+    iteration: tuple[int, ...]
+
+
+class _Comparison:
+    def __init__(
+        self, recorder: Recorder, usual: Tape, changed: Tape, patterns: Sequence[np.ndarray]
+    ) -> None:
+        self.recorder, self.tapes, self.patterns = recorder, (usual, changed), patterns
+        self.makers = {value: node for node in usual.program.nodes for value in node.outputs}
+        self._differences: dict[Value, np.ndarray] = {}
+
+    def differences(self, value: Value) -> np.ndarray:
+        if value not in self._differences:
+            a, b = (tape[value] for tape in self.tapes)
+            if is_inexact(a):
+                wide = (side.astype(jnp.promote_types(a.dtype, np.float32)) for side in (a, b))
+                same = np.isclose(*wide, _ROUNDING, 0, equal_nan=True)
+            else:
+                same = a == b if is_key(a) else np.equal(a, b)
+            self._differences[value] = ~np.asarray(same)
+        return self._differences[value]
+
+    def share(self, value: Value) -> float:
+        return np.count_nonzero(self.differences(value)) / max(math.prod(value.aval.shape), 1)
+
+    def _places(self, value: Value) -> list[tuple[np.ndarray, tuple[int, ...]]]:
+        """Each pattern, with each choice of the value's axes that it could lie along."""
+        shape = value.aval.shape
+        return [
+            (pattern, axes)
+            for pattern in self.patterns
+            for axes in itertools.combinations(range(len(shape)), pattern.ndim)
+            if axes and pattern.shape == tuple(shape[axis] for axis in axes)
+        ]
+
+    def is_confined(self, value: Value) -> bool:
+        differences = self.differences(value)
+        return not differences.any() or any(
+            not (differences.any(tuple({*range(differences.ndim)} - {*axes})) & ~pattern).any()
+            for pattern, axes in self._places(value)
+        )
+
+    def mixing(self, output: Value) -> _Mixing | None:
+        way: list[tuple[Node, Value]] = []
+        value: Value | None = output
+        while value in self.makers:
+            way.append((self.makers[value], value))
+            loose = [v for v in self.makers[value].inputs if not self.is_confined(v)]
+            value = max(loose, key=self.share, default=None)
+        if not way:
+            return None
+        node = next((node for node, made in way[::-1] if self._mixes(node, made)), way[-1][0])
+        return self._within(node) or _Mixing(node, self.tapes[0].iteration)
+
+    def _mixes(self, node: Node, made: Value) -> bool:
+        """A reshape or a padding only takes the places apart for what comes next."""
+        spreads = self.share(made) > max(map(self.share, node.inputs)) * (1 + _ROUNDING)
+        return spreads or bool(self._places(made))
+
+    def _within(self, node: Node) -> _Mixing | None:
+        """A loop over the very places that change is itself what mixes them."""
+        if node.name == "cond" and not self.differences(node.inputs[0]).any():
+            bodies = [[self.recorder.branch(tape, node)] for tape in self.tapes]
+        elif node.name == "while" or (node.name == "scan" and not self._steps_through(node)):
+            bodies = [self.recorder.iterations(tape, node) for tape in self.tapes]  # type: ignore[misc]
+        else:
+            return None
+        for usual, changed in itertools.islice(zip(*bodies), _MOST_ITERATIONS):
+            inner = _Comparison(self.recorder, usual, changed, self.patterns)
+            if loose := [v for v in usual.program.outputs if not inner.is_confined(v)]:
+                return inner.mixing(max(loose, key=inner.share))
+        return None
+
+    def _steps_through(self, scan: Node) -> bool:
+        return any(self.differences(v).any() for v in scan.scan_operands(scan.inputs)[2])
