@@ -38,7 +38,8 @@ def warnings(examiner: Examiner, state: State, arrays: list[Array], seeds: PyTre
     for points in tried:
         for row, seed in enumerate(points.seed_index.tolist()):
             x = examiner.decode(take(points.code, row), take(seeds, seed))
-            if site := examiner.locator.hidden_nan(arrays, x):
+            operands = examiner.motion.arrays(arrays, x), examiner.motion.example(x)
+            if site := examiner.locator.hidden_nan(*operands):
                 return [
                     f"hidden_nan: on some inputs {site} makes a NaN that reaches no output: "
                     f"{site.chain[-1].result}. The result is finite, and may be wrong. "
