@@ -13,6 +13,7 @@ from jfuzz._core.types import Array, InputError, PyTree, is_bool, is_inexact
 from jfuzz._frontends.arguments import call_property
 from jfuzz._frontends.target import Target
 from jfuzz.objectives._base import Objective, Trial, Verdict, any_of
+from jfuzz.objectives._steps import at_every_step
 
 
 def violates(prop: Callable[..., Any], *, name: str | None = None) -> Objective:
@@ -35,7 +36,7 @@ def violates(prop: Callable[..., Any], *, name: str | None = None) -> Objective:
         failed = any_of(~(m if is_bool(m) else m > 0) for m in margins)
         return Verdict(failed, margins, any(m.size for m in margins))
 
-    return Objective(name or "violates", judge).made_by("violates", prop=prop)
+    return at_every_step(Objective(name or "violates", judge)).made_by("violates", prop=prop)
 
 
 def differs_from(
