@@ -1,0 +1,56 @@
+"""`jfuzz.worst_error`: a campaign that climbs an error, where others cross a threshold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+from jfuzz import mutators, strategies
+from jfuzz._campaign.running import run
+from jfuzz._core.types import InputError, PyTree
+from jfuzz._engine.strategy import Strategy
+from jfuzz._results.result import Result
+from jfuzz.objectives._accuracy import accuracy
+
+_OWN_OPTIONS = "objective", "max_findings", "per_seed"
+
+
+def worst_error(
+    fn: Callable[..., PyTree],
+    seeds: PyTree = None,
+    *,
+    reference: Callable[..., PyTree] | None = None,
+    measure: Literal["absolute", "relative", "ulp"] = "absolute",
+    **run_options: PyTree,
+) -> Result:
+    """Searches for the input on which `fn` is the most wrong, and names the line at fault.
+
+    The result has one finding, whose `error` is that of the worst element of the output. It was
+    measured alone under `jax.jit`, and is a lower bound: a longer search may find a larger one.
+
+    Args:
+        reference: The right answer, called as `fn` is. By default `fn` in float64. That, like any
+            `in_dtype(f, "float64")`, keeps all its 64 bits. Other references run as written.
+        measure: `"absolute"`; `"relative"`, to the reference's value; or `"ulp"`, in units of the
+            last place of the reference's value, in the dtype that `fn` returns.
+        run_options: Those of `jfuzz.run`, but for `objective`, `max_findings` and `per_seed`.
+    """
+    if given := [name for name in _OWN_OPTIONS if run_options.get(name) is not None]:
+        raise InputError(
+            f"worst_error takes no {given[0]}: it spends its budget on one finding, the worst. To "
+            "collect inputs beyond a tolerance, use jfuzz.run with objectives.differs_from."
+        )
+    strategy = run_options.get("strategy") or _climbing()
+    if isinstance(strategy, Strategy) and not strategy.is_guided:
+        raise InputError(
+            f"worst_error climbs the error, which {strategy.name}() can't do. Leave strategy out, "
+            "or pass strategies.guided() with mutators of your choice."
+        )
+    own = {"objective": accuracy(fn, reference, measure), "strategy": strategy}
+    return run(fn, seeds, **run_options | own)
+
+
+def _climbing() -> Strategy:
+    """Rounding errors are noise under a smooth envelope, so small moves draw them afresh."""
+    usual = strategies.guided().mutators
+    return strategies.guided(mutators=[*usual, mutators.jitter()], coverage=None)
