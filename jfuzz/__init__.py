@@ -18,6 +18,7 @@ from jfuzz._campaign.fuzzer import Fuzzer
 from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.running import run
 from jfuzz._core.types import InputError
+from jfuzz._explaining import explain
 from jfuzz._findings.replaying import replay
 from jfuzz._results.result import Finding, Result
 from jfuzz._results.storage import load
@@ -41,6 +42,7 @@ __all__ = [
     "analyze_noise",
     "coverage",
     "domains",
+    "explain",
     "load",
     "mutators",
     "objectives",

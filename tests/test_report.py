@@ -61,7 +61,7 @@ def test_the_printed_report():
         "   input   seed 1 with 1 of 3 elements changed (shrunk from 3)",
         "           x[1] = 88.9, was 2",
         "   output  y = nan",
-        "   fix     Subtract the maximum first, or use jax.nn.softmax.",
+        "   advice  Subtract the maximum first, or use jax.nn.softmax. (Not checked.)",
         "",
         "searched  box(-100, 100) from 4 seeds, for non_finite, with guided",
         "          1.2 s searching, 3.5 s compiling; stopped at max_executions",
@@ -164,7 +164,7 @@ def test_the_page_is_self_contained_and_keeps_markup_as_text():
 @pytest.mark.parametrize(
     "shape, hint, drawn",
     [
-        ((784,), None, (28, 28)),
+        ((784,), (28, 28), (28, 28)),
         ((64,), (8, 8), (8, 8)),
         ((3, 5, 4), None, (5, 4)),
         ((5, 4, 1), None, (5, 4)),

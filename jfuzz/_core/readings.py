@@ -11,7 +11,7 @@ class Curve:
 
     name: str
     values: tuple[float | None, ...]
-    places: tuple[int, ...]  # Of each value, among the ticks.
+    places: tuple[int, ...]  # Of each value, among the stops or the layers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,5 +19,6 @@ class Readings:
     """Values to plot: along the way from the seed, or for each of `layers`."""
 
     curves: tuple[Curve, ...]
+    stops: int = 0  # On the way, with both ends.
     layers: tuple[str, ...] = ()
     limits: tuple[float, ...] = ()  # The largest number that each layer's dtype holds.

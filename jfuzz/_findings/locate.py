@@ -13,25 +13,25 @@ import numpy as np
 
 from jfuzz._core import compiling
 from jfuzz._core.clock import compiling_time
-from jfuzz._core.types import Operation, PyTree, Site, is_inexact
+from jfuzz._core.types import Array, PyTree, Site
 from jfuzz._findings import remedies
+from jfuzz._findings.bad_values import Names, site_of_bad_values
 from jfuzz._findings.error_sites import ErrorSites, LoopSites
 from jfuzz._findings.finite_sites import FiniteSites
 from jfuzz._findings.gradient_sites import RuleSites, StallSites
-from jfuzz._findings.steps import brief
+from jfuzz._findings.names import array_names, leaf_names
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr import wide
-from jfuzz._jaxpr.blame import Blame, Step, Trail
-from jfuzz._jaxpr.culprits import non_finite
+from jfuzz._jaxpr.compact import any_of, nans, non_finite
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
 from jfuzz._jaxpr.nnx_scopes import module_scopes
-from jfuzz._jaxpr.program import Node, Program, trace
+from jfuzz._jaxpr.program import Program, trace
 from jfuzz._jaxpr.ranges import Range, within_dtype
 from jfuzz._jaxpr.shadows import Dual
 from jfuzz._jaxpr.survey import Survey
 from jfuzz._jaxpr.tape import Recorder, Tape
 from jfuzz._jaxpr.taps import Tapper
-from jfuzz.objectives._base import Objective, Trial
+from jfuzz.objectives._base import Objective, Trial, nothing
 
 _SPECIALISTS: dict[Any, Any] = {
     "rule": RuleSites,
@@ -44,8 +44,9 @@ _SPECIALISTS: dict[Any, Any] = {
 class Locator:
     def __init__(self, target: Target, objectives: Sequence[Objective]) -> None:
         self.target, self.objectives = target, objectives
-        self._separate, self._fused = Recorder(fused=False), Recorder(fused=True)
+        self.recorder, self._fused = Recorder(fused=False), Recorder(fused=True)
         self._programs: dict[int | None, Program] = {}
+        self._names = Names([], [])
         self._silent: Any = None
         self._specialists: dict[int, Any] = {}
 
@@ -59,18 +60,17 @@ class Locator:
                 make = _SPECIALISTS[objective.blame]
                 self._specialists[number] = make(self.target, objective, arrays, x)
             return self._specialists[number](*_operands(arrays, x), trial.observed)
-        if objective.blame == "output":
-            return self._non_finite(None, arrays, x)
-        if objective.blame == "observed":
-            return self._non_finite(number, arrays, x)
-        own = self._record(self._separate, None, arrays, x)
+        if objective.blame in ("output", "observed"):
+            which = None if objective.observe is nothing else number
+            return self._non_finite(which, arrays, x, objective.blame == "observed")
+        own = self.record(None, arrays, x)
         if objective.blame is None:
-            site = self._blamed(self._separate, own, [_nans(a) for a in own.outputs])
+            site = self._blamed(self.recorder, own, [nans(a) for a in own.outputs])
             return site or self._finite(number, arrays, trial, seed)
-        other = self._record(self._separate, number, arrays, x)
+        other = self.record(number, arrays, x)
         for tape, peer in ((own, other), (other, own)):
             masks = [non_finite(a) & ~non_finite(b) for a, b in zip(tape.outputs, peer.outputs)]
-            if site := self._blamed(self._separate, tape, masks):
+            if site := self._blamed(self.recorder, tape, masks):
                 return site
         return self._silent_error(arrays, x, seed) or self._finite(number, arrays, trial, seed)
 
@@ -79,26 +79,32 @@ class Locator:
             self._specialists[number] = FiniteSites(self.target, self.objectives[number])
         return self._specialists[number].site(arrays, trial, seed)
 
-    def _program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
+    def program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
         """Of the function, or of what objective `number` observes."""
         if number not in self._programs:
             observe = None if number is None else self.objectives[number].observe
             fn = functools.partial(observe, self.target) if observe else self.target
             with compiling_time(), module_scopes(), wide.opened():
                 self._programs[number], _ = trace(lambda *args: fn(*args), arrays, x, merge=False)
+            self._names = Names(array_names(self.target, arrays), leaf_names(x, "x"))
         return self._programs[number]
 
-    def _record(self, recorder: Recorder, number: int | None, arrays: list[Any], x: PyTree) -> Tape:
-        return recorder.record(self._program(number, arrays, x), *_operands(arrays, x))
+    def record(self, number: int | None, arrays: list[Array], x: PyTree) -> Tape:
+        return self._record(self.recorder, number, arrays, x)
 
-    def _non_finite(self, number: int | None, arrays: list[Any], x: PyTree) -> Site | None:
-        for recorder in (self._separate, self._fused):
+    def _record(self, recorder: Recorder, number: int | None, arrays: list[Any], x: PyTree) -> Tape:
+        return recorder.record(self.program(number, arrays, x), *_operands(arrays, x))
+
+    def _non_finite(
+        self, number: int | None, arrays: list[Any], x: PyTree, is_gradient: bool
+    ) -> Site | None:
+        for recorder in (self.recorder, self._fused):
             tape = self._record(recorder, number, arrays, x)
             masks = [non_finite(a) for a in tape.outputs]
-            if not any(mask.any() for mask in masks):
+            if not any(map(any_of, masks)):
                 continue
-            values_fine = number is not None and not any(
-                non_finite(a).any() for a in self._record(recorder, None, arrays, x).outputs
+            values_fine = is_gradient and not any(
+                any_of(non_finite(a)) for a in self._record(recorder, None, arrays, x).outputs
             )
             site = self._blamed(recorder, tape, masks, values_fine)
             return site and dataclasses.replace(site, jit_only=recorder.fused)
@@ -107,25 +113,12 @@ class Locator:
     def _blamed(
         self, recorder: Recorder, tape: Tape, masks: list[np.ndarray], values_fine: bool = False
     ) -> Site | None:
-        blame = Blame(recorder)
-        blame.follow(tape, [Trail(np.asarray(mask), ()) for mask in masks])
-        if not blame.chain:
-            return None
-        source = blame.chain[0]
-        derivative = _is_derivative(source.node)
-        primitive = source.node.origin.primal if derivative else source.node.name
-        return dataclasses.replace(
-            source.node.origin.site(primitive),
-            backward=derivative or values_fine,
-            iteration=source.iteration,
-            chain=tuple(map(_operation, blame.chain)),
-            remedy=remedies.remedy(primitive, source, derivative, values_fine),
-        )
+        return site_of_bad_values(recorder, tape, masks, self._names, values_fine)
 
     def _silent_error(self, arrays: list[Any], x: PyTree, seed: PyTree) -> Site | None:
         """The first index out of bounds or integer overflow that the seed doesn't have too."""
         if self._silent is None:
-            self._silent = _watch_silent_errors(self._program(None, arrays, x), len(arrays))
+            self._silent = _watch_silent_errors(self.program(None, arrays, x), len(arrays))
         watches, crossed = self._silent
         if not watches:
             return None
@@ -157,19 +150,3 @@ def _watch_silent_errors(program: Program, n_arrays: int) -> Any:
         return {number: (table <= 0).any() for number, table in tapper.taps.items()}
 
     return survey.watches, compiling.jit(crossed, compiling.HASTY)
-
-
-def _nans(a: Any) -> np.ndarray:
-    return np.isnan(a) if is_inexact(a) else np.zeros(np.shape(a), bool)
-
-
-def _is_derivative(node: Node) -> bool:
-    origin = node.origin
-    return origin.transposed or (origin.differentiated and origin.primal != node.name)
-
-
-def _operation(step: Step) -> Operation:
-    file, line = step.node.origin.location
-    operands = tuple(map(brief, step.operands))
-    result = brief(step.result) if operands else f"{step.node.name} gives {brief(step.result)}"
-    return Operation(step.node.name, file, line, _is_derivative(step.node), operands, result)

@@ -43,6 +43,8 @@ BY_KIND = {
     "division": "Keep the divisor d from 0, as with jnp.maximum(d, 1).",
     "check": "",
 }
+BAD_DATA = "Find where it got into the data. To mask it, use jnp.where first, as 0 * NaN is NaN."
+BAD_WEIGHTS = "The harm was done earlier. Go back to a sound checkpoint, and explain a later step."
 PRECISION = "Do this step in float32, and cast afterwards."
 CANCELLATION = "Rounding adds up here: avoid a difference of large, nearly equal values."
 WRONG_RULE = "Correct the derivative rule of {} for these operands."

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import pathlib
+import re
 import sys
 
-_FRAMEWORKS = "jax", "jaxlib", "flax", "optax", "equinox", "chex", "haiku", "jaxtyping"
+# What people build with, and don't expect to fix. A fault in one is named by the calling line.
+_FRAMEWORKS = """jax jaxlib flax optax equinox chex haiku jaxtyping keras diffrax optimistix
+    lineax""".split()
 
 
 @functools.cache
@@ -31,6 +34,13 @@ def is_library(file: str) -> bool:
     parts = _parts_below(os.path.dirname(functools.__file__), file)
     is_pythons = file.startswith("<frozen") or bool(parts and parts[0] in sys.stdlib_module_names)
     return is_pythons or bool(framework_module(file))
+
+
+@functools.cache
+def installed_package(file: str) -> str:
+    """The top package of a file that an installer put in place; otherwise empty."""
+    found = re.match(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)", file)
+    return found[1] if found else ""
 
 
 def _parts_below(folder: str, file: str) -> tuple[str, ...]:

@@ -12,6 +12,13 @@ import jax
 
 from jfuzz._jaxpr.libraries import is_in
 
+_afresh = jax.make_user_context(False)
+
+
+def traced_afresh() -> contextlib.AbstractContextManager[None]:
+    """Inside it, a jitted step doesn't answer from the user's own trace, which has no scopes."""
+    return _afresh("flax.nnx" in sys.modules)
+
 
 @contextlib.contextmanager
 def module_scopes() -> Iterator[None]:

@@ -8,18 +8,26 @@ import itertools
 import linecache
 import pathlib
 import re
+import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend import source_info_util
 
-from jfuzz._core.types import Site
+from jfuzz._core.types import Frame, Site
 from jfuzz._jaxpr import stated_modes
-from jfuzz._jaxpr.libraries import framework_module, is_in, is_library
+from jfuzz._jaxpr.libraries import framework_module, installed_package, is_in, is_library
 
 _JFUZZ = str(pathlib.Path(__file__).parents[1] / "_")[:-1]
 _STATED_MODE = re.compile(rf"{stated_modes.SCOPE}(\d+)")
 _TRANSFORM = re.compile(r"(?:jvp|transpose|vmap|jit)\(|\)|\b(?:rematted_computation|checkpoint)\b")
+
+
+class Span(NamedTuple):
+    """An expression in the source."""
+
+    code: types.CodeType
+    place: tuple[int, int, int, int]  # The line and column of its start, and of its end.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +52,17 @@ class Origin:
         """The innermost line of the user's; failing that, the outermost of a library."""
         library = [frame for frame in self.frames if framework_module(frame[0])]
         return (*self.user_frames, *library[-1:], ("<unknown>", 0))[0]
+
+    @functools.cached_property
+    def span(self) -> Span | None:
+        """The innermost expression outside JAX, which may be a library's."""
+        traceback = self.info.traceback
+        for code, offset in zip(*traceback.raw_frames()) if traceback else ():
+            if _is_jfuzzs(code.co_filename):
+                break
+            if _is_worth_showing(code.co_filename):
+                return Span(code, traceback.code_addr2location(code, offset))
+        return self.parent and self.parent.span
 
     @property
     def called(self) -> str:
@@ -74,7 +93,7 @@ class Origin:
 
     def _traceback(self) -> Iterator[Any]:
         for frame in self.info.traceback.frames if self.info.traceback else ():
-            if frame.file_name.startswith(_JFUZZ) and not frame.file_name.endswith("demo.py"):
+            if _is_jfuzzs(frame.file_name):
                 break
             yield frame
         if self.parent:
@@ -110,6 +129,32 @@ class Origin:
         return "/".join(name for name in names if name and not _STATED_MODE.match(name))
 
     def site(self, primitive: str) -> Site:
-        file, line = self.location
-        source = linecache.getline(file, line).strip()
-        return Site(primitive, file, line, self.scope, self.transposed, source)
+        here, stack = _frame(*self.location), self._own_frames()
+        below = itertools.takewhile(lambda frame: frame not in stack, self.frames)
+        library = next((_frame(*f) for f in below if _is_worth_showing(f[0])), None)
+        return Site(
+            *(primitive, here.file, here.line, self.scope, self.transposed, here.source),
+            stack=tuple(_frame(*frame) for frame, _ in itertools.groupby(reversed(stack))),
+            library=library,
+        )
+
+    def _own_frames(self) -> list[tuple[str, int]]:
+        """Where everything is installed, the package of the function under test is the user's."""
+        packages = [installed_package(file) for file, _ in self.user_frames]
+        own = "" if "" in packages or not packages else packages[-1]
+        return [frame for frame, package in zip(self.user_frames, packages) if package == own]
+
+
+def _is_jfuzzs(file: str) -> bool:
+    return file.startswith(_JFUZZ) and not file.endswith("demo.py")
+
+
+def _frame(file: str, line: int) -> Frame:
+    return Frame(file, line, linecache.getline(file, line).strip())
+
+
+@functools.cache
+def _is_worth_showing(file: str) -> bool:
+    """The inside of JAX or of Python tells a reader no more than the primitive's name does."""
+    is_pythons = is_library(file) and not framework_module(file)
+    return not (is_pythons or is_in("jax", file) or is_in("jaxlib", file))

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jfuzz._core.on_demand import OnDemand
+from jfuzz._core.readings import Readings
 from jfuzz._core.types import PyTree, Site
 from jfuzz._results.recipe import Recipe
 
@@ -28,11 +30,14 @@ class FindingFields:
     feature_names: tuple[str, ...] | None = None
     recipe: Recipe | None = None
     transforms: str = ""
-    culprits: tuple[str, ...] = ()
     error: float | None = None
     params: PyTree = None
     params_changes: tuple[str, ...] = ()
     seed_note: str = ""
+
+    @property
+    def culprits(self) -> tuple[str, ...]:
+        return self.site.culprits if self.site else ()
 
 
 class Failures(NamedTuple):
@@ -102,3 +107,7 @@ class ResultFields:
     params_of_failures: PyTree = None
     shapes: tuple[Tried, ...] = ()
     shapes_allowed: int = 1
+    readings: OnDemand[Readings | None] = OnDemand(None)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"readings": self.readings}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jfuzz._core.trees import children_of
-from jfuzz._core.types import PyTree, Site, is_inexact
+from jfuzz._core.types import Frame, Operation, PyTree, Site, is_inexact
 from jfuzz._frontends.target import named_arrays
 from jfuzz._results.fields import FindingFields, ResultFields
 from jfuzz._results.report import values
@@ -37,7 +37,7 @@ def to_json(result: ResultFields) -> str:
             for approach in result.approaches
         ],
     }
-    return json.dumps(document, allow_nan=False, default=_tree)
+    return json.dumps(document, allow_nan=False, default=_plain)
 
 
 def _finding(finding: FindingFields) -> dict[str, Any]:
@@ -48,6 +48,8 @@ def _finding(finding: FindingFields) -> dict[str, Any]:
         "seed_index": finding.seed_index,
         "changed": values.count_changed(values.compare_with_seed(finding))[0],
         "feature_names": finding.feature_names,
+        "culprits": finding.culprits,
+        "error": finding.error,
         "transforms": finding.transforms,
         **{name: _tree(getattr(finding, name)) for name in ("input", "seed", "output", "expected")},
         "params": None if finding.params is None else _tree(named_arrays(finding.params)),
@@ -55,7 +57,14 @@ def _finding(finding: FindingFields) -> dict[str, Any]:
 
 
 def _site(site: Site | None) -> dict[str, Any] | None:
-    return dataclasses.asdict(site) if site else None
+    if site is None:
+        return None
+    names = (field.name for field in dataclasses.fields(site) if field.name != "readings")
+    return {name: getattr(site, name) for name in names}
+
+
+def _plain(thing: PyTree) -> Any:
+    return vars(thing) if isinstance(thing, Frame | Operation) else _tree(thing)
 
 
 def _tree(tree: PyTree) -> Any:

@@ -17,7 +17,6 @@ from jfuzz._results.report.figures import BLUE, GREY, RED, WIDTH, literal, tidy
 from jfuzz._results.report.values import Comparison
 
 _MOST_LEAVES, _MOST_TABLE_ROWS, _MOST_BARS, _MOST_RINGS = 5, 14, 64, 12
-_MNIST = (28, 28)
 
 
 def draw_finding(figure: Any, finding: FindingFields, shape: tuple[int, ...] | None = None) -> None:
@@ -52,8 +51,6 @@ def _reshaped(leaf: Comparison, shape: tuple[int, ...] | None) -> Comparison:
     def arrange(array: np.ndarray) -> np.ndarray:
         if shape is not None and array.size == math.prod(shape):
             array = array.reshape(shape)
-        elif array.shape == (math.prod(_MNIST),):
-            array = array.reshape(_MNIST)
         array = array.squeeze()
         if array.ndim == 3 and 3 in (array.shape[0], array.shape[2]):
             return array if array.shape[2] == 3 else np.moveaxis(array, 0, 2)

@@ -60,10 +60,11 @@ def page(result: ResultFields) -> str:
         pictures = [
             _picture(functools.partial(draw_finding, finding=f), "Seed, input and difference")
             for f in result.findings[: outline.MOST_FINDINGS]
+            if result.strategy != "explain"  # There is no seed to compare with.
         ]
         body = _report(report, pictures)
-        if result.corpus is not None or result.approaches:
-            body += _picture(functools.partial(draw_result, result=result), "Corpus and margins")
+        if result.corpus is not None or result.approaches or result.readings:
+            body += _picture(functools.partial(draw_result, result=result), "Values and search")
     return _PAGE.format(title=escape(f"jfuzz: {report.headline}"), body=body)
 
 

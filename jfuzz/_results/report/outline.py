@@ -10,12 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jfuzz._core.types import Operation, Site
+from jfuzz._core.types import Frame, Operation, Site
 from jfuzz._results.fields import Approach, FindingFields, ResultFields
 from jfuzz._results.report import values
 
 MOST_FINDINGS = 10
 _MOST_LINES = 4  # Of one row.
+_MOST_CULPRITS = 6
+_CHECKED = (
+    "With this change, the input has a finite value and gradient, ordinary inputs give what they "
+    "gave, and a short search finds nothing here."
+)
 _STOPPED = {
     "max_executions": "stopped at max_executions",
     "max_seconds": "stopped at max_seconds",
@@ -43,11 +48,14 @@ class Outline(NamedTuple):
 
 
 def of_result(result: ResultFields, most_findings: int | None = MOST_FINDINGS) -> Outline:
-    cards = [of_finding(finding) for finding in result.findings[:most_findings]]
+    is_given = result.strategy == "explain"
+    cards = [of_finding(finding, is_given) for finding in result.findings[:most_findings]]
     rows = []
     if left_out := len(result.findings) - len(cards):
         rows.append(Row("more", [f"{counted(left_out, 'more finding')} in result.findings"]))
-    if result.strategy == "replay":
+    if is_given and not cards:
+        rows.append(Row("checked", [", ".join(result.objectives)]))
+    if is_given or result.strategy == "replay":
         return Outline(headline_of(result), cards, rows + _warnings(result))
     rows += [Row("searched", _search(result)), Row("shapes", _shapes(result))]
     if not result.findings:
@@ -58,6 +66,8 @@ def of_result(result: ResultFields, most_findings: int | None = MOST_FINDINGS) -
 
 
 def headline_of(result: ResultFields) -> str:
+    if result.strategy == "explain":
+        return f"{result.function} {'fails' if result.findings else 'passes'} on this example"
     if result.strategy == "replay":
         failing = sum(tried.failing for tried in result.shapes) or len(result.failures.seed_index)
         saved = counted(result.executions, "saved input")
@@ -67,16 +77,22 @@ def headline_of(result: ResultFields) -> str:
     return f"{found} in {result.function} after {counted(result.executions, 'execution')}"
 
 
-def of_finding(finding: FindingFields) -> Card:
+def of_finding(finding: FindingFields, is_given: bool = False) -> Card:
+    """The reader has chosen an input that `is_given`, so it isn't described."""
     site = finding.site or Site("", "", 0)
     rows = [
+        Row("already", [site.already] if site.already else []),
         Row("line", [site.source] if site.source else [], is_code=True),
+        Row("called at", _callers(site), is_code=True),
+        Row("library", _library(site), is_code=True),
         Row("cause", _cause(site) if finding.site else [], is_code=True),
-        Row("input", _input(finding), is_code=True),
+        Row("evidence", [site.evidence] if site.evidence else []),
+        Row("from", _culprits(finding), is_code=True),
+        Row("input", [] if is_given else _input(finding), is_code=True),
         Row("params", list(finding.params_changes), is_code=True),
         Row("output", _output(finding), is_code=True),
         Row("note", ["Fails only under jax.jit, which fuses operations."] * site.jit_only),
-        Row("fix", [site.remedy] if site.remedy else []),
+        *_remedy(site),
     ]
     return Card(title_of(finding), [row for row in rows if row.lines])
 
@@ -85,6 +101,9 @@ def title_of(finding: FindingFields) -> str:
     if (site := finding.site) is None:
         return finding.objective
     parts = [f"{finding.objective}: {site.primitive} at {place(site.file, site.line)}"]
+    if site.already:
+        read = f", first read at {place(site.file, site.line)}" * bool(site.file)
+        parts = [f"{finding.objective}: {site.already.partition(' already')[0]} already{read}"]
     if site.backward:
         parts.append("backward pass")
     if site.module_path:
@@ -129,6 +148,41 @@ def _cell_name(file: str) -> str:
     with contextlib.suppress(KeyError, AttributeError, TypeError):  # Not this session's cell.
         return sys.modules["IPython"].get_ipython().compile.format_code_name(file)[1]
     return "a notebook cell"
+
+
+def _frame_in_words(frame: Frame) -> str:
+    return f"{place(frame.file, frame.line)}  {frame.source}".rstrip()
+
+
+def _callers(site: Site) -> list[str]:
+    """The user's own line, where the site is in a library."""
+    own = site.stack[-1:]
+    return [_frame_in_words(f) for f in own if (f.file, f.line) != (site.file, site.line)]
+
+
+def _library(site: Site) -> list[str]:
+    inner = site.library
+    is_other = inner and (inner.file, inner.line) != (site.file, site.line)
+    return [_frame_in_words(inner)] if inner and is_other else []
+
+
+def _culprits(finding: FindingFields) -> list[str]:
+    parts = list(finding.culprits)
+    if parts == ["x"] or (finding.execution and not (finding.site and finding.site.already)):
+        return []  # The changes to the input tell more.
+    if len(parts) > _MOST_CULPRITS:
+        parts[_MOST_CULPRITS - 1 :] = [f"and {len(parts) - _MOST_CULPRITS + 1:,} more"]
+    return [", ".join(parts)] if 0 < sum(map(len, parts)) < 70 else parts
+
+
+def _remedy(site: Site) -> list[Row]:
+    if not site.remedy:
+        return []
+    if site.remedy_checked:
+        return [Row("fix", site.remedy.splitlines(), is_code=True), Row("checked", [_CHECKED])]
+    if "\n" in site.remedy:
+        return [Row("advice", [*site.remedy.splitlines(), "(Not checked.)"], is_code=True)]
+    return [Row("advice", [f"{site.remedy} (Not checked.)"])]
 
 
 def _cause(site: Site) -> list[str]:
@@ -193,11 +247,17 @@ def _output(finding: FindingFields) -> list[str]:
     outputs = values.named_leaves(finding.output, "y")
     outputs.sort(key=lambda named: bool(np.isfinite(values.widen(named[1])).all()))
     lines = _at_most([values.summary(*named) for named in outputs], "leaves")
+    if finding.recipe and finding.recipe.values.get("state") and not _has_bad_output(outputs):
+        return ["finite, but the step writes the bad value into its params", *lines]
     if finding.expected is None:
         return lines
     if factory in _VERDICTS:
         return _VERDICTS[factory](finding) + lines
     return _widest_gap(finding, "seed" if factory == "output_changes" else "reference") or lines
+
+
+def _has_bad_output(outputs: list[tuple[str, np.ndarray]]) -> bool:
+    return any(not np.isfinite(values.widen(array)).all() for _, array in outputs)
 
 
 def _class_change(finding: FindingFields) -> list[str]:

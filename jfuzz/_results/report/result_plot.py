@@ -1,7 +1,8 @@
-"""A campaign as a picture: the corpus with its lineage, and the best margins over time."""
+"""A result as a picture: its faults, the corpus with its lineage, and the margins over time."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,20 +11,44 @@ import numpy as np
 from jfuzz._results.fields import Lineage, ResultFields
 from jfuzz._results.report import outline
 from jfuzz._results.report.figures import GREY, RED, WIDTH, literal, say, tidy
+from jfuzz._results.report.site_plots import draw_layers, draw_way
 
 _MARGIN_COLOURS = ("#3b8ede", "#e0922f", "#3fa55b", "#a97be0", "#2bb5b8")
+_MOST_WAYS = 3
+# A quick search leaves too few entries or margins to show any shape.
+_LEAST_ENTRIES, _LEAST_MARGINS = 20, 4
+_WAY_HEIGHT, _SEARCH_HEIGHT, _LAYERS_HEIGHT = 2.6, 4.2, 4.8  # Inches.
 
 
 def draw_result(figure: Any, result: ResultFields) -> None:
-    figure.set_size_inches(WIDTH, 4.2)
+    if result.readings and result.readings.layers:
+        figure.set_size_inches(WIDTH, _LAYERS_HEIGHT)
+        draw_layers(figure.subplots(), result.readings)
+        return
+    findings = (f for f in result.findings if f.site)
+    ways = ((way, outline.title_of(f)) for f in findings if (way := f.site and f.site.readings))
+    shown = [*itertools.islice(ways, _MOST_WAYS)]
+    search = _search_parts(result, is_all=not shown)
+    heights = [_WAY_HEIGHT] * len(shown) + [_SEARCH_HEIGHT] * bool(search)
+    figure.set_size_inches(WIDTH, sum(heights) + 0.3 * bool(shown))
+    grid = figure.add_gridspec(len(heights), len(search) or 1, height_ratios=heights)
+    for row, (readings, title) in enumerate(shown):
+        draw_way(figure.add_subfigure(grid[row, :]), readings, title)
+    for column, draw in enumerate(search):
+        draw(figure.add_subfigure(grid[-1, column]).subplots())
+
+
+def _search_parts(result: ResultFields, is_all: bool) -> list[Callable[[Any], None]]:
+    """If they are all that there is to draw, even thin ones are drawn."""
     parts: list[Callable[[Any], None]] = []
-    if (corpus := result.corpus) is not None and len(corpus.number):
+    corpus, counts = result.corpus, [np.isfinite(a.margins).sum() for a in result.approaches]
+    entries = 0 if corpus is None else len(corpus.number) if is_all else np.sum(corpus.parent >= 0)
+    if corpus is not None and entries >= (1 if is_all else _LEAST_ENTRIES):
         parts.append(lambda axes: _corpus(axes, corpus, result.corpus_size))
-    if any(np.isfinite(approach.margins).any() for approach in result.approaches):
+    if max(counts, default=0) >= (1 if is_all else _LEAST_MARGINS):
         parts.append(lambda axes: _margins(axes, result))
-    parts = parts or [lambda axes: say(axes, "No corpus was kept, and no margin was followed.")]
-    for panel, draw in zip(figure.subfigures(1, len(parts), squeeze=False).flat, parts):
-        draw(panel.subplots())
+    nothing = "No corpus was kept, and no margin was followed."
+    return parts or [lambda axes: say(axes, nothing)] * is_all
 
 
 def _corpus(axes: Any, corpus: Lineage, kept: int) -> None:
@@ -46,7 +71,10 @@ def _corpus(axes: Any, corpus: Lineage, kept: int) -> None:
     is_seed = corpus.parent < 0
     if not is_seed.all():
         size = float(np.clip(6000 / len(points), 4, 20))
-        shade = {"c": np.maximum(corpus.execution[~is_seed], 1), "cmap": "cool", "norm": "log"}
+        when = np.maximum(corpus.execution[~is_seed], 1)
+        # A logarithmic bar that spans less than a decade has no tick to read.
+        scale = "log" if when.max() >= 10 * when.min() else "linear"
+        shade = {"c": when, "cmap": "cool", "norm": scale, "vmin": when.min() - 0.5}
         dots = axes.scatter(*points[~is_seed].T, s=size, lw=0, zorder=2, **shade)
         bar = axes.figure.colorbar(dots, ax=axes, shrink=0.8)
         bar.set_label("kept at execution", size=8)

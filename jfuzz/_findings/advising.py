@@ -1,0 +1,133 @@
+"""Gives a site the work that waits until someone reads it: its remedy, and its picture."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+
+from jfuzz._core import examples
+from jfuzz._core.clock import FINDING_SECONDS, Clock
+from jfuzz._core.readings import Readings
+from jfuzz._core.settings import own_settings
+from jfuzz._core.types import Array, PyTree, namespace, take
+from jfuzz._findings.measuring import along_the_way
+from jfuzz._findings.rewrites.trying import Clinic, Remedy
+from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._jaxpr.program import trace
+from jfuzz._results.result import Finding, Result
+from jfuzz.objectives._base import Objective
+
+T = TypeVar("T")
+# A new search gets a few times the executions that the finding took, and at least the first
+# stage of a search, which compiles the soonest.
+_LEAST_EXECUTIONS, _EXECUTIONS_FACTOR, _SECONDS = 4096, 3, 3.0
+_MOST_SEEDS = 16
+
+
+def later(work: Callable[[], T], otherwise: T) -> Callable[[], T]:
+    """Does the work once, when it is asked for, under today's settings and a time limit."""
+    is_wide = jax.enable_x64.value
+
+    @functools.cache
+    def result() -> T:
+        clock = Clock(FINDING_SECONDS)
+        with clock.running(), clock.allowance(), own_settings(), jax.enable_x64(is_wide):
+            # By now the user may have changed the function or donated its params. A report must
+            # print all the same.
+            with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+                return work()
+        return otherwise
+
+    return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Adviser:
+    """`run` is `jfuzz.run`, which searches `domain` from the ordinary inputs that `seeds` makes."""
+
+    target: Target
+    run: Callable[..., Result]
+    seeds: Callable[[Finding], PyTree]
+    domain: PyTree
+
+    def advised(self, finding: Finding, objective: Objective, arrays: list[Array]) -> Finding:
+        if not (site := finding.site) or site.already:
+            return finding
+
+        def readings() -> Readings | None:
+            program, _ = trace(lambda *a: self.target(*a), arrays, finding.input, merge=False)
+            return along_the_way(program, arrays, site, finding.seed, finding.input)
+
+        def tried() -> Remedy:
+            seeds = self.seeds(finding)
+            search = functools.partial(self._search, finding, objective, arrays, seeds)
+            return Clinic(
+                self.target, arrays, objective, site, finding.input, seeds, search
+            ).remedy()
+
+        fields: dict[str, Callable[[], object]] = {}
+        if finding.execution and not site.readings:
+            fields["readings"] = later(readings, None)
+        if objective.blame in ("output", "observed") and not site.remedy_checked:
+            remedy = later(tried, Remedy(site.remedy))
+            fields |= {"remedy": lambda: remedy().text, "remedy_checked": lambda: remedy().checked}
+        return dataclasses.replace(finding, site=dataclasses.replace(site, **fields))  # type: ignore[arg-type]
+
+    def _search(
+        self,
+        finding: Finding,
+        objective: Objective,
+        arrays: list[Array],
+        seeds: PyTree,
+        fn: Callable[[list[Array], PyTree], PyTree],
+    ) -> Result | None:
+        if finding.params is not None:  # Only the input would move, which tests too little.
+            return None
+        result = self.run(
+            fn if arrays else functools.partial(fn, []),
+            seeds,
+            params=arrays or None,
+            objective=objective,
+            domain=self.domain,
+            max_executions=max(_LEAST_EXECUTIONS, _EXECUTIONS_FACTOR * finding.execution),
+            max_seconds=_SECONDS,
+            progress=False,
+        )
+        if result.stop_reason == "interrupted":
+            raise KeyboardInterrupt
+        return None if result.failed_at_start.all() or not result.executions else result
+
+
+def with_advice(
+    result: Result,
+    target: Target,
+    params: PyTree,
+    objectives: Sequence[Objective],
+    domain: PyTree,
+    stacks: Sequence[PyTree],
+    run: Callable[..., Result],
+) -> Result:
+    """The result of a search of `domain`, whose seeds are in one of the `stacks` for each shape."""
+
+    def seeds(finding: Finding) -> PyTree:
+        """Its own seed, and the first others of that shape."""
+        own = examples.as_only_seed(finding.seed)
+        alike = (s for s in stacks if examples.one_example(s) == examples.one_example(own))
+        others = [take(some, slice(_MOST_SEEDS - 1)) for some in itertools.islice(alike, 1)]
+        return jax.tree.map(lambda *a: namespace(*a).concatenate(a), own, *others)
+
+    adviser, named = Adviser(target, run, seeds, domain), {o.name: o for o in objectives}
+    findings = [
+        adviser.advised(f, named[f.objective], arrays_of(params if f.params is None else f.params))
+        if f.objective in named
+        else f
+        for f in result.findings
+    ]
+    return dataclasses.replace(result, findings=findings)

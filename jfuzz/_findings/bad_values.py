@@ -1,0 +1,156 @@
+"""The site of a NaN or an infinity, and the parts of the input that it came from."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jfuzz._core.types import Operation, Site
+from jfuzz._findings import remedies
+from jfuzz._findings.steps import brief
+from jfuzz._jaxpr.blame import Blame, Step, Trail, chain_from
+from jfuzz._jaxpr.compact import any_of, core, each, nans, non_finite
+from jfuzz._jaxpr.dependence import Dependence
+from jfuzz._jaxpr.program import Node, Value
+from jfuzz._jaxpr.tape import Recorder, Tape
+
+_MOST_ROWS = 256  # With more bad rows than this, the leaf is named.
+
+
+class Names(NamedTuple):
+    """Of a program's inputs: the params come first, and then the example's leaves."""
+
+    params: list[str]
+    example: list[str]
+
+
+class _Given(NamedTuple):
+    """An input whose own bad elements reach the failure."""
+
+    name: str
+    value: Value
+    trail: Trail
+    word: str
+
+
+def site_of_bad_values(
+    recorder: Recorder,
+    tape: Tape,
+    masks: Sequence[np.ndarray],
+    names: Names,
+    values_fine: bool = False,
+) -> Site | None:
+    """`masks` mark the outputs' bad elements. With `values_fine`, those are of a gradient."""
+    blame = Blame(recorder)
+    trails = blame.follow(tape, [Trail(np.asarray(mask), ()) for mask in masks])
+    inputs = zip([*names.params, *names.example], tape.program.inputs, trails)
+    given = [_Given(n, v, trail, _word(tape[v], trail.mask)) for n, v, trail in inputs if trail]
+    # An input of -inf is usually a mask, and so meant.
+    unmeant = [flaw for flaw in given if flaw.word != "-inf"]
+    if flaws := unmeant or (given if not blame.chain else []):
+        return _site_of_given(tape, flaws, names, values_fine)
+    if not blame.chain:
+        return None
+    source = blame.chain[0]
+    if _takes_bad_weights(source):
+        said = "an array that the function closes over holds NaN already"
+        return dataclasses.replace(_site(blame.chain, values_fine), already=said)
+    site = _site(blame.chain, values_fine)
+    remedy = remedies.remedy(site.primitive, source, is_derivative(source.node), values_fine)
+    return dataclasses.replace(site, remedy=remedy, culprits=_culprits(tape, source, names))
+
+
+def is_derivative(node: Node) -> bool:
+    origin = node.origin
+    return origin.transposed or (origin.differentiated and origin.primal != node.name)
+
+
+def _site(chain: tuple[Step, ...], values_fine: bool) -> Site:
+    node = chain[0].node
+    derivative = is_derivative(node)
+    return dataclasses.replace(
+        node.origin.site(node.origin.primal if derivative else node.name),
+        backward=derivative or values_fine,
+        iteration=chain[0].iteration,
+        chain=tuple(map(_operation, chain)),
+    )
+
+
+def _operation(step: Step) -> Operation:
+    file, line = step.node.origin.location
+    operands = tuple(map(brief, step.operands))
+    result = brief(step.result) if operands else f"{step.node.name} gives {brief(step.result)}"
+    return Operation(step.node.name, file, line, is_derivative(step.node), operands, result)
+
+
+def _word(a: np.ndarray, mask: np.ndarray) -> str:
+    bad = a[mask]
+    return "NaN" if np.isnan(bad).any() else "-inf" if (bad == -np.inf).all() else "inf"
+
+
+def _takes_bad_weights(source: Step) -> bool:
+    pairs = zip(source.node.inputs, source.bad_operands)
+    arrays = [(v.constant, bad) for v, bad in pairs if v.constant is not None and bad.size > 1]
+    return any(any_of(each(np.logical_and, nans(a), bad)) for a, bad in arrays)
+
+
+def _site_of_given(tape: Tape, flaws: list[_Given], names: Names, values_fine: bool) -> Site:
+    """It is the first operation that takes one of them."""
+    order = {node: n for n, node in enumerate(tape.program.nodes)}
+
+    def rank(flaw: _Given) -> tuple[bool, float]:
+        step = flaw.trail.reader
+        node = step and (step.within[0][1] if step.within else step.node)
+        return flaw.word != "NaN", order[node] if node else np.inf
+
+    flaws = sorted(flaws, key=rank)
+    culprits: list[str] = []
+    for name, _, trail, _ in flaws:
+        culprits += _parts(name, trail.mask) if name in names.example else [name]
+    first, chain = flaws[0], chain_from(flaws[0].trail)
+    count, size = int(non_finite(tape[first.value]).sum()), first.value.aval.size
+    share = f", in {count:,} of {size:,} elements" * (size > 1)
+    return dataclasses.replace(
+        _site(chain, values_fine) if chain else Site("input", "", 0),
+        already=f"{first.name} holds {first.word} already{share}",
+        remedy=remedies.BAD_DATA if first.name in names.example else remedies.BAD_WEIGHTS,
+        culprits=tuple(culprits),
+    )
+
+
+def _culprits(tape: Tape, source: Step, names: Names) -> tuple[str, ...]:
+    """The example's rows or leaves, and then the params, from the nearest to the farthest."""
+    params = dict(zip(tape.program.inputs, names.params))
+    example = dict(zip(tape.program.inputs[len(params) :], names.example))
+    operands = _responsible(source)
+    reached = Dependence().of_step(source, operands)
+    # Batch statistics tie each row to all others, but don't explain why only some rows are bad.
+    row_counts = {value.aval.shape[0] for value in example if value.aval.ndim}
+    own = Dependence(row_counts).of_step(source, operands)
+    parts = []
+    for value, name in example.items():
+        if value in reached:
+            rows = _parts(name, reached[value])
+            parts += _parts(name, own[value]) if rows == [name] and value in own else rows
+    singles_out_rows = any(part not in names.example for part in parts)
+    return *parts, *(params[v] for v in (own if singles_out_rows else reached) if v in params)
+
+
+def _responsible(source: Step) -> Sequence[int]:
+    node = source.node
+    if node.name == "div" and np.size(source.operands[1]) == 1 and source.operands[1] == 0:
+        return [1]
+    if node.name in ("select_n", "gather"):  # The choice let a constant through.
+        return [int(node.name == "gather")]
+    return range(len(node.inputs))
+
+
+def _parts(name: str, mask: np.ndarray) -> list[str]:
+    if not mask.ndim:
+        return [name]
+    flags = np.broadcast_to(core(mask).any(tuple(range(1, mask.ndim))), len(mask))
+    rows = np.flatnonzero(flags)
+    return [name] if flags.all() or len(rows) > _MOST_ROWS else [f"{name}[{row}]" for row in rows]

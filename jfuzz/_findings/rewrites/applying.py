@@ -1,0 +1,113 @@
+"""Finds the rewrites for a site in a program, and runs the program with them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jfuzz._core.types import Array, Site, is_float
+from jfuzz._findings.rewrites.graph import Graph, Rewrite
+from jfuzz._findings.rewrites.guards import guards
+from jfuzz._findings.rewrites.patterns import PATTERNS
+from jfuzz._findings.rewrites.source import can_be_written
+from jfuzz._jaxpr.evaluate import Evaluator
+from jfuzz._jaxpr.program import Node, Program
+
+# One change to the source. It is a rewrite for each time that the changed expression runs.
+Edit = tuple[Rewrite, ...]
+_NEAR = 4  # Operations between a pattern and a site that it may cure.
+
+
+def edits_for(program: Program, site: Site) -> list[Edit]:
+    """The known formulas come before the guards."""
+    bodies = [program, *(body for node in program.walk() for body in node.bodies)]
+    graphs = {node: graph for graph in map(Graph, bodies) for node in graph.program.nodes}
+    at_fault = [
+        node
+        for node in graphs
+        if node.name == site.primitive and node.origin.location == (site.file, site.line)
+    ]
+    found: dict[Hashable, Rewrite] = {}
+    for rewrites in (_formulas, guards):
+        for node in _first_of_each_place(at_fault):
+            for rewrite in filter(can_be_written, rewrites(graphs[node], node)):
+                found.setdefault((place_of(rewrite.root), rewrite.new), rewrite)
+    return [edit for rewrite in found.values() if (edit := _everywhere(rewrite, graphs))]
+
+
+def place_of(node: Node) -> Hashable:
+    return node.name, node.origin.span or node.origin.location
+
+
+def _first_of_each_place(nodes: list[Node]) -> list[Node]:
+    return [*{place_of(node): node for node in reversed(nodes)}.values()][::-1]
+
+
+def _at(graph: Graph, root: Node) -> Iterator[Rewrite]:
+    for pattern in PATTERNS.get(root.name, ()) if is_float(root.outputs[0].aval) else ():
+        yield from pattern(graph, root)
+
+
+def _formulas(graph: Graph, node: Node) -> Iterator[Rewrite]:
+    """Those that replace `node`, and then those that feed it."""
+    for root in (node, *graph.after(node, _NEAR)):
+        yield from (rewrite for rewrite in _at(graph, root) if node in graph.replaced_by(rewrite))
+    for root in graph.before(node, _NEAR - 1):
+        yield from (rewrite for rewrite in _at(graph, root) if rewrite.helps_readers)
+
+
+def _everywhere(model: Rewrite, graphs: dict[Node, Graph]) -> Edit:
+    """Empty unless the same text is right wherever the expression runs."""
+    place, rewrites = place_of(model.root), []
+    for node, graph in graphs.items():
+        if node.name == node.origin.primal == model.root.name and place_of(node) == place:
+            alike = (
+                r
+                for r in itertools.chain(_at(graph, node), guards(graph, node))
+                if r.new == model.new
+            )
+            if rewrite := next(alike, None):
+                rewrites.append(rewrite)
+            elif not model.sentence:  # That is about one argument, such as one layer's epsilon.
+                return ()
+    return tuple(rewrites)
+
+
+def is_faithful(edit: Edit) -> bool:
+    """A gradient inside the function was traced from the old code, and isn't rewritten."""
+    return all(r.keeps_slope or not r.root.origin.differentiated for r in edit)
+
+
+def run_with(program: Program, edits: Sequence[Edit], args: Sequence[Array]) -> list[Array]:
+    rewrites = {rewrite.root: rewrite for edit in edits for rewrite in edit}
+    return _Rewriter().run(_edited(program, rewrites), args)
+
+
+def _edited(program: Program, rewrites: dict[Node, Rewrite]) -> Program:
+    nodes: dict[Node, Node] = {}
+    for node in program.nodes:
+        if rewrite := rewrites.get(node):
+            inputs = [operand.value for operand in rewrite.operands.values()]
+            # The condition of a `where` may come later in the program than what it guards.
+            needed = program.keeping(inputs).nodes
+            nodes |= {n: n for n in needed if n not in nodes and not n.has_effects}
+            nodes[node] = dataclasses.replace(node, inputs=inputs, params={"rewrite": rewrite})
+        else:
+            bodies = tuple(_edited(body, rewrites) for body in node.bodies)
+            nodes[node] = dataclasses.replace(node, bodies=bodies)
+    return Program(program.inputs, [*nodes.values()], program.outputs).keeping(program.outputs)
+
+
+class _Rewriter(Evaluator):
+    def apply(self, node: Node, args: list[Array]) -> list[Array]:
+        with node.origin.as_source():
+            if not (rewrite := node.params.get("rewrite")):
+                return super().apply(node, args)
+            # The text is jfuzz's own. Running it makes sure that what is tried is what is shown.
+            result = eval(rewrite.new, {"jax": jax, "jnp": jnp}, dict(zip(rewrite.operands, args)))
+            aval = node.outputs[0].aval
+            return [jnp.broadcast_to(result, aval.shape).astype(aval.dtype)]
