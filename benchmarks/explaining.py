@@ -116,10 +116,8 @@ def main():
     for fault in ("value", "gradient"):
         for method in METHODS:
             command = [sys.executable, "-m", "benchmarks.explaining", "--only", method, fault]
-            *numbers, said = json.loads(subprocess.check_output(command))
-            rows.append(
-                (fault, method, *(f"{n:.1f}" for n in numbers[:2]), f"{numbers[2]:.0f}", said)
-            )
+            wall, cpu, peak, said = json.loads(subprocess.check_output(command))
+            rows.append((fault, method, f"{wall:.1f}", f"{cpu:.1f}", f"{peak:.0f}", said))
     common.print_table(["fault", "method", "seconds", "CPU seconds", "MB", "says"], rows)
 
 

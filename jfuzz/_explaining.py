@@ -21,6 +21,7 @@ from jfuzz._core.types import (
     InputError,
     PyTree,
     is_float,
+    is_integer,
     is_key,
     is_traced,
     take,
@@ -213,6 +214,8 @@ def _ordinary(x: PyTree) -> PyTree:
         if is_key(a):
             return jax.numpy.stack([a] * _ORDINARY)
         shape, known = (_ORDINARY, *a.shape), a[np.isfinite(a)]
+        if is_integer(a) and a.size == 1:  # A smaller index or count is usually valid too.
+            return (a * rng.uniform(0, 1, shape)).astype(a.dtype)
         if not is_float(a) or not known.size:
             return rng.choice(known if known.size else np.zeros(1, a.dtype), shape)
         low, high = float(known.min()), float(known.max())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jfuzz import objectives, strategies
@@ -32,6 +34,7 @@ from jfuzz._core.types import (
     require_count,
     shapes_of,
 )
+from jfuzz._explaining import explain
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results.result import Failures, Finding, Result
 
@@ -68,6 +71,7 @@ class Monitor:
     Attributes:
         sightings: Each distinct fault so far, with the step at which it first showed.
         result: The `Result` of the latest round, which holds for that round's parameters.
+        explanation: If a round's own batch gave NaN or infinity, what `jfuzz.explain` says of it.
 
     >>> import jax.numpy as jnp
     >>> from jfuzz import domains
@@ -105,7 +109,12 @@ class Monitor:
             )
         self.sightings: list[Sighting] = []
         self.result: Result | None = None
+        self.explanation: Result | None = None
+        self._explained: set[Hashable] = set()
         self._search = Search.of(fn, objective, domain, strategy, batched, batch_size, per_seed)
+        self._finite = {
+            o.name: o for o in self._search.objectives if o.blame in ("output", "observed")
+        }
         self._steps, self._key = require_count("steps", steps), np.asarray(key_words(key))
         self._seeds_of = seeds or ((lambda batch: batch) if batched else examples.as_only_seed)
         self._pace = _Pace(None if every is None else require_count("every", every))
@@ -139,11 +148,17 @@ class Monitor:
         try:
             metrics, seconds = self._fuzz(model, batch)
         except (InputError, jax.errors.JaxRuntimeError) as error:
+            if isinstance(error, InputError) and (holders := _holders_of_nan(model, batch)):
+                self._explain(model, batch, holders)
             if self.result is None:  # Later, a bad batch or a lack of memory mustn't end the run.
                 raise
             metrics, seconds = self._skip(error), time.perf_counter() - started
         else:
             self._batch_shapes += [shapes] * (shapes not in self._batch_shapes)
+            as_given = (f for f in self.result.findings if not f.execution) if self.result else ()
+            self._explain(
+                model, batch, {_fault_of(f) for f in as_given if f.objective in self._finite}
+            )
         self._pace.note_round(self._step, seconds)
         metrics["seconds"] = time.perf_counter() - started
         return {f"jfuzz/{name}": value for name, value in metrics.items()}
@@ -162,6 +177,20 @@ class Monitor:
         self.result, metrics = result, self._report(result)
         # A new fault is shrunk once, which says nothing of the next round.
         return metrics, clock.seconds - clock.finding_seconds * bool(metrics["new_findings"])
+
+    def _explain(self, model: PyTree, batch: PyTree, faults: set[Hashable]) -> None:
+        """Explains the real batch, once for each of its faults."""
+        is_local = all(getattr(a, "is_fully_addressable", True) for a in arrays_of((model, batch)))
+        if faults <= self._explained or not (self._finite and is_local):
+            return
+        self._explained |= faults
+        for objective in self._finite.values():
+            with contextlib.suppress(InputError, jax.errors.JaxRuntimeError):
+                result = explain(self._search.fn, batch, params=model, objective=objective)
+                if result.findings:
+                    self.explanation = result
+                    _log.warning("jfuzz, on the batch of training step %d: %s", self._step, result)
+                    return
 
     def _round(self, model: PyTree, seeds: PyTree, placement: Placement, clock: Clock) -> Result:
         arrays = placement.put(arrays_of(model))
@@ -246,6 +275,12 @@ class Monitor:
         if name not in self._warned:
             self._warned.add(name)
             _log.warning("jfuzz, at training step %d: %s: %s", self._step, name, text)
+
+
+def _holders_of_nan(model: PyTree, batch: PyTree) -> set[Hashable]:
+    trees = {"the model": model, "the batch": batch}
+    arrays = ((name, a) for name, tree in trees.items() for a in arrays_of(tree) if is_float(a))
+    return {name for name, a in arrays if jnp.isnan(a).any()}
 
 
 def _fault_of(finding: Finding) -> Hashable:

@@ -28,7 +28,8 @@ BRISK: Options = {"xla_cpu_use_fusion_emitters": False}
 HASTY: Options = {**BRISK, "xla_backend_optimization_level": 0}
 # XLA hands a batch's sums to a library, which adds in another order than it does for one example.
 OWN_SUMS: Options = {"xla_cpu_experimental_ynn_fusion_type": ""}
-UNFUSED: Options = {**HASTY, "xla_disable_hlo_passes": "fusion"}
+# Not HASTY: without fusion, the older emitters lose a transpose that a reshape follows.
+UNFUSED: Options = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
 
 _CACHE_BYTES = 256 << 20
 _EXECUTABLE_BYTES = 4 << 20  # A generous charge for code, so that 64 small programs fill the cache.

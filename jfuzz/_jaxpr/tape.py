@@ -25,6 +25,8 @@ T = TypeVar("T")
 MOST_RECORDED = 20_000  # Iterations of a `while`, which may never end.
 _MOST_BYTES = 32 << 20  # Of the values that a tape holds. It computes the others when asked.
 _MOST_COMPILED_TOGETHER = 1000  # Operations. More compile sooner one by one, as they repeat.
+# An infinity that one of these makes from constants is a fault, where a literal one is a mask.
+_CAN_FAIL = frozenset("div exp integer_pow log pow rsqrt sqrt".split())
 
 
 @dataclasses.dataclass
@@ -78,7 +80,8 @@ class _Plan:
         self.wide = needs_x64([value.aval for value in (*program.inputs, *self.made)])
         self.fits = bytes_made(program) <= _MOST_BYTES
         read = {value for node in program.nodes for value in node.inputs}
-        self.weights = frozenset(filter(_is_weights, read))
+        computed = (v for node in program.nodes if node.name in _CAN_FAIL for v in node.outputs)
+        self.also_live = frozenset([*filter(_is_weights, read), *computed])
         self.after = functools.cache(self._after)
 
     def _after(self, flags: tuple[bool, ...], others: frozenset[Value]) -> frozenset[Value]:
@@ -115,7 +118,7 @@ class Recorder:
     ) -> Tape:
         plan = self._plan(program)
         varying = plan.after(tuple(varies), frozenset())
-        live = plan.after(tuple([True] * len(args) if lives is None else lives), plan.weights)
+        live = plan.after(tuple([True] * len(args) if lives is None else lives), plan.also_live)
         values = dict(zip(program.inputs, map(_on_host, args)))
         tape, wide = Tape(program, values, varying, live, iteration), self.is_wide(program)
         if plan.fits and (self.fused or len(program.nodes) <= _MOST_COMPILED_TOGETHER):

@@ -163,9 +163,10 @@ def _alone_and_together(edits: list[Edit]) -> Iterator[tuple[Edit, ...]]:
     names = collections.Counter(name for name, _ in by_place)
     twins = [some for (name, _), some in by_place.items() if 1 < names[name] <= _MOST_EDITS]
     together = [*zip(*twins)]
-    yield from together[:1]
+    exact = [some for some in together if not any(edit[0].note for edit in some)]
+    yield from exact
     yield from ((edit,) for edit in edits)
-    yield from together[1:]
+    yield from (some for some in together if some not in exact)
 
 
 def _is_close(usual: np.ndarray, now: np.ndarray, dtypes: list[np.dtype]) -> bool:
