@@ -20,6 +20,7 @@ from jfuzz._campaign.running import run
 from jfuzz._core.types import InputError
 from jfuzz._explaining import explain
 from jfuzz._findings.replaying import replay
+from jfuzz._frontends.rollouts import rollout
 from jfuzz._results.result import Finding, Result
 from jfuzz._results.storage import load
 
@@ -48,6 +49,7 @@ __all__ = [
     "objectives",
     "references",
     "replay",
+    "rollout",
     "run",
     "schedules",
     "strategies",

@@ -19,7 +19,10 @@ from jfuzz._findings.bad_values import Names, site_of_bad_values
 from jfuzz._findings.error_sites import ErrorSites, LoopSites
 from jfuzz._findings.finite_sites import FiniteSites
 from jfuzz._findings.gradient_sites import RuleSites, StallSites
+from jfuzz._findings.hidden_sites import HiddenSites
+from jfuzz._findings.leak_sites import LeakSites
 from jfuzz._findings.names import array_names, leaf_names
+from jfuzz._findings.step_sites import with_step
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr import wide
 from jfuzz._jaxpr.compact import any_of, nans, non_finite
@@ -38,6 +41,7 @@ _SPECIALISTS: dict[Any, Any] = {
     "stall": StallSites,
     "error": ErrorSites,
     "loop": LoopSites,
+    "leak": LeakSites,
 }
 
 
@@ -49,12 +53,30 @@ class Locator:
         self._names = Names([], [])
         self._silent: Any = None
         self._specialists: dict[int, Any] = {}
+        self._hidden: HiddenSites | None = None
 
     def site(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
         """The site at which `trial` fails objective `number`; None if no operation is at fault."""
         if trial.raised:
             return trial.raised
+        site = self._site(number, arrays, trial, seed)
+        return with_step(site, self.target, self.objectives[number], trial)
+
+    def hidden_nan(self, arrays: list[Any], x: PyTree) -> Site | None:
+        """Where a NaN began that decides something and vanishes, if `x` has one."""
+
+        def blame(program: Program) -> Site | None:
+            self.program(None, arrays, x)
+            tape = self.recorder.record(program, *_operands(arrays, x))
+            return self._blamed(self.recorder, tape, [nans(a) for a in tape.outputs])
+
+        self._hidden = self._hidden or HiddenSites(self.target, arrays, x)
+        return self._hidden.site(arrays, x, blame)
+
+    def _site(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
         objective, x = self.objectives[number], trial.input
+        if objective.blame == "decision":
+            return self.hidden_nan(arrays, x)
         if objective.blame in _SPECIALISTS:
             if number not in self._specialists:
                 make = _SPECIALISTS[objective.blame]

@@ -249,7 +249,7 @@ def _output(finding: FindingFields) -> list[str]:
     lines = _at_most([values.summary(*named) for named in outputs], "leaves")
     if finding.recipe and finding.recipe.values.get("state") and not _has_bad_output(outputs):
         return ["finite, but the step writes the bad value into its params", *lines]
-    if finding.expected is None:
+    if finding.expected is None or factory in _LEAKS:  # The cause tells of a leak.
         return lines
     if factory in _VERDICTS:
         return _VERDICTS[factory](finding) + lines
@@ -295,6 +295,7 @@ def _iterations(finding: FindingFields) -> list[str]:
     return [(f"after {total}" if finding.expected["ended"] else f"none after {total}") + limit]
 
 
+_LEAKS = "rows_mix", "sees_future", "depends_on"
 _VERDICTS = {
     "label_changes": _class_change,
     "label_differs_from": _class_disagreement,
