@@ -21,6 +21,7 @@ import numpy as np
 
 from jfuzz._campaign import health, resuming
 from jfuzz._campaign.archive import Archive
+from jfuzz._campaign.champions import examine_champions
 from jfuzz._campaign.collecting import Collector
 from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.processes import Processes
@@ -124,6 +125,7 @@ class Campaign:
                 # Before the last look at the suspects, which a resumed search repeats on time.
                 self._save_checkpoint()
             self.collector.examine_suspects(self.state)
+            examine_champions(self.collector, self.state)
             self.collector.check_rows(self.state)
             self._save(reason=reason)
             result = self.result(reason)

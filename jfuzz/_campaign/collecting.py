@@ -53,7 +53,7 @@ class Collector:
     def has_enough(self) -> bool:
         return len(self.casebook.findings) >= self.most_findings
 
-    def _origin(self, seed: int) -> Origins:
+    def origin(self, seed: int) -> Origins:
         inputs, baselines = take((self.seeds, self.origins.baselines), slice(seed, seed + 1))
         return Origins(inputs, region_of(self.regions, np.array([seed])), baselines)
 
@@ -71,7 +71,7 @@ class Collector:
             if self._is_over:
                 self._unexamined["seeds"] = len(failing) - place
                 return
-            suspect = Suspect(take(self.regions.home, seed), self._origin(seed), seed, objective, 0)
+            suspect = Suspect(take(self.regions.home, seed), self.origin(seed), seed, objective, 0)
             locate = located[objective] < _LOCATED_SEEDS and not self.has_enough
             if self.casebook.examine(suspect, locate, is_failure=not self.are_given[seed]):
                 self.failed_at_start[seed] = True
@@ -100,7 +100,7 @@ class Collector:
             if label not in confirmed:
                 when = self.timeline.executions(step) + lane + 1
                 kind = objective, when, self._hazard(signatures[row], objective) if is_fault else ""
-                suspect = Suspect(take(codes, place), self._origin(seed), seed, *kind)
+                suspect = Suspect(take(codes, place), self.origin(seed), seed, *kind)
                 # Without margins there are no signatures, and only the seeds tell faults apart.
                 few = len(self.casebook.failures) < _LOCATED_SEEDS and not self.engine.guide
                 name = self.engine.objectives[objective].name

@@ -142,6 +142,8 @@ class Tour:
 
         def take_in(result: Result) -> None:
             self.results[point] = result
+            if result.findings and result.findings[0].error is not None:
+                self.findings[:known] = result.findings[:known]  # A worse error takes its place.
             self.findings = [
                 f if f in known else dataclasses.replace(f, execution=before + f.execution)
                 for f in result.findings
@@ -188,7 +190,8 @@ class Tour:
     def _shrink_shape(self, number: int, point: Point, executions: int) -> None:
         """Bisects each size, between the shapes that passed and the one that failed."""
         effort = max(_SHRINKING_EFFORT * executions, _LEAST_SHRINKING)
-        tries, first = _MOST_SMALLER, self.findings[number]
+        first = self.findings[number]
+        tries = _MOST_SMALLER if first.error is None else 0  # A worst error is not given up.
         for axis, size in enumerate(self.shapes.sizes):
 
             def at(n: int, axis: int = axis, point: Point = point) -> Point:

@@ -18,6 +18,7 @@ from jfuzz._findings.examiner import Examiner, Suspect, identity
 from jfuzz._frontends.target import named_arrays
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Failures, Finding, Result
+from jfuzz.objectives._accuracy import error_of
 from jfuzz.objectives._base import Trial
 
 _MOST_CANDIDATES = 64  # That the shrinker tries at once.
@@ -119,6 +120,7 @@ class Casebook:
             params = self._params_of(suspect._replace(code=code))
             return Finding(
                 *(x, seed, *where, objective.expected(trial), *how),
+                error=error_of(objective, trial),
                 params=params,
                 params_changes=motion.changes(self.arrays, params),
                 seed_note=self.seed_notes[suspect.seed_index] if self.seed_notes else "",

@@ -24,6 +24,7 @@ from jfuzz._frontends.target import Target, arrays_of, named_arrays, with_arrays
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Failures, Finding, Result, Tried
 from jfuzz._results.storage import load
+from jfuzz.objectives import _accuracy
 from jfuzz.objectives._base import Objective, Trial, as_objectives
 
 
@@ -63,7 +64,7 @@ def replay(
             "replay(fn, result) takes the result of jfuzz.run, or the directory that it was saved "
             f"to, not a {type(result).__name__}."
         )
-    checks, warnings = _objectives_for(result, objective)
+    checks, warnings = _objectives_for(fn, result, objective)
     cases = list(_cases(result))
     if params is None and cases and cases[0].moved is not None:
         if any(check.of_seed for check in checks):
@@ -161,6 +162,7 @@ def _check(
                 site=site,
                 expected=check.expected(trial),
                 recipe=Recipe.of(target, check),
+                error=_accuracy.error_of(check, trial),
                 params=own_params,
             )
             findings.setdefault((check.name, site and site.identity), now)
@@ -199,18 +201,23 @@ def _shape(case: _Case) -> Hashable:
     return tuple(leaf.shape for leaf in jax.tree.leaves(case.input))
 
 
-def _objectives_for(result: Result, objective: Any) -> tuple[list[Objective], list[str]]:
+def _objectives_for(
+    fn: Callable[..., PyTree], result: Result, objective: Any
+) -> tuple[list[Objective], list[str]]:
     """Those given, and every other one that has a finding; and any warning about the choice."""
     given = [] if objective is None else list(as_objectives(objective))
-    saved = {finding.objective: finding.recipe for finding in result.findings}
+    saved = {finding.objective: finding for finding in result.findings}
     missing = [name for name in saved if name not in {check.name for check in given}]
     if given and missing and len(saved) == 1:
         names = ", ".join(check.name for check in given)
         return given, [f"other_objective: The inputs failed {missing[0]}, but {names} was checked."]
-    return given + [_rebuild(name, saved[name]) for name in missing], []
+    return given + [_rebuild(fn, saved[name]) for name in missing], []
 
 
-def _rebuild(name: str, recipe: Recipe | None) -> Objective:
+def _rebuild(fn: Callable[..., PyTree], finding: Finding) -> Objective:
+    name, recipe = finding.objective, finding.recipe
+    if recipe and finding.error is not None:
+        return _accuracy.for_replay(fn, finding.error, **recipe.values, **recipe.functions)
     if recipe is None and name == "non_finite":
         return objectives.non_finite()
     if recipe is None or recipe.functions or recipe.factory not in objectives.__all__:
