@@ -67,6 +67,11 @@ class CompiledEngine:
     def traced(self, arrays: list[Array]) -> Execute:
         return functools.partial(self.execute, arrays)
 
+    def prepare_start(self, seeds: PyTree, arrays: list[Array]) -> None:
+        """Compiles in another thread what `start` will need."""
+        options = self._options(is_hasty=self.sizes.hasty_until > 0)
+        self.execute.prepare(options, *self._execute_like(arrays, self.motion.joined(seeds)))
+
     def start(self, key: Array, seeds: PyTree, own_arrays: list[Array]) -> State:
         """The first state, on the host. `own_arrays` are parameters that need no other process."""
         regions = sharding.host_copy(self.regions(seeds))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import numbers
 import os
@@ -13,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jfuzz._campaign import resuming
 from jfuzz._campaign.campaign import Budget, Campaign
@@ -21,8 +19,8 @@ from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.processes import Processes
 from jfuzz._campaign.progress import Progress
 from jfuzz._campaign.search import Search
-from jfuzz._campaign.shape_plan import ShapePlan
-from jfuzz._campaign.tour import Searcher, Tour
+from jfuzz._campaign.searcher import Searcher
+from jfuzz._campaign.tour import Tour
 from jfuzz._core import examples
 from jfuzz._core.clock import Clock, compiling_time
 from jfuzz._core.noise import key_words
@@ -30,11 +28,10 @@ from jfuzz._core.settings import own_settings
 from jfuzz._core.sharding import Placement
 from jfuzz._core.types import InputError, PyTree, require_count
 from jfuzz._engine.strategy import Strategy
-from jfuzz._findings.replaying import examined
 from jfuzz._frontends.target import arrays_of
 from jfuzz._results import storage
 from jfuzz._results.result import Result
-from jfuzz.domains._shapes import DRAWN_SEEDS, Shapes
+from jfuzz.domains._shapes import Shapes
 
 Path = str | os.PathLike[str]
 DEFAULT_EXECUTIONS, DEFAULT_SECONDS = 200_000, 30.0
@@ -78,7 +75,7 @@ def run(
         max_executions: The most inputs to try, counting those before a `resume`.
         max_seconds: The longest to search in this call, not counting compilation. With neither
             limit, the search ends after 200,000 executions or 30 seconds. Shapes that vary
-            share the budget, and by default get about 4,000 executions each.
+            share the budget, and by default get 2,048 executions each, and one of them 18,432.
         max_findings: Stop at this many findings.
         per_seed: Collect this many failing examples from each seed, then leave that seed.
         batch_size: Inputs per step. By default it follows from the device and the function.
@@ -132,38 +129,26 @@ def run_campaign(
         total = None if executions == math.inf else int(executions)
         bar = Progress(progress if processes.leads else False, total)
         stack.enter_context(contextlib.closing(bar))
-        placed = functools.cache(lambda: placement.put(arrays))
-
-        def campaign_for(seeds: PyTree, budget: Budget, salt: int = 0) -> Campaign:
-            bar.doing("compiling")
-            compiled = search._replace(domain=shapes.domain).compiled(
-                seeds, params, placement, budget.executions, runs_once=True
-            )
-            own_key = words + np.uint32(salt % 2**32) if salt else words
-            campaign = Campaign(compiled, own_key, seeds, placed(), budget, clock, bar)
-            campaign.casebook.feature_names = names
-            return campaign
-
-        work: Campaign | Tour
+        searcher = Searcher(search, params, placement, words, names, clock, bar)
         budget = Budget(executions, findings, ends_at_failing_seed)
-        if shapes.count == 1:
-            work = campaign_for(shapes.own_seeds[0], budget)
-            if shapes.are_drawn:
-                work.collector.are_given[:] = False
-                work.casebook.seed_notes = ["drawn from the domain"] * DRAWN_SEEDS
-        else:
-            motion = search.motion(params, DRAWN_SEEDS)
-            examine = functools.partial(examined, motion.target, search.objectives, params)
-            searcher = Searcher(campaign_for, examine, repr(motion.searched_domain))
-            is_default = max_executions is None and max_seconds is None
-            plan = ShapePlan(shapes, motion.target, arrays)
-            work = Tour(plan, searcher, budget, is_default, clock, bar)
+        work = _work(searcher, shapes, budget, max_executions is None and max_seconds is None)
         with processes.failing_together():
             _attach(work, processes.leads, stack, resume, None if in_place else save_to)
         result = work.run()
     for warning in result.warnings:
         warnings.warn(warning, HealthWarning, stacklevel=3)
     return result
+
+
+def _work(searcher: Searcher, shapes: Shapes, budget: Budget, is_default: bool) -> Campaign | Tour:
+    if shapes.count > 1:
+        return Tour(searcher, shapes, budget, is_default)
+    (seeds,) = shapes.own_seeds
+    campaign = searcher.campaign(searcher.compiled(seeds, budget.executions), seeds, budget)
+    if shapes.are_drawn:
+        campaign.collector.are_given[:] = False
+        campaign.casebook.seed_notes = ["drawn from the domain"] * examples.count(seeds)
+    return campaign
 
 
 def _attach(

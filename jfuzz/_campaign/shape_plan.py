@@ -44,7 +44,7 @@ class ShapePlan:
         for seeds in shapes.own_seeds * (not shapes.are_drawn):
             target.output_shapes(self._arrays, shapes_of(seeds))
         first = itertools.islice(self._candidates([]), _MOST_REFUSALS)
-        self.anchor = next(filter(self.takes, first), None) or self._explain_refusal()
+        self.anchor = next(filter(self.takes, first), ()) or self._explain_refusal()
         self._operations = sum(1 for _ in self.programs[self.anchor].walk()) + 1
         self._special = [p for n in range(len(shapes.sizes)) for p in self._special_along(n)]
         self.surveyed = list(self.programs.values())  # Whatever the budget.
@@ -63,16 +63,16 @@ class ShapePlan:
     def points(self, executions: float, seconds: float) -> list[Point]:
         """The shapes that such a budget pays for, the smallest first."""
         usual = max(_USUAL_SHAPES, 4 + 2 * int(math.log2(self.shapes.count)))
-        most = max(min(usual, _COMPILED_OPERATIONS // self._operations), _FEWEST_SHAPES)
+        most: float = max(min(usual, _COMPILED_OPERATIONS // self._operations), _FEWEST_SHAPES)
         most = max(most, min(executions / _EXECUTIONS_PER_SHAPE, seconds / _SECONDS_PER_SHAPE))
         most = min(most, max(seconds / _LEAST_SECONDS, _FEWEST_SHAPES))
-        most = int(max(min(most, executions / _LEAST_EXECUTIONS), 1))
-        candidates = itertools.islice(self._candidates(self._special), most + _MOST_REFUSALS)
+        count = int(max(min(most, executions / _LEAST_EXECUTIONS, self.shapes.count), 1))
+        candidates = itertools.islice(self._candidates(self._special), count + _MOST_REFUSALS)
         taken = dict.fromkeys(
-            filter(None, map(self._taken_near, itertools.islice(candidates, most)))
+            filter(None, map(self._taken_near, itertools.islice(candidates, count)))
         )
         for point in candidates:
-            if len(taken) >= most:
+            if len(taken) >= count:
                 break
             taken |= {point: None} if self.takes(point) else {}
         return sorted(taken or [self.anchor], key=self.order)

@@ -2,79 +2,76 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jfuzz._campaign import health, resuming
 from jfuzz._campaign.campaign import Budget, Campaign, catching_interrupts
-from jfuzz._campaign.progress import Progress
+from jfuzz._campaign.compiled import CompiledEngine
+from jfuzz._campaign.searcher import Searcher
 from jfuzz._campaign.shape_plan import ShapePlan
-from jfuzz._core.clock import FINDING_SECONDS, Clock
-from jfuzz._core.types import PyTree
+from jfuzz._core.clock import FINDING_SECONDS
+from jfuzz._core.types import InputError
 from jfuzz._findings.examiner import identity
+from jfuzz._findings.replaying import examined
+from jfuzz._frontends.target import arrays_of
 from jfuzz._results import storage
 from jfuzz._results.result import Finding, Result, Tried
-from jfuzz.domains._shapes import Point
+from jfuzz.domains._shapes import Point, Shapes
 from jfuzz.domains._space import NothingMoves
 
-_USUAL_SHARE = 1 << 12  # Executions for each shape by default. Most faults take fewer.
-_MAIN_SHARES = 5  # One shape gets more, for the faults that are rare at any shape.
+_USUAL_SHARE = 1 << 11  # Executions for each shape by default. Most faults take fewer.
+_MAIN_EXTRA = 1 << 14  # One shape gets more, for the faults that are rare at any shape.
+_MAIN_WEIGHT = 5  # In dividing time, and executions beyond the usual ones.
+_LONG = 8  # Times the usual budget. Then tracing each shape twice costs little.
 _NEVER_OPTIMISED = 1 << 15  # A share up to this ends before optimised code has paid for itself.
-_MOST_SMALLER = 8  # Shapes that are searched to shrink one finding's.
+_MOST_SMALLER = 12  # Shapes that are searched to shrink one size of a finding.
 _SHRINKING_EFFORT, _LEAST_SHRINKING = 4, 512  # Times the executions it took, and at least so many.
 # These say that a search was empty, which a shape such as one row may well make it.
 _ONLY_IF_EVERYWHERE = health.TESTED_NOTHING, "ignores_input", "none_novel"
-
-
-class Searcher(NamedTuple):
-    """What a tour needs from its caller."""
-
-    # For these seeds, a budget, and a number that changes the key.
-    campaign: Callable[[PyTree, Budget, int], Campaign]
-    examine: Callable[[PyTree], Result]  # For seeds that can't move, as empty arrays can't.
-    domain: str
 
 
 class Tour:
     """If the budget `is_default`, it follows from the number of shapes."""
 
     def __init__(
-        self,
-        plan: ShapePlan,
-        searcher: Searcher,
-        budget: Budget,
-        is_default: bool,
-        clock: Clock,
-        progress: Progress,
+        self, searcher: Searcher, shapes: Shapes, budget: Budget, is_default: bool
     ) -> None:
-        self.plan, self.shapes, self.searcher = plan, plan.shapes, searcher
-        self.budget, self.clock, self.progress = budget, clock, progress
-        points = plan.points(budget.executions, clock.limit)
-        self.main = plan.anchor if self.shapes.given and plan.anchor in points else points[-1]
-        self.weights = {point: _MAIN_SHARES if point == self.main else 1 for point in points}
+        self.motion = searcher.search.motion(searcher.params, shapes.seed_count)
+        self.plan = plan = ShapePlan(shapes, self.motion.target, arrays_of(searcher.params))
+        search = searcher.search._replace(domain=shapes.domain)
+        self.searcher, self.shapes = dataclasses.replace(searcher, search=search), shapes
+        self.budget, self.clock = budget, searcher.clock
+        points = plan.points(budget.executions, self.clock.limit)
+        self.main = plan.anchor if shapes.given and plan.anchor in points else points[-1]
+        self.weights = {point: _MAIN_WEIGHT if point == self.main else 1 for point in points}
+        self.usual = _USUAL_SHARE * len(points) + _MAIN_EXTRA
         if is_default:
-            usual = _USUAL_SHARE * sum(self.weights.values())
-            self.budget = budget._replace(executions=min(usual, budget.executions))
-        progress.expect(self.budget.executions)
+            self.budget = budget._replace(executions=min(self.usual, budget.executions))
+        searcher.progress.expect(self.budget.executions)
         self.store: storage.Store | None = None
         self.notes: dict[str, str] = {}
-        self.earlier: Result | None = None
+        self.saved: Result | None = None  # That of the run which this one resumes.
+        self.earlier: Result | None = None  # That, or the sum of the rounds before this one.
         self.results: dict[Point, Result] = {}
+        self.searched: set[Point] = set()
         self.findings: list[Finding] = []
+        self._prepared: dict[Point, CompiledEngine] = {}
 
     @functools.cached_property
     def _sample(self) -> Campaign:
         """Of a shape that no budget changes, for a save to be known by."""
         for point in (self.plan.anchor, *sorted(self.plan.programs, reverse=True)):
             try:
-                return self.searcher.campaign(self.shapes.seeds(point), Budget(), 0)
+                seeds = self.shapes.seeds(point)
+                return self.searcher.campaign(self._compiled(point, math.inf), seeds, Budget())
             except NothingMoves as error:
                 still = error
         raise still
@@ -91,59 +88,60 @@ class Tour:
     def resume(self, path: str | os.PathLike[str]) -> None:
         """A shape keeps its count of executions, and gets a new search for what it still lacks."""
         resuming.require_same(storage.load_identity(path), self.identity(), path)
-        self.earlier = storage.load(path, like=self.shapes.like(self.plan.anchor))
-        self.findings = list(self.earlier.findings)
+        self.saved = self.earlier = storage.load(path, like=self.shapes.like(self.plan.anchor))
+        self.findings = list(self.saved.findings)
 
     def note_not_saved(self, path: str | os.PathLike[str], error: OSError) -> None:
         self.notes["not_saved"] = health.not_saved(path, error)
 
     def run(self) -> Result:
         with catching_interrupts(self.clock):
-            reason = self._visit_all()
+            # A long search first looks at every shape, so that no easy fault waits for hours.
+            is_long = self.budget.executions > _LONG * self.usual
+            reason = self._round(self.usual if is_long else self.budget.executions, not is_long)
+            if is_long and reason == "max_executions":
+                self.earlier, self.results = self.result(reason), {}
+                reason = self._round(self.budget.executions, True)
         self._save(self.result(reason))
         return self.result(reason)
 
-    def _visit_all(self) -> str:
+    def _share(self, point: Point, executions: float) -> float:
+        even = min(_USUAL_SHARE, executions / len(self.weights))
+        extra = min(executions - even * len(self.weights), _MAIN_EXTRA) * (point == self.main)
+        beyond = max(executions - self.usual, 0)
+        return even + extra + beyond * self.weights[point] / sum(self.weights.values())
+
+    def _round(self, executions: float, is_last: bool) -> str:
+        """Brings each shape up to its share of the `executions`. Returns why it stopped."""
         before = {tried.shape: tried.executions for tried in self._earlier_shapes}
         done = {point: before.get(self.shapes.name(point), 0) for point in self.weights}
-        total, left = sum(self.weights.values()), self.budget.executions - sum(before.values())
-        lacking = {
-            point: share
-            for point, weight in self.weights.items()
-            if (share := self.budget.executions * weight / total - done[point]) >= 1
-            or self.shapes.name(point) not in before
-        }
-        reason, weight_left = "max_executions", sum(self.weights[point] for point in lacking)
-        for point in list(lacking):
-            if len(self.findings) >= self.budget.findings or left < 1:
-                break
-            wanted, share = sum(lacking.values()), lacking.pop(point)
-            share = share if left == math.inf else max(round(left * share / wanted), 1)
-            later = 1 - self.weights[point] / weight_left
-            weight_left -= self.weights[point]
-            spare = max(self.clock.seconds_left, 0) * later if self.clock.limit < math.inf else 0
-            known = list(self.findings)
-            result = self._visit(point, self.budget._replace(executions=share, spare=spare), done)
+        shares = {point: self._share(point, executions) - done[point] for point in self.weights}
+        waiting, reason = {p: share for p, share in shares.items() if share >= 1}, "max_executions"
+        left = min(sum(waiting.values()), self.budget.executions - sum(before.values()))
+        while waiting and left >= 1 and len(self.findings) < self.budget.findings:
+            point, weights = next(iter(waiting)), sum(self.weights[p] for p in waiting)
+            share = left if left == math.inf else left * waiting[point] / sum(waiting.values())
+            seconds = max(self.clock.seconds_left, 0) if self.clock.limit < math.inf else 0
+            budget = self.budget._replace(
+                executions=share if share == math.inf else max(round(share), 1),
+                spare=seconds * (1 - self.weights[point] / weights),
+            )
+            del waiting[point]
+            result = self._visit(point, budget, done[point], next(iter(waiting), None))
             left -= result.executions
-            for number, finding in enumerate(result.findings):
-                is_new = finding not in known and result.stop_reason != "interrupted"
-                if is_new and finding.error is None:  # The worst error belongs to its shape.
-                    self._shrink_shape(number, point, finding.execution)
-            self._save(self.result("interrupted"))
-            if result.stop_reason in ("interrupted", "max_findings"):
+            is_done = result.stop_reason == "seeds_done" and result.strategy != "replay"
+            if is_done or result.stop_reason in ("interrupted", "max_findings"):
                 return result.stop_reason
-            if result.stop_reason == "seeds_done" and result.failures.seed_index.size:
-                return result.stop_reason
-            reason = result.stop_reason if result.stop_reason == "max_seconds" else reason
+            # In a first round, a shape that ran out of time leaves others' time over.
+            if result.stop_reason == "max_seconds" and (is_last or not waiting):
+                reason = "max_seconds"
         return "max_findings" if len(self.findings) >= self.budget.findings else reason
 
-    def _visit(self, point: Point, budget: Budget, done: dict[Point, int]) -> Result:
+    def _visit(self, point: Point, budget: Budget, salt: int, next_point: Point | None) -> Result:
         before, known = self._executions, list(self.findings)
 
         def take_in(result: Result) -> None:
             self.results[point] = result
-            if result.findings and result.findings[0].error is not None:
-                self.findings[:known] = result.findings[:known]  # A worse error takes its place.
             self.findings = [
                 f if f in known else dataclasses.replace(f, execution=before + f.execution)
                 for f in result.findings
@@ -153,10 +151,31 @@ class Tour:
             take_in(result)
             self._save(self.result("interrupted"))
 
-        self.progress.earlier = before
-        result = self._search(point, budget, known, done[point], save)
+        self.searcher.progress.earlier = before
+        result = self._search(point, budget, known, salt, save, next_point)
         take_in(result)
+        self.searched.add(point)
+        for number, finding in enumerate(result.findings):
+            is_new = finding not in known and result.stop_reason != "interrupted"
+            if is_new and finding.error is None:  # The worst error belongs to its shape.
+                self._shrink_shape(number, point, finding.execution)
+        self._save(self.result("interrupted"))
         return result
+
+    def _compiled(self, point: Point, executions: float) -> CompiledEngine:
+        compiled = self._prepared.pop(point, None)
+        if compiled is None or compiled.sizes.first > executions:
+            compiled = self.searcher.compiled(self.shapes.seeds(point), executions)
+        if compiled.sizes.hasty_until and executions <= _NEVER_OPTIMISED:
+            compiled.sizes = compiled.sizes._replace(hasty_until=_NEVER_OPTIMISED)
+        return compiled
+
+    def _prepare(self, point: Point) -> None:
+        """The next shape compiles on another core while this one is searched."""
+        with contextlib.suppress(InputError):  # Its own turn deals with that.
+            seeds = self.shapes.seeds(point)
+            self._prepared = {point: self.searcher.compiled(seeds, math.inf)}
+            self._prepared[point].prepare_start(seeds, self.searcher.arrays)
 
     def _search(
         self,
@@ -165,6 +184,7 @@ class Tour:
         known: list[Finding],
         salt: int = 0,
         save: Callable[[Result], None] | None = None,
+        next_point: Point | None = None,
     ) -> Result:
         """Its findings are the `known` ones, and then those with other sites."""
         seeds, given = self.shapes.seeds(point), self.shapes.are_given(point)
@@ -172,41 +192,40 @@ class Tour:
         origin = "drawn with" if self.shapes.are_drawn else "resized to"
         notes = [f"of shape {name}" if own else f"{origin} shape {name}" for own in given]
         try:
-            campaign = self.searcher.campaign(seeds, budget, salt)
+            compiled = self._compiled(point, budget.executions)
+            campaign = self.searcher.campaign(compiled, seeds, budget, salt)
         except NothingMoves:
-            result = self.searcher.examine(seeds)
+            motion = self.motion
+            result = examined(motion.target, motion.objectives, self.searcher.params, seeds)
             new = [f for f in result.findings if _fault(f) not in map(_fault, known)]
             new = [dataclasses.replace(f, seed_note=notes[f.seed_index]) for f in new]
             return dataclasses.replace(result, findings=[*known, *new])
-        sizes = campaign.compiled.sizes
-        if sizes.hasty_until and budget.executions <= _NEVER_OPTIMISED:
-            campaign.compiled.sizes = sizes._replace(hasty_until=_NEVER_OPTIMISED)
         campaign.collector.are_given = given
         campaign.casebook.seed_notes, campaign.casebook.findings = notes, list(known)
         campaign.on_result = save if self.store else None
         campaign.announces = save is not None
+        # Not after the first shape alone: most faults are found there, and shouldn't wait.
+        if next_point and self.searched and not self.searcher.placement.mesh:
+            self._prepare(next_point)
         return campaign.run()
 
     def _shrink_shape(self, number: int, point: Point, executions: int) -> None:
         """Bisects each size, between the shapes that passed and the one that failed."""
         effort = max(_SHRINKING_EFFORT * executions, _LEAST_SHRINKING)
         first = self.findings[number]
-        tries = _MOST_SMALLER if first.error is None else 0  # A worst error is not given up.
         for axis, size in enumerate(self.shapes.sizes):
 
             def at(n: int, axis: int = axis, point: Point = point) -> Point:
                 return *point[:axis], n, *point[axis + 1 :]
 
-            passed = max(
-                (n for n in range(size.low, point[axis]) if at(n) in self.results), default=-1
-            )
-            while tries and not (self.clock.interrupted and self.clock.hurries):
+            in_line = (p[axis] for p in self.searched if p == at(p[axis]) and p[axis] < point[axis])
+            passed = max(in_line, default=-1)
+            for _ in range(_MOST_SMALLER):
                 between = range(max(passed + 1, size.low), point[axis])
                 aim = size.low if passed < 0 else (passed + point[axis]) // 2
                 nearest = (n for n in _outward(aim, between) if self.plan.takes(at(n)))
-                if (n := next(nearest, None)) is None:
+                if (n := next(nearest, None)) is None or self.clock.must_hurry():
                     break
-                tries -= 1
                 if smaller := self._same_fault(first, at(n), effort):
                     self.findings[number] = dataclasses.replace(smaller, execution=first.execution)
                     point = at(n)
@@ -232,11 +251,11 @@ class Tour:
 
     @property
     def _executions(self) -> int:
-        parts = [*self._earlier_shapes, *self.results.values()]
-        return sum(part.executions for part in parts)
+        earlier = sum(tried.executions for tried in self._earlier_shapes)
+        return earlier + sum(result.executions for result in self.results.values())
 
     def result(self, reason: str) -> Result:
-        earlier = [self.earlier] if self.earlier else []
+        earlier, saved = ([part] if part else [] for part in (self.earlier, self.saved))
         parts = [*earlier, *(self.results[p] for p in sorted(self.results, key=self.plan.order))]
         parts = parts or [self._sample.result(reason)]
         most = max(parts, key=lambda part: len(part.failures.seed_index))
@@ -250,12 +269,13 @@ class Tour:
             failed_seeds=np.any([part.failed_seeds for part in parts], 0) & ~at_start,
             failed_at_start=at_start,
             executions=self._executions,
-            seconds=self.clock.seconds + sum(part.seconds for part in earlier),
-            compile_seconds=self.clock.compile_seconds + sum(p.compile_seconds for p in earlier),
+            seconds=self.clock.seconds + sum(part.seconds for part in saved),
+            compile_seconds=self.clock.compile_seconds + sum(p.compile_seconds for p in saved),
             warnings=[*self._warnings(parts), *self.notes.values()],
             unconfirmed=sum(part.unconfirmed for part in parts),
             stop_reason=reason,
-            domain=self.searcher.domain,
+            domain=repr(self.motion.searched_domain),
+            strategy=self.searcher.search.strategy.name,
             shapes=self._tried(),
             shapes_allowed=self.shapes.count,
         )

@@ -93,8 +93,8 @@ def replay(
 
 def examined(target: Target, checks: Sequence[Objective], params: PyTree, seeds: PyTree) -> Result:
     """What fails of these seeds, as they are. Equal ones count once."""
-    rows = reversed([(n, take(seeds, n)) for n in range(count(seeds))])
-    distinct = {_bits(x): _Case(*jax.device_put((x, x)), n, None) for n, x in rows}
+    rows = reversed([(n, jax.device_put(take(seeds, n))) for n in range(count(seeds))])
+    distinct = {_bits(x): _Case(x, x, n, None) for n, x in rows}
     return _check(target, checks, params, list(distinct.values())[::-1], count(seeds), [])
 
 

@@ -27,12 +27,13 @@ def over_shapes(
     deadline: float,
 ) -> Proof:
     """`prove(seeds, deadline)` decides one shape, and `examine` runs seeds that can't move."""
-    shapes, seeds = plan.shapes, count(plan.shapes.seeds(plan.anchor))
+    shapes, seeds = plan.shapes, plan.shapes.seed_count
     likeliest = plan.points(math.inf, min(deadline - time.monotonic(), DEFAULT_SECONDS))
     others = plan.all_points() if shapes.count <= _MOST_SHAPES else ()
     findings: dict[int, Finding] = {}
     reasons: dict[int, str] = {}
-    proofs, done = [], 0
+    proofs: list[Proof] = []
+    done = 0
     for point in dict.fromkeys(itertools.chain(likeliest, others)):
         left, name = deadline - time.monotonic(), shapes.name(point)
         is_settled = len({*findings, *reasons}) == seeds and point not in likeliest

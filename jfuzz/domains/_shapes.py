@@ -61,6 +61,10 @@ class Shapes:
         return math.prod(len(size.values) for size in self.sizes)
 
     @property
+    def seed_count(self) -> int:
+        return sum(len(group.numbers) for group in self._groups)
+
+    @property
     def own_seeds(self) -> list[PyTree]:
         """As given or drawn, stacked by shape."""
         return [group.seeds for group in self._groups]
@@ -86,7 +90,7 @@ class Shapes:
 
     def are_given(self, point: Point) -> np.ndarray:
         """For each seed, whether it has that shape as the user gave it."""
-        given = np.zeros(sum(len(group.numbers) for group in self._groups), bool)
+        given = np.zeros(self.seed_count, bool)
         for group in self._groups:
             given[group.numbers] = group.point == point and not self.are_drawn
         return given
@@ -135,9 +139,11 @@ class Shapes:
         extents: dict[Size, int] = {}
         parts = self._split(seeds)
         for number, (name, arrays) in enumerate(zip(self._names, self._arrays)):
-            for leaf in jax.tree.leaves(parts[number]) if arrays else ():
+            if arrays is None:
+                continue
+            for leaf in jax.tree.leaves(parts[number]):
                 arrays.read_sizes(name, leaf.shape[1:], extents)
-            if arrays and arrays.dtype is not None:
+            if arrays.dtype is not None:
                 parts[number] = jax.tree.map(lambda a, d=arrays.dtype: _cast(a, d), parts[number])
         return self._structure.unflatten(parts), tuple(extents[size] for size in self.sizes)
 
@@ -252,7 +258,7 @@ def _bounds_shapes(part: Box) -> PyTree:
     ends = [
         jax.tree.map(np.asarray, a, is_leaf=examples.is_array_like) for a in (part.low, part.high)
     ]
-    ends.sort(key=lambda end: jax.tree.structure(end).num_nodes)
+    ends.sort(key=lambda end: not isinstance(end, np.ndarray))  # One bound may hold for all leaves.
     try:
         return jax.tree.map(lambda a, rest: jax.tree.map(lambda b: leaf(a, b), rest), *ends)
     except ValueError as error:

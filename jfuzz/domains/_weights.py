@@ -74,7 +74,7 @@ class _Weight(NamedTuple):
     def home(self) -> np.ndarray:
         """The pattern that changes nothing. Its ones give the rows' zeros a slope."""
         rows, columns = self.grid
-        return np.repeat(np.float32([0, 1, 0]), [rows, columns, rows + columns + 1])
+        return np.repeat(np.array([0, 1, 0], np.float32), [rows, columns, rows + columns + 1])
 
     def code_at(self, pattern: Array, region: Region) -> Array:
         """A shift of rank one, as a layer's gradient is, and a scaling of rows, columns or all."""
@@ -135,7 +135,9 @@ class Weights(Domain):
             charts = [weight.chart for weight in self.large]
             for constraint in dict.fromkeys(c.constraint for c in charts if c.constraint):
                 places = [n for n, chart in enumerate(charts) if chart.constraint is constraint]
-                group = [[items[n] for n in places] for items in (codes, regions, charts)]
+                group: list[PyTree] = [
+                    [items[n] for n in places] for items in (codes, regions, charts)
+                ]
                 for n, code in zip(places, constraint.project(*group)):
                     codes[n] = code
             for weight, code, seed in zip(self.large, codes, given):

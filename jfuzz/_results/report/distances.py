@@ -19,8 +19,8 @@ def in_words(arrays: Iterable[tuple[str, Array, Array]]) -> tuple[str, ...]:
     largest = relative = 0.0
     singles: list[str] = []
     wholes: list[tuple[int, str]] = []
-    for name, *pair in arrays:
-        leaf = values.Comparison(name, *map(values.to_numpy, pair))
+    for name, given, found in arrays:
+        leaf = values.Comparison(name, values.to_numpy(given), values.to_numpy(found))
         at, size = np.flatnonzero(leaf.changed), size + leaf.after.size
         if not len(at):
             continue
