@@ -17,6 +17,7 @@ from jfuzz import (
 from jfuzz._campaign.fuzzer import Fuzzer
 from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.running import run
+from jfuzz._campaign.worst_error import worst_error
 from jfuzz._core.types import InputError
 from jfuzz._explaining import explain
 from jfuzz._findings.replaying import replay
@@ -56,6 +57,7 @@ __all__ = [
     "testing",
     "training",
     "verify",
+    "worst_error",
 ]
 
 # Imported on first use, to keep `import jfuzz` quick.
