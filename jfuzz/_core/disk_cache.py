@@ -37,6 +37,17 @@ def turned_on() -> Iterator[None]:
         _apply(before)
 
 
+@contextlib.contextmanager
+def turned_off() -> Iterator[None]:
+    """The block neither reads nor writes the cache, whatever the user's settings are."""
+    before = {_FOLDER: jax.config.values[_FOLDER]}
+    _apply({_FOLDER: None})
+    try:
+        yield
+    finally:
+        _apply(before)
+
+
 def _changes() -> dict[str, object]:
     settings = jax.config.values
     if not settings["jax_enable_compilation_cache"]:
