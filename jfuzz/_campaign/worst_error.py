@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
-from jfuzz import mutators, strategies
+from jfuzz import strategies
 from jfuzz._campaign.running import run
 from jfuzz._core.types import InputError, PyTree
 from jfuzz._engine.strategy import Strategy
 from jfuzz._results.result import Result
 from jfuzz.objectives._accuracy import accuracy
+from jfuzz.schedules._climbing import climbing
 
 _OWN_OPTIONS = "objective", "max_findings", "per_seed"
 
@@ -40,7 +41,7 @@ def worst_error(
             f"worst_error takes no {given[0]}: it spends its budget on one finding, the worst. To "
             "collect inputs beyond a tolerance, use jfuzz.run with objectives.differs_from."
         )
-    strategy = run_options.get("strategy") or _climbing()
+    strategy = run_options.get("strategy") or climbing(strategies.guided().mutators)
     if isinstance(strategy, Strategy) and not strategy.is_guided:
         raise InputError(
             f"worst_error climbs the error, which {strategy.name}() can't do. Leave strategy out, "
@@ -48,9 +49,3 @@ def worst_error(
         )
     own = {"objective": accuracy(fn, reference, measure), "strategy": strategy}
     return run(fn, seeds, **run_options | own)
-
-
-def _climbing() -> Strategy:
-    """Rounding errors are noise under a smooth envelope, so small moves draw them afresh."""
-    usual = strategies.guided().mutators
-    return strategies.guided(mutators=[*usual, mutators.jitter()], coverage=None)
