@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,11 +30,11 @@ from jfuzz._jaxpr import wide
 from jfuzz._jaxpr.compact import any_of, nans, non_finite
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
 from jfuzz._jaxpr.nnx_scopes import module_scopes
-from jfuzz._jaxpr.program import Program, trace
+from jfuzz._jaxpr.program import Program, Value, trace
 from jfuzz._jaxpr.ranges import Range, within_dtype
 from jfuzz._jaxpr.shadows import Dual
 from jfuzz._jaxpr.survey import Survey
-from jfuzz._jaxpr.tape import Recorder, Tape
+from jfuzz._jaxpr.tape import Recorder, Tape, is_large
 from jfuzz._jaxpr.taps import Tapper
 from jfuzz.objectives._base import Objective, Trial, nothing
 
@@ -50,6 +52,7 @@ class Locator:
         self.target, self.objectives = target, objectives
         self.recorder, self._fused = Recorder(fused=False), Recorder(fused=True)
         self._programs: dict[int | None, Program] = {}
+        self._part = functools.cache(lambda program, output: program.keeping([output]))
         self._names = Names([], [])
         self._silent: Any = None
         self._specialists: dict[int, Any] = {}
@@ -84,7 +87,7 @@ class Locator:
             return self._specialists[number](*_operands(arrays, x), trial.observed)
         if objective.blame in ("output", "observed"):
             which = None if objective.observe is nothing else number
-            return self._non_finite(which, arrays, x, objective.blame == "observed")
+            return self._non_finite(which, arrays, trial, objective.blame == "observed")
         own = self.record(None, arrays, x)
         if objective.blame is None:
             site = self._blamed(self.recorder, own, [nans(a) for a in own.outputs])
@@ -118,19 +121,32 @@ class Locator:
         return recorder.record(self.program(number, arrays, x), *_operands(arrays, x))
 
     def _non_finite(
-        self, number: int | None, arrays: list[Any], x: PyTree, is_gradient: bool
+        self, number: int | None, arrays: list[Array], trial: Trial, is_gradient: bool
     ) -> Site | None:
-        for recorder in (self.recorder, self._fused):
-            tape = self._record(recorder, number, arrays, x)
+        program, (args, varies) = (
+            self.program(number, arrays, trial.input),
+            _operands(arrays, trial.input),
+        )
+        attempts = [(self.recorder, program), (self._fused, program)]
+        confirmed = jax.tree.leaves(trial.output if number is None else trial.observed)
+        if is_large(program) and not any(map(_is_bad, args)) and any(map(_is_bad, confirmed)):
+            # One bad output leads to the source, and most of a train step is then left out.
+            bad = itertools.compress(program.outputs, map(_is_bad, confirmed))
+            attempts.insert(0, (self.recorder, self._part(program, _cheapest(program, [*bad]))))
+        for recorder, part in attempts:
+            tape = recorder.record(part, args, varies)
             masks = [non_finite(a) for a in tape.outputs]
-            if not any(map(any_of, masks)):
-                continue
-            values_fine = is_gradient and not any(
-                any_of(non_finite(a)) for a in self._record(recorder, None, arrays, x).outputs
-            )
-            site = self._blamed(recorder, tape, masks, values_fine)
-            return site and dataclasses.replace(site, jit_only=recorder.fused)
+            if any(map(any_of, masks)):
+                values_fine = is_gradient and self._has_finite_values(recorder, arrays, trial)
+                site = self._blamed(recorder, tape, masks, values_fine)
+                return site and dataclasses.replace(site, jit_only=recorder.fused)
         return None
+
+    def _has_finite_values(self, recorder: Recorder, arrays: list[Array], trial: Trial) -> bool:
+        outputs = jax.tree.leaves(trial.output)
+        return not any(
+            map(_is_bad, outputs or self._record(recorder, None, arrays, trial.input).outputs)
+        )
 
     def _blamed(
         self, recorder: Recorder, tape: Tape, masks: list[np.ndarray], values_fine: bool = False
@@ -150,6 +166,19 @@ class Locator:
                 node, remedy = watches[number].node, remedies.BY_EVENT[watches[number].hazard.event]
                 return dataclasses.replace(node.origin.site(node.name), remedy=remedy)
         return None
+
+
+def _is_bad(a: Array) -> bool:
+    return any_of(non_finite(a))
+
+
+def _cheapest(program: Program, outputs: list[Value]) -> Value:
+    """The one that needs the fewest operations."""
+    needs: dict[Value, int] = {}  # With a bit for each operation.
+    for number, node in enumerate(program.nodes):
+        before = functools.reduce(operator.or_, (needs.get(v, 0) for v in node.inputs), 1 << number)
+        needs.update(dict.fromkeys(node.outputs, before))
+    return min(outputs, key=lambda value: needs.get(value, 0).bit_count())
 
 
 def _operands(arrays: list[Any], x: PyTree) -> tuple[list[Any], list[bool]]:

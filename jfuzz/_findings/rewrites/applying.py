@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from jfuzz._core.types import Array, Site, is_float
+from jfuzz._findings.bad_values import is_derivative
 from jfuzz._findings.rewrites.graph import Graph, Rewrite
 from jfuzz._findings.rewrites.guards import guards
 from jfuzz._findings.rewrites.patterns import PATTERNS
 from jfuzz._findings.rewrites.source import can_be_written
-from jfuzz._jaxpr.evaluate import Evaluator
+from jfuzz._jaxpr.evaluate import UNLIMITED, Evaluator
 from jfuzz._jaxpr.program import Node, Program
 
 # One change to the source. It is a rewrite for each time that the changed expression runs.
@@ -64,7 +65,7 @@ def _everywhere(model: Rewrite, graphs: dict[Node, Graph]) -> Edit:
     """Empty unless the same text is right wherever the expression runs."""
     place, rewrites = place_of(model.root), []
     for node, graph in graphs.items():
-        if node.name == node.origin.primal == model.root.name and place_of(node) == place:
+        if node.name == model.root.name and place_of(node) == place and not is_derivative(node):
             alike = (
                 r
                 for r in itertools.chain(_at(graph, node), guards(graph, node))
@@ -82,9 +83,13 @@ def is_faithful(edit: Edit) -> bool:
     return all(r.keeps_slope or not r.root.origin.differentiated for r in edit)
 
 
-def run_with(program: Program, edits: Sequence[Edit], args: Sequence[Array]) -> list[Array]:
+def run_with(
+    program: Program, edits: Sequence[Edit], args: Sequence[Array], fuel: Array = UNLIMITED
+) -> tuple[list[Array], Array]:
+    """The outputs, and the fuel that is left."""
     rewrites = {rewrite.root: rewrite for edit in edits for rewrite in edit}
-    return _Rewriter().run(_edited(program, rewrites), args)
+    rewriter = _Rewriter(fuel)
+    return rewriter.run(_edited(program, rewrites), args), rewriter.fuel
 
 
 def _edited(program: Program, rewrites: dict[Node, Rewrite]) -> Program:

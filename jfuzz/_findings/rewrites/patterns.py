@@ -149,12 +149,16 @@ def _norm(graph: Graph, root: Node) -> Rewrites:
 
 def _lost_constant(graph: Graph, root: Node) -> Rewrites:
     """An epsilon that is 0, as 1e-8 is in float16."""
-    if other := graph.beside(root, 0):
+    if graph.number(root.inputs[1]) == 0:
         dtype = root.outputs[0].aval.dtype
         small = "1e-6" if jnp.finfo(dtype).maxexp >= 128 else "1e-4"
-        sentence = f"the constant that is added is 0 in {dtype}. Make it {small}."
-        flags = {"helps_readers": True, "keeps_slope": True}
-        yield Rewrite(root, "x + 0", f"x + {small}", {"x": other}, sentence=sentence, **flags)
+        fact = f"constant that is added is 0 in {dtype}."
+        yield Rewrite(
+            *(root, "x + 0", f"x + {small}", {"x": Operand(root)}, f"The {fact}"),
+            helps_readers=True,
+            keeps_slope=True,
+            sentence=f"the {fact} Make it {small}.",
+        )
 
 
 def _infinite_mask(graph: Graph, root: Node) -> Rewrites:

@@ -90,24 +90,26 @@ def _arguments(node: Node) -> list[ast.expr] | None:
 
 
 def can_be_written(rewrite: Rewrite) -> bool:
+    return bool(rewrite.sentence) or _is_users_own(rewrite.root)
+
+
+def _is_users_own(node: Node) -> bool:
     """Not if the operation is only a part of what some library function does."""
-    origin = rewrite.root.origin
-    if rewrite.sentence or not origin.span:
-        return bool(rewrite.sentence)
-    is_users = (origin.span.code.co_filename, origin.span.place[0]) in origin.user_frames
-    return is_users and not (_written(rewrite.root) and _arguments(rewrite.root) is None)
+    span = node.origin.span
+    is_users = span and (span.code.co_filename, span.place[0]) in node.origin.user_frames
+    return bool(is_users) and not (_written(node) and _arguments(node) is None)
 
 
 def in_words(rewrite: Rewrite, site_file: str) -> str:
     span = rewrite.root.origin.span
     file, line = (span.code.co_filename, span.place[0]) if span else rewrite.root.origin.location
     where = f"On line {line}" + f" of {os.path.basename(file)}" * (file != site_file)
-    if rewrite.sentence:
+    code = _code(rewrite) if _is_users_own(rewrite.root) else None
+    if rewrite.sentence and not code:
         return f"{where}, {rewrite.sentence}"
-    old, new = _code(rewrite) or (rewrite.old, rewrite.new)
-    return "\n".join(
-        filter(None, [f"{where}, replace", f"    {old}", "with", f"    {new}", rewrite.note])
-    )
+    old, new = code or (rewrite.old, rewrite.new)
+    lines = f"{where}, replace", f"    {old}", "with", f"    {new}", rewrite.note
+    return "\n".join(filter(None, lines))
 
 
 def _code(rewrite: Rewrite) -> tuple[str, str] | None:

@@ -12,23 +12,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core import compiling
+from jfuzz._core import compiling, examples
 from jfuzz._core.types import Array, InputError, PyTree, Site, is_inexact, is_key, take
 from jfuzz._findings.locate import Locator
 from jfuzz._findings.rewrites.applying import Edit, edits_for, is_faithful, place_of, run_with
 from jfuzz._findings.rewrites.source import in_words
 from jfuzz._findings.train_steps import is_train_step
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr.evaluate import MOST_ITERATIONS, evaluate
+from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
 from jfuzz._jaxpr.program import trace
 from jfuzz._jaxpr.tape import is_large
 from jfuzz._results.result import Result
-from jfuzz.objectives._base import Objective, Trial
+from jfuzz.objectives._base import Objective, Trial, nothing
 from jfuzz.objectives._finite import non_finite, non_finite_grad
 
 # Each try compiles the function again, and each search does so several times.
 _MOST_TRIES, _MOST_SEARCHES = 12, 3
 _MOST_EDITS = 3  # In one remedy. More would be a rewrite of the function, and not a fix.
+_FUEL = np.int32(MOST_ITERATIONS // 100)  # A remedy that loops for longer is no help.
 _ROUNDING = 1e-4  # Of the largest output, in float32: what a deep network's sums may lose.
 _HALF_ROUNDING = 4  # In units of a narrow dtype's epsilon.
 
@@ -59,15 +60,17 @@ class Clinic:
         )
         self.structure = jax.tree.structure(shapes)
         edits = edits_for(self.program, self.site)
-        if not edits:
+        if not edits or self.objective.options.get("state"):  # The program lacks the writes.
             return Remedy(self.site.remedy)
         if is_large(self.program) or not any(map(is_faithful, edits)):
             return Remedy(self._in_words(edits[:1]))
         self._tries, self._searches = _MOST_TRIES, _MOST_SEARCHES
         self._usual = self._on_seeds(())
         can_compare = any(np.isfinite(a).any() for a in self._usual if is_inexact(a))
-        if not (can_compare and self._fault(())):  # The function may have been edited since.
+        if not can_compare:
             return Remedy(self._in_words(edits[:1]))
+        if not self._fails(Target.of(self._function(()), self.arrays, False), self.objective):
+            return Remedy(self.site.remedy)  # The function has been edited since.
         for cure in self._cures((), self.site):
             if self._searches == 0:
                 break
@@ -81,7 +84,7 @@ class Clinic:
 
     def _function(self, edits: Sequence[Edit]) -> Callable[[list[Array], PyTree], PyTree]:
         def remedied(arrays: list[Array], x: PyTree) -> PyTree:
-            outputs = run_with(self.program, edits, jax.tree.leaves((arrays, x)))
+            outputs, _ = run_with(self.program, edits, jax.tree.leaves((arrays, x)))
             return self.structure.unflatten(outputs)
 
         return remedied
@@ -101,22 +104,16 @@ class Clinic:
             elif left.identity != site.identity and len(made) + len(more) < _MOST_EDITS:
                 yield from self._cures((*made, *more), left)
 
-    def _guarded(self, edits: Sequence[Edit]) -> Callable[[PyTree], tuple[list[Array], bool]]:
-        """The outputs, and whether the loops ended: a rewrite can make one endless."""
-        program, _ = trace(self._function(edits), self.arrays, self.x)
-        fuel = np.int32(MOST_ITERATIONS // 100)
-        run = compiling.jit(lambda *a: evaluate(program, jax.tree.leaves(a), fuel), compiling.BRISK)
-
-        def outputs(x: PyTree) -> tuple[list[Array], bool]:
-            values, left = run(self.arrays, x)
-            return [a for a in values if not is_key(a)], bool(left > 0)
-
-        return outputs
-
     def _on_seeds(self, edits: Sequence[Edit]) -> list[np.ndarray]:
-        """Empty if a loop doesn't end, on a seed or on `x`."""
-        run, count = self._guarded(edits), len(jax.tree.leaves(self.seeds)[0])
-        rows, ended = zip(*map(run, [*(take(self.seeds, n) for n in range(count)), self.x]))
+        """Empty if a loop doesn't end, on a seed or on `x`: a rewrite can make one endless."""
+
+        def guarded(*args: PyTree) -> tuple[list[Array], Array]:
+            outputs, fuel = run_with(self.program, edits, jax.tree.leaves(args), _FUEL)
+            return [a for a in outputs if not is_key(a)], fuel > 0
+
+        run, count = compiling.jit(guarded, compiling.BRISK), examples.count(self.seeds)
+        inputs = [*(take(self.seeds, n) for n in range(count)), jax.device_get(self.x)]
+        rows, ended = zip(*(run(self.arrays, x) for x in inputs))
         return [np.stack(leaves) for leaves in zip(*rows[:-1])] if all(ended) else []
 
     def _keeps_seeds(self, edits: Sequence[Edit]) -> bool:
@@ -128,22 +125,22 @@ class Clinic:
         """Where the value or the gradient of `x` is still not finite."""
         target = Target.of(self._function(edits), self.arrays, False)
         for objective in self._objectives():
-            observe = (
-                functools.partial(objective.observe, target)
-                if objective.blame == "observed"
-                else target
-            )
-            try:
-                values = compiling.jit(observe)(self.arrays, self.x)
-            except InputError:  # It has no gradient, as with a `while` loop or only integer inputs.
-                continue
-            if any(not np.isfinite(a).all() for a in jax.tree.leaves(values) if is_inexact(a)):
+            if self._fails(target, objective):
                 trial = Trial(self.x, None, None, None)
                 return Locator(target, [objective]).site(0, self.arrays, trial, self.x) or self.site
         return None
 
+    def _fails(self, target: Target, objective: Objective) -> bool:
+        is_plain = objective.observe is nothing
+        observe = target if is_plain else functools.partial(objective.observe, target)
+        try:
+            values = compiling.jit(observe)(self.arrays, self.x)
+        except InputError:  # It has no gradient, as with a `while` loop or only integer inputs.
+            return False
+        return any(not np.isfinite(a).all() for a in jax.tree.leaves(values) if is_inexact(a))
+
     def _objectives(self) -> list[Objective]:
-        if self.objective.blame == "observed":
+        if self.objective.observe is not nothing:
             return [non_finite(), self.objective]
         return [non_finite(), *[non_finite_grad()] * (not is_train_step(self.program))]
 

@@ -245,7 +245,7 @@ def change_lines(leaves: list[values.Comparison], changed: int) -> list[str]:
 def _output(finding: FindingFields) -> list[str]:
     factory = finding.recipe.factory if finding.recipe else finding.objective
     outputs = values.named_leaves(finding.output, "y")
-    outputs.sort(key=lambda named: bool(np.isfinite(values.widen(named[1])).all()))
+    outputs.sort(key=lambda named: (not _has_bad_output([named]), bool(named[1].ndim)))
     lines = _at_most([values.summary(*named) for named in outputs], "leaves")
     if finding.recipe and finding.recipe.values.get("state") and not _has_bad_output(outputs):
         return ["finite, but the step writes the bad value into its params", *lines]

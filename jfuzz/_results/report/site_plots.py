@@ -35,7 +35,7 @@ def draw_way(panel: SubFigure, readings: Readings, title: str) -> None:
         places, values = _split(curve)
         shares, known = places / (readings.stops - 1), np.isfinite(values)
         axes.plot(shares, values, ".-", color=BLUE, linewidth=1, markersize=4)
-        _mark_bad(axes, shares[~known], RED, 0.5, "not finite")
+        _mark_bad(axes, shares[~known], RED, 1.0, "not finite")
         sizes = np.abs(values[known & (values != 0)])
         if len(sizes) and sizes.max() > _WIDE_RANGE * sizes.min():
             if (values[known] > 0).all():
