@@ -127,6 +127,7 @@ class Campaign:
             self.collector.examine_suspects(self.state)
             examine_champions(self.collector, self.state)
             self.collector.check_rows(self.state)
+            self.collector.check_hidden_nans(self.state)
             self._save(reason=reason)
             result = self.result(reason)
             own = {name: getattr(result, name) for name in _LEADERS_FIELDS}

@@ -19,6 +19,7 @@ from jfuzz._engine.corpus import Corpus
 from jfuzz._engine.engine import origins_of
 from jfuzz._engine.execute import Origins
 from jfuzz._engine.state import State
+from jfuzz._findings import hidden_nans
 from jfuzz._findings.casebook import Casebook
 from jfuzz._findings.examiner import Suspect
 from jfuzz._results.result import Approach, Lineage, Result, Tried
@@ -47,6 +48,7 @@ class Collector:
         self.are_given = np.ones_like(self.failed_at_start)  # The others were drawn or resized.
         self.timeline = Timeline([(0, 0, state.width)])
         self._row_warnings: list[str] = []
+        self._nan_warnings: list[str] = []
         self._unexamined = {"seeds": 0, "suspects": 0}
 
     @property
@@ -140,6 +142,11 @@ class Collector:
         examples = [x for x in examples if examiner.confirmer.returns(arrays, x)]
         self._row_warnings = self.compiled.row_check.warnings(arrays, examples) if examples else []
 
+    def check_hidden_nans(self, state: State) -> None:
+        book = self.casebook
+        if not (book.clock.interrupted or self.has_enough):
+            self._nan_warnings = hidden_nans.warnings(book.examiner, state, book.arrays, self.seeds)
+
     def wanted(self) -> np.ndarray:
         wanted = np.where(self.failed_at_start, 0, self.engine.per_seed or 1).astype(np.int32)
         for seed, examples in self.casebook.failures.items():
@@ -162,6 +169,7 @@ class Collector:
             *[health.unconfirmed(casebook.unconfirmed)] * casebook.has_open_doubts,
             *health.unexamined(sum(self._unexamined.values())),
             *self._row_warnings,
+            *self._nan_warnings,
         ]
         return Result(
             findings=list(casebook.findings),

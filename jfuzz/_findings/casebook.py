@@ -15,6 +15,7 @@ from jfuzz._core.codes import Code
 from jfuzz._core.sharding import host_copy
 from jfuzz._core.types import Array, PyTree, Site, is_key, take
 from jfuzz._findings.examiner import Examiner, Suspect, identity
+from jfuzz._findings.sequences import shortened
 from jfuzz._frontends.target import named_arrays
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Failures, Finding, Result
@@ -133,6 +134,7 @@ class Casebook:
             lanes = min(self.lanes, _MOST_CANDIDATES)
             if smaller := self.examiner.shrink(self.arrays, suspect, site, lanes):
                 self.findings[-1] = finding(*smaller)
+            self.findings[-1] = shortened(self.findings[-1], self.examiner, suspect, self.arrays)
         self.on_finding(self.findings[-1], True)
 
     def stacked_failures(self, seeds: PyTree) -> tuple[Failures, PyTree]:

@@ -24,6 +24,7 @@ class Recipe:
         functions: Its other arguments.
         unpacked: Those of `"fn"` and the `functions` that take the example's items.
         unpacked_params: Those that take the items of a tuple of params.
+        by_step: Whether the objective judged each step of a rollout.
     """
 
     function: str = ""
@@ -34,6 +35,7 @@ class Recipe:
     functions: dict[str, str] = dataclasses.field(default_factory=dict)
     unpacked: tuple[str, ...] = ()
     unpacked_params: tuple[str, ...] = ()
+    by_step: bool = False
 
     @classmethod
     def of(cls, target: Target, objective: Objective) -> Recipe:
@@ -54,7 +56,8 @@ class Recipe:
         )
         of_params = tuple(name for name, fn in called.items() if target.unpacking_of(fn).params)
         call = import_path(target.fn), target.structure is not None, target.batched
-        return cls(*call, objective.factory, values, functions, unpacked, of_params)
+        by_step = objective.of_steps and objective.observes(target)
+        return cls(*call, objective.factory, values, functions, unpacked, of_params, by_step)
 
 
 def import_path(thing: Any) -> str:

@@ -16,6 +16,7 @@ from jfuzz._core.types import Array, PyTree, is_float, take
 from jfuzz._findings.confirm import Confirmer
 from jfuzz._frontends.target import _NEEDS_VALUES, Target, untraceable
 from jfuzz._jaxpr.program import Value, trace
+from jfuzz._jaxpr.raising import catching
 from jfuzz._verify.grid import Grid
 from jfuzz._verify.reals import clauses
 from jfuzz._verify.reals.builder import Builder, Fixed
@@ -54,9 +55,12 @@ class Subject:
         baseline = functools.partial(objective.baseline, target)
         like = jax.eval_shape(baseline, arrays, one_example(seeds))
         try:
-            self.program, _ = trace(self._judged, arrays, one_example(seeds), like)
+            operands = arrays, one_example(seeds), like
+            self.program, _ = trace(self._judged, *operands, raises=True)
         except _NEEDS_VALUES as error:
             raise untraceable(f"The objective {objective.name}", error) from error
+        if self.program.may_raise:
+            self.program, _ = trace(self._or_raises, *operands)
         self._has_baseline = bool(jax.tree.leaves(like))
 
     def _judged(self, arrays: list[Any], x: PyTree, baseline: PyTree) -> tuple[Array, PyTree]:
@@ -68,6 +72,11 @@ class Subject:
             pairs = zip(jax.tree.leaves(y), jax.tree.leaves(expected))
             failed = any_of(_apart(*pair, *self.objective.tolerance) for pair in pairs)
         return failed, (y, observed)
+
+    def _or_raises(self, *operands: PyTree) -> list[Array]:
+        """The outputs of `program`, where an error in a callback is a failure too."""
+        (failed, *values), quiet = catching(self.program, jax.tree.leaves(operands))
+        return [any_of([failed, *(~held for held in quiet)]), *values]
 
     @property
     def baselines(self) -> PyTree:

@@ -1,7 +1,8 @@
-"""A finding as a pytest file that needs JAX and the user's code, but not jfuzz."""
+"""A finding as a pytest file that needs JAX and the user's code, and seldom jfuzz."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import textwrap
 from collections.abc import Mapping
@@ -50,8 +51,16 @@ def total({args}):
     return sum(jnp.sum(a) for a in terms if jnp.issubdtype(a.dtype, jnp.floating))
 
 """
+_LEAK = """\
+outputs = [jax.jit({fn})({args}) for x in (x, jax.tree.structure(x).unflatten(changed))]
+got, wanted = (np.asarray(jax.tree.leaves(y)[leaf]).flat[index] for y in outputs)
+np.testing.assert_allclose(np.complex128(wanted), np.complex128(got), rtol={rtol}, atol={atol})
+"""
+_RETURNS = "jax.block_until_ready(jax.jit({fn})({args}))\n"
+_LEAKS = "rows_mix", "sees_future", "depends_on"
 
 _CHECKS = {
+    **dict.fromkeys(_LEAKS, _LEAK),
     "non_finite": """\
 for leaf in jax.tree.leaves(jax.jit({fn})({args})):
     assert jnp.isfinite(leaf).all(), leaf
@@ -83,14 +92,18 @@ for margin in jax.tree.leaves(jax.jit(prop)({judged}, y)):
 
 def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
     recipe = finding.recipe
-    if recipe is None or recipe.factory not in _CHECKS:
+    template = recipe and _template(finding, recipe)
+    if recipe is None or template is None:
         raise InputError(
             f"A finding of {finding.objective} can't be written as a test that runs without "
             "jfuzz. Save the result, and check it in a test with jfuzz.replay."
         )
     # Moved params need no import if they are plain data, and the given ones play no part.
-    has_seed = _CHECKS[recipe.factory].startswith(_WITH_SEED)
+    has_seed = _WITH_SEED in template
     spells_params = not (given.get("params") or has_seed) and _is_plain(finding.params)
+    if template in (_LEAK, _RETURNS):  # They call none of the objective's functions.
+        recipe = dataclasses.replace(recipe, functions={})
+        given = {name: path for name, path in given.items() if name in ("fn", "params", "like")}
     source, paths = Source(), _paths(recipe, given, recipe.takes_params and not spells_params)
     for alias, path in paths.items():
         source.bind(alias, path)
@@ -114,7 +127,14 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
         body += f"params = {source.tree(finding.params)}\n"
     elif moved:
         body += f"moved = {source.tree(moved)}\n"
-    body += _check(recipe, by_name, bool(moved) and not spells_params)
+    if template == _LEAK:
+        seen = finding.expected
+        body += f"changed = {source.tree(list(seen['input']))}\n"
+        body += f"leaf, index = {int(seen['leaf'])}, {int(seen['index'])}\n"
+    has_moved = bool(moved) and not spells_params
+    body += (
+        _check(template, recipe, by_name, has_moved) if template else _explained(recipe, has_moved)
+    )
     if by_name and "prop" in recipe.unpacked:
         source.standard_imports.add("inspect")
     if needs_x64((finding.input, finding.output)):
@@ -122,7 +142,12 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
 
     imports = [
         [f"import {module}" for module in sorted(source.standard_imports)],
-        ["import jax", "import jax.numpy as jnp", "import numpy as np"],
+        [
+            "import jax",
+            "import jax.numpy as jnp",
+            "import numpy as np",
+            *["import jfuzz"] * (not template),
+        ],
         sorted(source.user_imports, key=lambda line: not line.startswith("from ")),
     ]
     name = f"{paths['fn'].partition(':')[2]} {finding.objective}"
@@ -131,6 +156,33 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
         f"{_header(finding)}\n\n"
         + "\n\n".join("\n".join(group) for group in imports if group)
         + f"\n\n\ndef test_{name}():\n{textwrap.indent(body, '    ')}"
+    )
+
+
+def _template(finding: FindingFields, recipe: Recipe) -> str | None:
+    """The check; or "" where only jfuzz can make it, as it has to look inside the function."""
+    steps = finding.site.chain if finding.site else ()
+    has_raised = finding.output is None and any(s.result.startswith("raises ") for s in steps)
+    if has_raised:
+        reads_more = "reference" in recipe.functions or _TOTAL in _CHECKS.get(recipe.factory, "")
+        return _RETURNS + _CHECKS[recipe.factory] if reads_more else _RETURNS
+    is_held = recipe.factory in _LEAKS and finding.expected["held"].any()
+    if is_held or recipe.by_step or recipe.factory == "hidden_nan":
+        return ""
+    return _CHECKS.get(recipe.factory)
+
+
+def _explained(recipe: Recipe, has_moved: bool) -> str:
+    options = [f"{name}={name}" for name in recipe.functions]
+    options += [f"{name}={value!r}" for name, value in recipe.values.items()]
+    call = f"params={'moved_' * has_moved}params, " * recipe.takes_params
+    call += "batched=True, " * recipe.batched
+    return (
+        "\n"
+        + (_SPLIT_PARAMS + _WITH_MOVED) * has_moved
+        + f"objective = jfuzz.objectives.{recipe.factory}({', '.join(options)})\n"
+        + f"result = jfuzz.explain(fn, x, {call}objective=objective)\n"
+        + "assert not result.findings, str(result)\n"
     )
 
 
@@ -159,7 +211,7 @@ def _paths(recipe: Recipe, given: dict[str, Any], imports_params: bool) -> dict[
     return paths
 
 
-def _check(recipe: Recipe, by_name: bool, has_moved: bool) -> str:
+def _check(template: str, recipe: Recipe, by_name: bool, has_moved: bool) -> str:
     """`by_name` tells whether the example is a dict."""
     args = "arrays, x" if recipe.takes_params else "x"
     blocks = [_SPLIT_PARAMS + _WITH_MOVED * has_moved] * recipe.takes_params
@@ -175,7 +227,7 @@ def _check(recipe: Recipe, by_name: bool, has_moved: bool) -> str:
     x_at = int(recipe.takes_params)
     default = (0, 1) if x_at and recipe.factory == "non_finite_grad" else 0
     argnums = {"input": x_at, "params": 0}.get(recipe.values.get("wrt", ""), default)
-    check = _CHECKS[recipe.factory].format(
+    check = template.format(
         args=own_args,
         seed_args=args.replace("x", "seed"),
         loss=picked("of", f"{callers['fn']}({own_args})"),
