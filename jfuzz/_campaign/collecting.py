@@ -27,6 +27,7 @@ from jfuzz._results.result import Approach, Lineage, Result, Tried
 _LOCATED_SEEDS = 16  # Locating costs far more than confirming.
 _ROW_PARTNERS = 4
 _APPROACHES = 8
+_FEWEST_CANDIDATES = 8  # For the shrinker, where each call of `execute` takes fewer.
 
 
 class Collector:
@@ -39,7 +40,12 @@ class Collector:
         most_findings: float = math.inf,
     ) -> None:
         self.compiled, self.engine, self.most_findings = compiled, compiled.engine, most_findings
-        self.casebook = Casebook(compiled.examiner, arrays, compiled.sizes.chunk, clock)
+        self.casebook = Casebook(
+            compiled.examiner,
+            arrays,
+            max(compiled.sizes.chunk, min(compiled.sizes.first, _FEWEST_CANDIDATES)),
+            clock,
+        )
         self.domain = self.engine.space.domain
         self.failed_at_start = np.zeros(len(state.failed_at_start), bool)
         self.origins = take(host_view(origins_of(state)), slice(len(self.failed_at_start)))

@@ -25,6 +25,7 @@ from jfuzz.domains._weights import Weights
 from jfuzz.objectives._base import Objective, as_objectives
 
 KEPT_ENGINES = 8  # By a `Fuzzer` or a `Monitor`: one for each shape of seeds and parameters.
+_MOVED_BYTES = 16 << 20  # Of moved params in one call. Each lane takes several copies of its own.
 
 
 class Search(NamedTuple):
@@ -95,6 +96,9 @@ class Search(NamedTuple):
             wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes, **habits)
             counts = examples.count(seeds), placement.mesh and placement.shares
             sizes = sizing.sizes(wishes, self.strategy, probe, space.layout, *counts)
+            if motion.coarse_bytes and self.batch_size is None and not placement.mesh:
+                at_once = min(max(_MOVED_BYTES // motion.coarse_bytes, 1), sizes.chunk)
+                sizes = sizes._replace(chunk=at_once)
             needs = any(self.strategy.follows_gradient), self.per_seed is not None
             guide = Guide(probe, space, arrays, like, *needs) if self.strategy.is_guided else None
         executor = Executor(probe, space, self.strategy.coverage, guide)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jfuzz._core import compiling
@@ -21,6 +22,7 @@ from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
 from jfuzz.objectives._base import Trial
 
 _CANDIDATE_ITERATIONS = np.int32(MOST_ITERATIONS // 100)  # A candidate that loops on is no help.
+_HALVINGS, _MOST_GROUPS = 7, 8  # For a large model: its distance to within 1%, and of its leaves.
 
 
 class Suspect(NamedTuple):
@@ -89,6 +91,8 @@ class Examiner:
             new = trial and self.locate(arrays, smaller, trial)
             return Shrunk(code, trial, new) if trial and identity(new) == identity(site) else None
 
+        if self.motion.coarse_bytes:
+            return self._nearest(suspect, same_fault)
         # Checking every step alone is slow, and seldom needed.
         for accepts in (lambda code: True, lambda code: bool(same_fault(code))):
             if must_hurry():
@@ -97,6 +101,54 @@ class Examiner:
             if smaller := same_fault(shrinker.shrink()):
                 return smaller
         return None
+
+    def _nearest(
+        self, suspect: Suspect, same_fault: Callable[[Code], Shrunk | None]
+    ) -> Shrunk | None:
+        """For a large model, whose batches are too dear to shrink single weights with.
+
+        It gives whole leaves back their seed's values, and then bisects how far the params move.
+        """
+        layout, best = self.engine.space.layout, None
+        parts, homes = (
+            layout.split(jax.tree.map(np.asarray, code))
+            for code in (suspect.code, take(suspect.origin.regions.home, 0))
+        )
+
+        def holds(shares: dict[int, float]) -> bool:
+            """Whether it still fails with only those shares of some leaves' changes."""
+            nonlocal best
+            scaled = [_part_way(homes[n], a, shares.get(n, 1.0)) for n, a in enumerate(parts)]
+            code = Code(*(_joined([scaled[n] for n, _ in part]) for part in layout.members))
+            found = None if must_hurry() else same_fault(code)
+            best = found or best
+            return found is not None
+
+        leaves = [n for n, part in enumerate(parts) if part is not None]
+        own = [n for n in leaves if n < len(jax.tree.leaves(self.seed_of(suspect)))]
+        moving, undone = leaves[len(own) :], dict.fromkeys(own, 0.0)
+        undone = undone if own and holds(undone) else {}
+        low, high = 0.0, 1.0
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            fails = holds(undone | dict.fromkeys(moving, middle))
+            low, high = (low, middle) if fails else (middle, high)
+        shares = undone | dict.fromkeys(moving, high)
+        for group in np.array_split(moving, min(len(moving), _MOST_GROUPS)):
+            without = shares | dict.fromkeys(group.tolist(), 0.0)
+            shares = without if holds(without) else shares
+        return best
+
+
+def _part_way(home: Array, code: Array, share: float) -> Array:
+    if code is None or share in (0, 1):
+        return code if share else home
+    change = (np.float64(code) - home) * share
+    return (home + (change if code.dtype.kind == "f" else np.trunc(change))).astype(code.dtype)
+
+
+def _joined(parts: list[Array]) -> Array:
+    return np.concatenate([part.ravel() for part in parts]) if parts else None
 
 
 def identity(site: Site | None) -> tuple[str, str, int] | None:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from jfuzz._core import compiling
+from jfuzz._core.codes import Region
 from jfuzz._core.types import Array, PyTree
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz.domains._derived import Scope
@@ -17,6 +18,7 @@ class Still:
     """The params stay as they are, and the engine searches the example itself."""
 
     moves = False
+    coarse_bytes = 0  # Of the params that move by rows and columns.
 
     def __init__(self, target: Target, objectives: Sequence[Objective], domain: PyTree) -> None:
         self.target, self.objectives = target, objectives
@@ -48,6 +50,8 @@ class Moving(Still):
     def __init__(self, still: Still, weights: Weights) -> None:
         self.target, self.objectives, self.weights = still.target, still.objectives, weights
         self._moved = compiling.jit(weights.moved)
+        self.coarse_bytes = sum(w.code.size * w.code.dtype.itemsize for w in weights.large)
+        self._regions: list[Region] | None = None
         fields = {f.name: getattr(self.target, f.name) for f in dataclasses.fields(Target)}
         self.searched_target = _JointTarget(**fields, plain=self.target, weights=weights)
         self.searched_objectives = tuple(map(self._on_joints, self.objectives))
@@ -60,7 +64,10 @@ class Moving(Still):
         return searched.x
 
     def arrays(self, arrays: list[Array], searched: Joint) -> list[Array]:
-        moved = self._moved(arrays, searched.moves)
+        if self._regions is None:  # One array at a time, as each takes many times its own size.
+            large = self.weights.large
+            self._regions = [compiling.jit(w.region)(arrays[w.number]) for w in large]
+        moved = self._moved(arrays, searched.moves, self._regions)
         moving = {weight.number for weight in (*self.weights.small, *self.weights.large)}
         return [moved[n] if n in moving else a for n, a in enumerate(arrays)]
 

@@ -14,14 +14,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jfuzz._core import examples
+from jfuzz._core.arrays import product
 from jfuzz._core.codes import Region
 from jfuzz._core.types import Array, InputError, PyTree, is_float, is_inexact, take
 from jfuzz._frontends.target import Target, is_array
 from jfuzz.domains._base import MOVING_SCOPE, Chart, Domain, Leaf, is_leaf, leaves_of
-from jfuzz.domains._intervals import Bounded
+from jfuzz.domains._intervals import Around, Bounded
 from jfuzz.domains._resolving import charts_of, is_domain
+from jfuzz.domains._rounding import limits
 
 _MOST_SINGLE = 1 << 17  # Weights that move one by one, as many as a large image has pixels.
 _MOST_SINGLE_IN_SEEDS = 1 << 24  # Each seed holds a copy of those.
@@ -76,24 +79,45 @@ class _Weight(NamedTuple):
         rows, columns = self.grid
         return np.repeat(np.array([0, 1, 0], np.float32), [rows, columns, rows + columns + 1])
 
+    def region(self, given: Array) -> Region:
+        return take(self.chart.region(jnp.asarray(given)[None]), 0)
+
+    def rough_region(self, given: Array) -> Region:
+        """Good to the last bit but one. Rounding a ball inward costs more than a whole lane."""
+        chart = self.chart
+        if not (isinstance(chart, Around) and is_float(given)):
+            return self.region(given)
+        reach = jnp.broadcast_to(chart.reach.astype(self._wide), given.shape)
+        home = given.astype(self._wide)
+        reach = reach * abs(home) if chart.relative else reach
+        ends = [(end[0] for end in chart.within.bounds(given[None]))] if chart.within else []
+        least, most = (jnp.asarray(end, self._wide) for end in (*ends, limits(given.dtype))[0])
+        low, high = jnp.maximum(home - reach, least), jnp.minimum(home + reach, most)
+        return Region(low.astype(given.dtype), high.astype(given.dtype), given)
+
+    @property
+    def _wide(self) -> type[np.floating]:
+        return np.float64 if self.code.dtype == np.float64 else np.float32
+
     def code_at(self, pattern: Array, region: Region) -> Array:
         """A shift of rank one, as a layer's gradient is, and a scaling of rows, columns or all."""
-        rows, columns = self.grid
+        (rows, columns), wide = self.grid, self._wide
         ends = np.cumsum([rows, columns, rows, columns])
-        left, right, of_row, of_column, of_all = jnp.split(pattern, ends)
+        left, right, of_row, of_column, of_all = jnp.split(pattern.astype(wide), ends)
+        # As products, since XLA takes their gradients much faster than it sums over a column.
+        by_row = jnp.stack([of_row + of_all, np.ones(rows, wide)], 1)
+        by_column = jnp.stack([np.ones(columns, wide), of_column])
         shift, scale = (
-            field.ravel()[: self.code.size].reshape(self.code.shape)
-            for field in (left[:, None] * right[None], (of_row + of_all)[:, None] + of_column[None])
+            product(*factors).ravel()[: self.code.size].reshape(self.code.shape)
+            for factors in ((left[:, None], right[None]), (by_row, by_column))
         )
-        wide = np.float64 if self.code.dtype == np.float64 else np.float32
-        low, high, home = (a.astype(wide) for a in region)
+        low, high, home = (jnp.broadcast_to(a, self.code.shape).astype(wide) for a in region)
         # The sum of four such terms must stay finite.
         reach = jnp.minimum(jnp.maximum(high - home, home - low), np.finfo(wide).max / 8)
-        moved = (
-            home + reach * shift.astype(wide) + jnp.clip(home, -reach, reach) * scale.astype(wide)
-        )
-        moved = moved if is_float(self.code) else jnp.round(moved)
-        return jnp.clip(jnp.clip(moved, low, high).astype(self.code.dtype), region.low, region.high)
+        moved = lax.clamp(low, home + reach * shift + jnp.clip(home, -reach, reach) * scale, high)
+        if is_float(self.code):
+            return moved.astype(self.code.dtype)
+        return jnp.clip(jnp.round(moved).astype(self.code.dtype), region.low, region.high)
 
 
 class Weights(Domain):
@@ -124,13 +148,16 @@ class Weights(Domain):
         count = examples.count(seeds)
         return Joint(seeds, [np.broadcast_to(a, (count, *a.shape)) for a in self._start])
 
-    def moved(self, arrays: list[Array], moves: list[Array]) -> list[Array]:
+    def moved(
+        self, arrays: list[Array], moves: list[Array], regions: list[Region] | None = None
+    ) -> list[Array]:
+        """Only with the `regions` of the large arrays are those sure to stay inside the domain."""
         arrays = list(arrays)
         for weight, value in zip(self.small, moves):
             arrays[weight.number] = value
         with jax.named_scope(MOVING_SCOPE):
             given = [jnp.asarray(arrays[weight.number]) for weight in self.large]
-            regions = [take(w.chart.region(a[None]), 0) for w, a in zip(self.large, given)]
+            regions = regions or list(map(_Weight.rough_region, self.large, given))
             codes = list(map(_Weight.code_at, self.large, moves[len(self.small) :], regions))
             charts = [weight.chart for weight in self.large]
             for constraint in dict.fromkeys(c.constraint for c in charts if c.constraint):
