@@ -123,10 +123,8 @@ class Locator:
     def _non_finite(
         self, number: int | None, arrays: list[Array], trial: Trial, is_gradient: bool
     ) -> Site | None:
-        program, (args, varies) = (
-            self.program(number, arrays, trial.input),
-            _operands(arrays, trial.input),
-        )
+        program = self.program(number, arrays, trial.input)
+        args, varies = _operands(arrays, trial.input)
         attempts = [(self.recorder, program), (self._fused, program)]
         confirmed = jax.tree.leaves(trial.output if number is None else trial.observed)
         if is_large(program) and not any(map(_is_bad, args)) and any(map(_is_bad, confirmed)):
@@ -143,10 +141,9 @@ class Locator:
         return None
 
     def _has_finite_values(self, recorder: Recorder, arrays: list[Array], trial: Trial) -> bool:
-        outputs = jax.tree.leaves(trial.output)
-        return not any(
-            map(_is_bad, outputs or self._record(recorder, None, arrays, trial.input).outputs)
-        )
+        known = jax.tree.leaves(trial.output)
+        outputs = known or self._record(recorder, None, arrays, trial.input).outputs
+        return not any(map(_is_bad, outputs))
 
     def _blamed(
         self, recorder: Recorder, tape: Tape, masks: list[np.ndarray], values_fine: bool = False
