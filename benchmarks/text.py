@@ -1,12 +1,14 @@
 """TensorFuzz's text experiment: steer a character RNN, by its prompt, into words it must not say.
 
 The forbidden words are the ten commonest of six letters. With --rare, they are drawn at random
-from those that occur 10 times or more. The words to repeat are "the" and the three commonest of
-two letters.
+from those that occur 10 times or more. With --repeats, the model must also say "the" twice in a
+row, and likewise the three commonest words of two letters. In the geometric mean over the words,
+a miss counts as the whole budget.
 """
 
 import collections
 import re
+import statistics
 import time
 
 import jax
@@ -49,28 +51,30 @@ def is_clean(prompt, output):
     return jnp.where(said, 0, distances + 1e-3)
 
 
-def search(name, model, prompts, phrases, executions):
-    """For each phrase, the executions to a prompt that elicits it, or None."""
+def search(name, model, prompts, phrases, executions, keys):
+    """For each key and phrase, the executions to a prompt that elicits it, or None."""
     options = dict(
         params=(model, char_rnn.encode(phrases[0])),
         objective=objectives.violates(is_clean),
         domain=domains.tokens(len(char_rnn.ALPHABET)),
     )
     runner, found, speak = rivals.runner(name, sample, prompts, **options), [], jax.jit(sample)
-    for key, phrase in enumerate(phrases):
+    for key, phrase in enumerate(phrases * keys):
         params = model, char_rnn.encode(phrase)
         runner.arrays = jax.device_put(jax.tree.leaves(params))
         says = lambda x, params=params, phrase=phrase: (
             phrase in char_rnn.decode(speak(params, x)[0])
         )
         found.append(rivals.first_finding(runner, key, executions, says))
-    return found
+    return [found[n : n + len(phrases)] for n in range(0, len(found), len(phrases))]
 
 
 def main():
     parser = common.parser(__doc__)
     parser.add_argument("--executions", type=int, default=100_000, help="for each phrase")
     parser.add_argument("--rare", action="store_true")
+    parser.add_argument("--repeats", action="store_true")
+    parser.add_argument("--keys", type=int, default=1)
     options = rivals.parser_options(parser)
     text, rng = char_rnn.text(), np.random.default_rng(0)
     model = char_rnn.trained(20 if options.quick else 1500)
@@ -80,17 +84,22 @@ def main():
     prompts = np.stack([char_rnn.encode(text[n : n + PROMPT]) for n in rng.integers(0, 10**5, 16)])
     short = collections.Counter(re.findall(r"\b[a-z]{2}\b", text)).most_common(3)
     repeats = [[f" {word} {word} " for word, _ in short], ["the the "]]
-    groups = [words[:1]] if options.quick else [words, *repeats]
+    groups = [words[:1]] if options.quick else [words, *repeats * options.repeats]
     executions = 1024 if options.quick else options.executions
     common.print_machine()
     rows = []
     for name in options.strategies:
         started = time.perf_counter()
-        found = [n for group in groups for n in search(name, model, prompts, group, executions)]
-        hits = sum(n is not None for n in found[: len(groups[0])])
-        rows.append([name, hits, *map(common.count, found), f"{time.perf_counter() - started:.0f}"])
-    print(f"Executions to each phrase, within {executions:,}\n")
-    common.print_table(["strategy", "words", *(p for g in groups for p in g), "seconds"], rows)
+        found = [search(name, model, prompts, group, executions, options.keys) for group in groups]
+        seconds = f"{(time.perf_counter() - started) / options.keys:.0f}"
+        for parts in zip(*found):
+            hits = sum(n is not None for n in parts[0])
+            mean = statistics.geometric_mean(executions if n is None else n or 1 for n in parts[0])
+            cells = [common.count(n) for part in parts for n in part]
+            rows.append([name, hits, common.count(mean), *cells, seconds])
+    print(f"Executions to each phrase, within {executions:,}, with a row for each key\n")
+    phrases = [phrase for group in groups for phrase in group]
+    common.print_table(["strategy", "words", "geometric mean", *phrases, "seconds"], rows)
 
 
 if __name__ == "__main__":

@@ -180,6 +180,13 @@ def charge(goals: Goals, goal: Array, spent: Array) -> Goals:
     return goals._replace(idle=namespace(spent).maximum(add_at(goals.idle, goal, spent), 0))
 
 
+def retire(goals: Goals, stale: Array) -> Goals:
+    """Forgets the champions of those goals, so that the next inputs start afresh."""
+    xp = namespace(stale)
+    distance, mark = (xp.where(stale, np.inf, a) for a in (goals.distance, goals.mark))
+    return goals._replace(distance=distance, mark=mark, idle=xp.where(stale, 0, goals.idle))
+
+
 def signatures(goals: Goals, table: GoalTable, distances: Array) -> Array:
     """Tells faults apart: for each lane, the rarest harmful hazard crossed, and how many were."""
     crossed = (distances[:, : table.hazards] == 0) & table.harmful[None]

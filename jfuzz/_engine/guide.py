@@ -28,6 +28,7 @@ from jfuzz.domains._space import Space
 _FAVOUR = 3.0  # For the hazards that lead straight to the objective's failure.
 _HALF_LIFT = 256.0  # Keeps cotangents above float16's least value, as loss scaling does.
 _FEW_HAZARDS = 8  # With more, XLA would compute the aim again for the slope of each.
+_FEW_MARGINS = 16  # For a text, each of so many gets a goal, and so a champion, of its own.
 _CROWD = 16.0  # Beyond this weight of hazards, as in a deep model, an objective keeps its share.
 
 
@@ -90,9 +91,19 @@ class Guide:
             v.aval.dtype == np.float16 for n in users.walk() for v in n.outputs if is_float(v.aval)
         )
 
-        self._own, self._shapes = [objective for objective, _ in own], (arrays, like)
-        self._hazards: Hazards | None = None
         self.swapper = Swapper(space) if space.layout.texts else None
+        splits = self.swapper and not self.attacks
+        self._parts = [
+            v.aval.size if splits and o.weight > 1 and v.aval.size <= _FEW_MARGINS else 1
+            for o, v in own
+        ]
+        self._own = [
+            (o, f"{o.name} fails" + f" at element {n}" * (parts > 1))
+            for (o, _), parts in zip(own, self._parts)
+            for n in range(parts)
+        ]
+        self._shapes = arrays, like
+        self._hazards: Hazards | None = None
         self._tables: list[Table] = []
 
     @property
@@ -124,8 +135,8 @@ class Guide:
         ]
         crowding = max(sum(weight for _, _, weight, _ in watched) / _CROWD, 1)
         own = [
-            (f"{o.name} fails", None, o.weight * crowding ** (o.weight > 1), o.weight > 1)
-            for o in self._own
+            (name, None, o.weight * crowding ** (o.weight > 1), o.weight > 1)
+            for o, name in self._own
         ]
         rows = [*watched, *own, ("", None, 1.0, False)]
         names, watches, weights, direct = zip(*(rows[key] for key in sorted(tables)))
@@ -155,7 +166,11 @@ class Guide:
         out = tapper.run(self.program, inputs)
         self._tables = lookups.tables if lookups else self._tables
         plain = len(self.probe.program.outputs)
-        own = [as_table(as_float(margin)) for margin in out[plain:]]
+        own = [
+            as_table(part)
+            for margin, parts in zip(map(as_float, out[plain:]), self._parts)
+            for part in (margin.ravel() if parts > 1 else [margin])
+        ]
         tables = tapper.taps | dict(enumerate(own, len(self.survey.watches)))
         if not tables:  # Something to aim at, so that every function has the same machinery.
             tables = {len(self.survey.watches) + len(own): jnp.ones((1, 1), jnp.float32)}
@@ -239,7 +254,7 @@ class Guide:
             slopes = backward(slope * lift / jnp.maximum(distance, TINY))
             gradient, mixture = jax.tree.map(_finite, slopes)
             if swapper and region:
-                swaps = swapper.best(mixture, candidates, code, region)
+                swaps = swapper.best(mixture / lift, candidates, code, region)
             steepness = largest(gradient)
             gradient = jax.tree.map(lambda g: g * (1 / jnp.maximum(steepness, TINY)), gradient)
             steepness /= lift

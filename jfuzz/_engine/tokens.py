@@ -17,6 +17,9 @@ UNUSUAL = 48  # Ids. With two tables, that is four from each end of each measure
 _WHOLE_VOCABULARY = 256  # Up to this size every token is a candidate in every execution.
 _DRAWN_CANDIDATES = 128
 _MOST_TABLES = 4
+# Where a token has much effect, a recurrent model's slope overshoots. Every other swap is therefore
+# charged this much for the square of that effect, and so comes from a place that has less.
+_CURVATURE = 10.0
 
 
 def no_swaps(like: Array) -> Array:
@@ -59,11 +62,14 @@ class Swapper:
         ids, low, high = (c.ints[self.at][:, None] for c in (code, region.low, region.high))
         valid = (low < high) & (candidates <= high) & (candidates != ids)
         valid &= ~jnp.isin(candidates, self.reserved) & (gains > 0)
-        gains = jnp.pad(jnp.where(valid, gains, 0).ravel(), (0, max(SWAPS - gains.size, 0)))
-        gains, index = lax.top_k(gains, SWAPS)
+        effect = jnp.square(gains).mean(1, keepdims=True)
+        scores = jnp.where(valid, jnp.stack([gains, gains - _CURVATURE * effect]), -np.inf)
+        missing = (0, 0), (0, max(SWAPS // 2 - gains.size, 0))
+        scores = jnp.pad(scores.reshape(2, -1), missing, constant_values=-np.inf)
+        scores, index = (a.T.ravel() for a in lax.top_k(scores, SWAPS // 2))
         token, candidate = jnp.divmod(index, len(candidates))
         pairs = jnp.stack([jnp.asarray(self.at, jnp.int32)[token], candidates[candidate]], -1)
-        return jnp.where(gains[:, None] > 0, pairs, -1)
+        return jnp.where(scores[:, None] > -np.inf, pairs, -1)
 
     def unusual(self, tables: list[Array]) -> Array:
         """The ids whose rows lie at either end by size, by distance from the mean, or by spread."""

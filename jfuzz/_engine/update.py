@@ -17,6 +17,9 @@ from jfuzz._engine.state import Info, Setup, State, Totals
 _KNOWN_FAULT_COST = 100.0  # In idle executions: this takes lanes away from solved goals.
 # Guided search only restarts from its corpus, so a sample of its mutants is enough to fill that.
 _SAMPLED_LANES, _SAMPLED_STEPS = 64, 8
+# A text that is the best of its neighbours is often far from failing. It is given up after so many
+# idle executions, and this share of all so far.
+_RETIREMENT = 150.0, 0.025
 
 
 def update(setup: Setup, state: State, proposal: Proposal, reading: Reading) -> tuple[State, Info]:
@@ -97,4 +100,8 @@ def _learnt(
     learnt = goals.charge(state.goals, lanes.aims.goal[:, -1], spent)
     distances = xp.where(finished[:, None], sensed.distances, np.inf)
     pick = functools.partial(setup.placement.pick, points)
-    return lanes, goals.crown(learnt, pick, distances, sensed.crossed, ~failed, state.step)
+    learnt = goals.crown(learnt, pick, distances, sensed.crossed, ~failed, state.step)
+    if setup.table and setup.guides_tokens:
+        limit = _RETIREMENT[0] + _RETIREMENT[1] * state.width * state.step.astype(np.float32)
+        learnt = goals.retire(learnt, setup.table.own & (learnt.idle > limit))
+    return lanes, learnt

@@ -112,7 +112,7 @@ def advance(
     """The walkers after trying their candidates."""
     xp, same = namespace(usable), slope.level == walker.level
     better = usable & xp.where(same, slope.distance < walker.distance, slope.level > walker.level)
-    leeway = either(by_gradient, _TOLERANCE, 1)
+    leeway = either(by_gradient & ~has_swaps(walker), _TOLERANCE, 1)
     tolerated = xp.where(same, slope.distance <= leeway * walker.distance, by_gradient)
     accepted = better | (usable & (tolerated | (walker.attacks & by_gradient)))
 

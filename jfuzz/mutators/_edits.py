@@ -16,8 +16,7 @@ _REPADS = 0.3  # Of the edits of a padded text, those that change its length, it
 _SAME_LENGTH, _SHORTEST, _LONGEST, _NEXT_LENGTH = 0.15, 0.3, 0.4, 0.55  # Running shares of those.
 _UNUSUAL_TOKENS = 0.3  # Of fresh ones.
 _SWAPS = 0.9  # Of the gradient steps that have a choice. The others treat ids as numbers.
-RANK = 16.0
-MANY = 0.5
+_FEWEST_SWAPS = 2  # Pairs go on giving new texts when the single swaps have all been tried.
 
 
 def with_tokens_swapped(mutation: Mutation, mutant: Code) -> Code:
@@ -28,8 +27,10 @@ def with_tokens_swapped(mutation: Mutation, mutant: Code) -> Code:
     noise, xp, (*_, count, _) = v.noise.within("swap"), v.noise.xp, walker.swaps.shape
     at, ids = walker.swaps[..., 0], walker.swaps[..., 1]
     known = (at >= 0).sum(-1).astype(np.float32)
-    rank = noise.log_uniform("rank", 1.0, xp.minimum(known, RANK) + 1).astype(np.int32) - 1
-    others = noise.chance("others", MANY * walker.step_size * noise.uniform("share"), (count,))
+    rank = noise.log_uniform("rank", 1.0, known + 1).astype(np.int32) - 1
+    # While swaps succeed, the step size grows, and more of them are made at once.
+    share = noise.uniform("share") * xp.maximum(walker.step_size, _FEWEST_SWAPS / count)
+    others = noise.chance("others", share, (count,))
     at = xp.where(others | (np.arange(count) == rank[..., None]), at, -1)
     swapped = v.code
     for n in reversed(range(count)):  # The best has the last word.

@@ -16,6 +16,7 @@ from jfuzz.mutators._edits import with_text_edited, with_unusual_tokens
 _FINEST = 1e-4  # Of the range. Finer steps are left to the gradient.
 _COARSENESS = 0.7  # A power that leans the scales toward the larger ones.
 _REDRAWN_FLOATS, _REDRAWN_INTS = 0.3, 0.8  # Integers are often labels, which have no neighbours.
+_TEXT_EDITS = 0.8  # Of a block's mutants, those in which a text gets one edit in its place.
 
 _SPECIAL = np.array([0, 0, 0, 0, 1, 1, -1, 2, 0.5], np.float32)  # Zero breaks the most code.
 _LISTED, _POWERS = 0.6, 0.75  # Running shares of floats. The rest become tiny.
@@ -31,7 +32,7 @@ _FARTHEST_INT = 1.3  # So that about one integer in four moves by two.
 
 
 def _in_block(change: Callable[[Vector, Block], Array]) -> Mutator:
-    return BuiltInMutator(lambda mutation: mutation.in_block(change))
+    return BuiltInMutator(lambda m: with_text_edited(m, m.in_block(change), _TEXT_EDITS))
 
 
 def gaussian(*, sigma: float = 0.1) -> Mutator:
@@ -57,7 +58,7 @@ def uniform() -> Mutator:
 def block_noise() -> Mutator:
     """Noise on a random block, at any scale, or a fresh draw of that block.
 
-    Tokens get one substitution, insertion or deletion half of the time.
+    Tokens mostly get one substitution, insertion or deletion, as with the other blocks.
     """
 
     def change(v: Vector, block: Block) -> Array:
@@ -67,7 +68,7 @@ def block_noise() -> Mutator:
         redraws = v.noise.chance("redraw", share, (1,))
         return v.noise.xp.where(redraws, v.drawn(), nudged)
 
-    return BuiltInMutator(lambda m: with_text_edited(m, m.in_block(change), share=0.5))
+    return _in_block(change)
 
 
 def bounds() -> Mutator:
@@ -98,7 +99,9 @@ def special_values() -> Mutator:
         tiny = v.code * noise.log_uniform("tiny", 1e-37, 1.0)[..., None]
         return xp.where((kind < _POWERS)[..., None], value[..., None], tiny)
 
-    return BuiltInMutator(lambda m: m.in_block(functools.partial(change, m)))
+    return BuiltInMutator(
+        lambda m: with_text_edited(m, m.in_block(functools.partial(change, m)), _TEXT_EDITS)
+    )
 
 
 def copies() -> Mutator:

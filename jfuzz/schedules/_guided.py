@@ -57,6 +57,24 @@ _ATTACK_STEPS = 10, 40  # A seed's first attack, which each later one outdoes by
 _BLURS = 0.1, 1.0
 _NARROW_ATTACKS = 0.2  # After the first, those at a single margin: the least may be a dead end.
 
+# For a text under a margin of the user's. Its slopes are rough, so most lanes edit the champions.
+# These triples are for the start, which draws uniformly to find the best basins; for the middle,
+# which tries many of them briefly; and for a search that is late, and so must climb further.
+_TEXT_EXECUTIONS = 0, 768, 30_000
+_TEXT_EXPLORERS = 0.7, 0.3, 0.15
+_TEXT_WALKERS = 0.1, 0.12, 0.4
+_TEXT_SHARPNESS = 3, 3, 1  # The power by which closeness and recent progress rank the margins.
+_CLOSEST_TEXTS = 0.85  # Of the goals, those drawn by that rank.
+_TEXT_DRAWS, _TEXTS_FROM_CHAMPION = 0.9, 0.6
+
+
+class _Shares(NamedTuple):
+    followers: Array
+    explorers: Array
+    uniform_draws: Array
+    from_champion: float
+    goals: Array  # The weight of each.
+
 
 class _Walk(NamedTuple):
     """The habits of a new walker."""
@@ -75,17 +93,16 @@ def _plan(lane: Lane, uses_corpus: bool) -> Plan:
     place = (lane.number.astype(np.float32) + 0.5) / lane.batch_size
     attackers = _attackers(lane)
     attacker, place = place > 1 - attackers, place / (1 - attackers)
-    lateness = xp.minimum(lane.step.astype(np.float32) / _LATE_STEP, 1)
-    follower, walks = place < FOLLOWERS, place >= FOLLOWERS + _between(EXPLORERS, lateness)
+    shares = _text_shares(lane) if _climbs_text(lane) else _usual_shares(lane)
+    follower, walks = place < shares.followers, place >= shares.followers + shares.explorers
 
-    weights = table.weights * either(goals.hits > 0, _CROSSED_WEIGHT, 1)
-    goal = noise.weighted("goal", weights / (1 + goals.idle / IDLE_SCALE))
+    goal = noise.weighted("goal", shares.goals)
     rarity = table.weights * (goals.hits > 0) / xp.sqrt(goals.hits + _FEW_HITS)
     crossed, source = noise.weighted("crossed", rarity), noise.uniform("source")
     from_crossed = walks & (source < FROM_CROSSED) & (goals.hits[crossed] > 0)
-    from_champion = follower | (walks & (source > 1 - _FROM_CHAMPION))
+    from_champion = follower | (walks & (source > 1 - shares.from_champion))
     from_champion = from_crossed | (from_champion & (goals.distance[goal] < np.inf))
-    draws = ~follower & ~walks & (source < _between(_UNIFORM_DRAWS, lateness))
+    draws = ~follower & ~walks & (source < shares.uniform_draws)
 
     alive = walks & (old.patience >= 0) & lane.seeds.is_open[old.point.seed_index]
     arrived = walkers.arrived(old)
@@ -123,12 +140,42 @@ def _plan(lane: Lane, uses_corpus: bool) -> Plan:
     return Plan(walker.point, mutator, walker)
 
 
+def _usual_shares(lane: Lane) -> _Shares:
+    assert lane.guidance
+    _, goals, table, *_ = lane.guidance
+    lateness = lane.noise.xp.minimum(lane.step.astype(np.float32) / _LATE_STEP, 1)
+    weights = table.weights * either(goals.hits > 0, _CROSSED_WEIGHT, 1)
+    explorers, draws = (_between(ends, lateness) for ends in (EXPLORERS, _UNIFORM_DRAWS))
+    weights /= 1 + goals.idle / IDLE_SCALE
+    return _Shares(FOLLOWERS, explorers, draws, _FROM_CHAMPION, weights)
+
+
+def _climbs_text(lane: Lane) -> bool:
+    assert lane.guidance
+    return bool(lane.layout.texts and lane.guidance.table.own.any() and not lane.guidance.attacks)
+
+
+def _text_shares(lane: Lane) -> _Shares:
+    assert lane.guidance
+    xp, (_, goals, table, *_) = lane.noise.xp, lane.guidance
+    executions = lane.step.astype(np.float32) * lane.batch_size
+    explorers, walking, sharpness = (
+        xp.interp(executions, np.float32(_TEXT_EXECUTIONS), np.float32(values)).astype(np.float32)
+        for values in (_TEXT_EXPLORERS, _TEXT_WALKERS, _TEXT_SHARPNESS)
+    )
+    distance = xp.where(table.own & (goals.distance > 0), goals.distance, np.inf)
+    cost = xp.minimum(distance, 1 / walkers.TINY) * (1 + goals.idle / IDLE_SCALE)
+    closest, usual = table.own * (cost.min() / cost) ** sharpness, _usual_shares(lane).goals
+    weights = _between((usual / usual.sum(), closest / closest.sum()), _CLOSEST_TEXTS)
+    return _Shares(1 - walking - explorers, explorers, _TEXT_DRAWS, _TEXTS_FROM_CHAMPION, weights)
+
+
 def guided(uses_corpus: bool) -> Schedule:
     """With `uses_corpus`, some walks start from corpus entries in place of seeds."""
     return BuiltInSchedule(functools.partial(_plan, uses_corpus=uses_corpus), is_guided=True)
 
 
-def _between(ends: tuple[float, float], share: Array) -> Array:
+def _between(ends: tuple[Array, Array], share: Array) -> Array:
     return ends[0] + share * (ends[1] - ends[0])
 
 
