@@ -28,7 +28,8 @@ from jfuzz._core.settings import own_settings
 from jfuzz._core.sharding import Placement
 from jfuzz._core.types import InputError, PyTree, require_count
 from jfuzz._engine.strategy import Strategy
-from jfuzz._frontends.target import arrays_of
+from jfuzz._findings.advising import with_advice
+from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results import storage
 from jfuzz._results.result import Result
 from jfuzz.domains._shapes import Shapes
@@ -135,6 +136,11 @@ def run_campaign(
         with processes.failing_together():
             _attach(work, processes.leads, stack, resume, None if in_place else save_to)
         result = work.run()
+        if not placement.mesh:
+            target = Target.of(fn, params, search.batched)
+            searched = target, params, search.objectives, shapes.domain, shapes.own_seeds
+            result = with_advice(result, *searched, run_campaign)
+            _save_advice(work.store, result)
     for warning in result.warnings:
         warnings.warn(warning, HealthWarning, stacklevel=3)
     return result
@@ -149,6 +155,13 @@ def _work(searcher: Searcher, shapes: Shapes, budget: Budget, is_default: bool) 
         campaign.collector.are_given[:] = False
         campaign.casebook.seed_notes = ["drawn from the domain"] * examples.count(seeds)
     return campaign
+
+
+def _save_advice(store: storage.Store | None, result: Result) -> None:
+    """Saving reads each remedy, and so tries it. The findings themselves are saved already."""
+    if store and result.findings and result.stop_reason != "interrupted":
+        with contextlib.suppress(OSError, KeyboardInterrupt):
+            store.save_result(result)
 
 
 def _attach(

@@ -216,7 +216,8 @@ def _check(template: str, recipe: Recipe, by_name: bool, has_moved: bool) -> str
     args = "arrays, x" if recipe.takes_params else "x"
     blocks = [_SPLIT_PARAMS + _WITH_MOVED * has_moved] * recipe.takes_params
     callers = {"fn": "fn"} | ({"reference": "reference"} if "reference" in recipe.functions else {})
-    if recipe.takes_params or recipe.batched or not callers.keys().isdisjoint(recipe.unpacked):
+    wraps = recipe.takes_params or recipe.batched or recipe.values.get("state")
+    if wraps or not callers.keys().isdisjoint(recipe.unpacked):
         blocks += [_caller(name, args, recipe, by_name) for name in callers]
         callers = {name: f"call_{name}" for name in callers}
 
@@ -247,6 +248,12 @@ def _caller(name: str, args: str, recipe: Recipe, by_name: bool) -> str:
     stars = ("**" if by_name else "*") * (name in recipe.unpacked)
     first = "*" * (name in recipe.unpacked_params) + "filled, " * recipe.takes_params
     call = f"{name}({first}{stars}x)"
+    if recipe.values.get("state"):
+        lines += [
+            f"y = {call}",
+            f"after = jax.tree.leaves((y, {'filled, ' * recipe.takes_params}x))",
+        ]
+        call = "[a for a in after if jnp.issubdtype(getattr(a, 'dtype', int), jnp.inexact)]"
     lines += [
         f"return jax.tree.map(lambda a: a[0], {call})" if recipe.batched else f"return {call}"
     ]
