@@ -54,6 +54,17 @@ def calls(monkeypatch):
     return seen
 
 
+def test_explain_takes_a_whole_file_or_one_row(shell):
+    pathlib.Path("batch.csv").write_text("debt,income\n1.5,4\n3,2.5\n,2\n1,\n")
+    assert shell("explain shell_model:risk --seeds batch.csv")[0] == 0
+    code, out, _ = shell("explain shell_model:risk --input batch.csv --row 1")
+    assert (code, "sqrt at shell_model.py:6" in out) == (1, True)
+    code, out, _ = shell("explain jax.numpy:sum --input batch.csv --json")
+    assert (code, json.loads(out)["findings"][0]["input"][2:]) == (1, [["nan", 2], [1, "nan"]])
+    code, _, err = shell("explain shell_model:risk --seeds batch.csv --row 4")
+    assert (code, "has no row 4" in err) == (2, True)
+
+
 def test_run_show_and_replay(shell):
     code, out, err = shell(f"{RUN} --strategy uniform --max-findings 1 --save-to night --json")
     (finding,) = json.loads(out)["findings"]

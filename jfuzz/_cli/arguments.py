@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jfuzz
 from jfuzz.domains._arrays import Size
@@ -40,6 +40,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _function(run)
     for add in (_seeds, _objectives, _domain, _params_domain, _search, _output):
         add(run)
+
+    explain = command("explain", "Say why a function fails on one example.")
+    _function(explain)
+    for add in (_example, _objectives, _output):
+        add(explain)
 
     show = command("show", "Print the report of a saved campaign.")
     show.add_argument("campaign", metavar="DIR", help="the directory given to --save-to")
@@ -96,7 +101,20 @@ def _seeds(parser: argparse.ArgumentParser) -> None:
         "--shape", type=shape, metavar="AXES",
         help="of one example, as 16,4, or 1:64,4 for an axis that varies; it needs no --seeds",
     )  # fmt: skip
-    flag("--dtype", help="convert the seeds, say to int32; a CSV is read as floats")
+    _reading(flag)
+
+
+def _example(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the example, which may hold NaN")
+    one_of = group.add_mutually_exclusive_group(required=True).add_argument
+    one_of("--input", metavar="FILE", help=".npy, .npz or .csv, all of it one example")
+    one_of("--seeds", metavar="FILE", help="one example per row, of which the first is taken")
+    group.add_argument("--row", type=count, metavar="N", help="take this row, counting from 0")
+    _reading(group.add_argument)
+
+
+def _reading(flag: Callable[..., object]) -> None:
+    flag("--dtype", help="convert the file, say to int32; a CSV is read as floats")
     flag(
         "--drop", action="append", default=[], metavar="COLUMN",
         help="leave out a CSV column (name, or number from 1) or an .npz array; repeatable",

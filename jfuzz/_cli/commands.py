@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import inspect
 import os
 import pathlib
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import jax
 
 import jfuzz
 from jfuzz import domains, objectives, references
 from jfuzz._cli import arguments
-from jfuzz._cli.seeds import read_seeds
+from jfuzz._cli.seeds import Table, read_seeds
 from jfuzz._core import disk_cache
-from jfuzz._core.types import InputError, PyTree
+from jfuzz._core.types import InputError, PyTree, take
 from jfuzz._frontends.imports import resolve
 from jfuzz._results.result import Result
 
@@ -59,8 +62,13 @@ def _dispatch(args: argparse.Namespace) -> int:
         contextlib.redirect_stdout(sys.stderr),  # The user's own prints must not spoil the JSON.
         warnings.catch_warnings(action="ignore", category=jfuzz.HealthWarning),  # In the report.
     ):
-        result = {"run": _run, "show": _show, "replay": _replay}[args.command](args)
-    _print(result.to_json() if args.json else str(result))
+        commands = {"run": _run, "explain": _explain, "show": _show, "replay": _replay}
+        work = commands[args.command](args)
+        # Only now, since the user's modules may set up their own cache. A report compiles too.
+        with contextlib.nullcontext() if args.command == "show" else disk_cache.turned_on():
+            result = work()
+            report = result.to_json() if args.json else str(result)
+    _print(report)
     if page:
         try:
             page.write_text(result.to_html(), encoding="utf-8", errors="backslashreplace")
@@ -71,12 +79,10 @@ def _dispatch(args: argparse.Namespace) -> int:
     return INTERRUPTED if result.stop_reason == "interrupted" else CLEAN
 
 
-def _run(args: argparse.Namespace) -> Result:
-    flags = "dtype", "drop", "decimal", "header", "delimiter", "encoding"
-    reading = {name: getattr(args, name) for name in flags}
+def _run(args: argparse.Namespace) -> Callable[[], Result]:
     if not (args.seeds or args.shape is not None or args.domain):
         raise InputError("Give --seeds FILE, or --shape AXES with bounds such as --box LOW HIGH.")
-    seeds = read_seeds(args.seeds, **reading) if args.seeds else None
+    seeds = _read(args.seeds, args) if args.seeds else None
     passed_on = (
         "max_executions max_seconds max_findings per_seed batch_size key save_to resume progress"
     )
@@ -88,20 +94,34 @@ def _run(args: argparse.Namespace) -> Result:
         **_call_options(args),
         **{name: getattr(args, name) for name in passed_on.split()},
     }
-    with disk_cache.turned_on():  # Only now, since the user's modules may set up their own cache.
-        return jfuzz.run(fn, seeds, **options)
+    return functools.partial(jfuzz.run, fn, seeds, **options)
 
 
-def _show(args: argparse.Namespace) -> Result:
-    return jfuzz.load(args.campaign)
+def _read(path: str, args: argparse.Namespace, allows_nan: bool = False) -> PyTree:
+    flags = "dtype", "drop", "decimal", "header", "delimiter", "encoding"
+    return read_seeds(path, allows_nan=allows_nan, **{name: getattr(args, name) for name in flags})
 
 
-def _replay(args: argparse.Namespace) -> Result:
+def _explain(args: argparse.Namespace) -> Callable[[], Result]:
+    path = args.input or args.seeds
+    x = _read(path, args, allows_nan=True)
+    x = x.values if isinstance(x, Table) else x
+    if args.seeds or args.row is not None:
+        rows, row = min(len(a) if a.ndim else 0 for a in jax.tree.leaves(x)), args.row or 0
+        if not 0 <= row < rows:
+            raise InputError(f"{path} has no row {row}: it has {rows:,}, and the first is row 0.")
+        x = take(x, row)
+    return functools.partial(jfuzz.explain, resolve(args.function), x, **_call_options(args))
+
+
+def _show(args: argparse.Namespace) -> Callable[[], Result]:
+    return functools.partial(jfuzz.load, args.campaign)
+
+
+def _replay(args: argparse.Namespace) -> Callable[[], Result]:
     fn = resolve(args.function)  # First, because importing it may switch on 64-bit types.
     result = jfuzz.load(args.campaign, like=resolve(args.like) if args.like else None)
-    options = _call_options(args)
-    with disk_cache.turned_on():
-        return jfuzz.replay(fn, result, **options)
+    return functools.partial(jfuzz.replay, fn, result, **_call_options(args))
 
 
 def _call_options(args: argparse.Namespace) -> dict[str, Any]:

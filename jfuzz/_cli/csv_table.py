@@ -26,7 +26,7 @@ class _LineError(Exception):
 
 
 def read_csv(
-    file: pathlib.Path, given: Format, drop: Sequence[str]
+    file: pathlib.Path, given: Format, drop: Sequence[str], allows_nan: bool = False
 ) -> tuple[list[str] | None, np.ndarray]:
     """The names of the columns, if it has any, and a float64 array with one row per seed."""
     (rows, delimiter), decimal, header = read_rows(file, given), given.decimal, given.header
@@ -38,6 +38,8 @@ def read_csv(
         columns = _columns(names, rows, width, drop)
         if not columns:
             raise InputError(f"--drop leaves no column of {file}.")
+        gaps = [_gaps(row, columns) if allows_nan else [] for row in rows]
+        rows = list(map(_filled, rows, gaps))
         for row in rows:
             _require_numbers(row, names, columns, len(names or range(width)))
         if names is None and given.delimiter is None:
@@ -48,7 +50,22 @@ def read_csv(
         values = _values(rows, columns, decimal or _decimal_mark(rows, columns, delimiter))
     except _LineError as error:
         raise InputError(f"{file}, {error}") from None
+    for number, own in enumerate(gaps):
+        for column in own:
+            values[number, columns.index(column)] = np.nan
     return _distinct([names[c] for c in columns]) if names else None, values
+
+
+def _gaps(row: Row, columns: list[int]) -> list[int]:
+    return [c for c in columns if c >= len(row.cells) or is_missing(row.cells[c])]
+
+
+def _filled(row: Row, gaps: list[int]) -> Row:
+    """With a number that raises no doubt in each gap, until the rest has been read."""
+    if not gaps:
+        return row
+    cells = row.cells + [""] * (max(gaps) + 1 - len(row.cells))
+    return Row(row.line, ["inf" if c in gaps else cell for c, cell in enumerate(cells)])
 
 
 def _split_header(

@@ -40,6 +40,7 @@ def read_seeds(
     header: bool | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
+    allows_nan: bool = False,
 ) -> Any:
     """An array; a dict of them for an .npz with several; a `Table` for a CSV with a header."""
     file = pathlib.Path(path)
@@ -48,7 +49,8 @@ def read_seeds(
         raise InputError(f"Seeds come from a .npy, .npz or .csv file. Save {path} as one of those.")
     try:
         if suffix in _TEXT:
-            names, values = read_csv(file, Format(decimal, header, delimiter, encoding), drop)
+            given = Format(decimal, header, delimiter, encoding)
+            names, values = read_csv(file, given, drop, allows_nan)
             values = _converted(values, dtype)
             return Table(names, values) if names else values
         if {decimal, header, delimiter, encoding} != {None} or (drop and suffix == ".npy"):

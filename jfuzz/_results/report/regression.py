@@ -173,6 +173,9 @@ def _template(finding: FindingFields, recipe: Recipe) -> str | None:
 
 
 def _explained(recipe: Recipe, has_moved: bool) -> str:
+    names = recipe.factory, *recipe.functions, *recipe.values
+    if not all(name.isidentifier() for name in names):  # They may come from a file.
+        raise InputError(f"The finding's objective is damaged: {names!r} are not all names.")
     options = [f"{name}={name}" for name in recipe.functions]
     options += [f"{name}={value!r}" for name, value in recipe.values.items()]
     call = f"params={'moved_' * has_moved}params, " * recipe.takes_params
