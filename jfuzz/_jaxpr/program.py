@@ -26,6 +26,8 @@ from jfuzz._jaxpr.spellings import HIGH_LEVEL, SPELLED, spelled
 
 RULES = {"custom_jvp_call", "custom_vjp_call", HIGH_LEVEL}
 _PRINTS = {"debug_callback", "debug_print"}  # A million executions must not print a million lines.
+# They come before the operation that a line asks for, under the same traceback.
+_PROMOTIONS = "convert_element_type", "broadcast_in_dim"
 _LARGEST_COMPARED_CONSTANT = 1 << 18
 
 
@@ -204,6 +206,9 @@ class _Flattener:
             traceback = eqn.source_info.traceback  # Kept, so that its id stays its own.
             primal, _ = self.shared.primals.setdefault(id(traceback), (name, traceback))
             origin = Origin(eqn.source_info, parent, primal)
+            if primal in _PROMOTIONS and name != primal and not origin.transposed:
+                self.shared.primals[id(traceback)] = name, traceback
+                origin = Origin(eqn.source_info, parent, name)
             if call := self.call(eqn, inputs):
                 values.update(zip(eqn.outvars, self.inline(*call, origin)))
             elif self.keeps(eqn):
