@@ -8,12 +8,11 @@ from typing import Literal
 from jfuzz import strategies
 from jfuzz._campaign.running import run
 from jfuzz._core.types import InputError, PyTree
-from jfuzz._engine.strategy import Strategy
 from jfuzz._results.result import Result
 from jfuzz.objectives._accuracy import accuracy
 from jfuzz.schedules._climbing import climbing
 
-_OWN_OPTIONS = "objective", "max_findings", "per_seed"
+_OWN_OPTIONS = "objective", "strategy", "max_findings", "per_seed"
 
 
 def worst_error(
@@ -34,18 +33,14 @@ def worst_error(
             `in_dtype(f, "float64")`, keeps all its 64 bits. Other references run as written.
         measure: `"absolute"`; `"relative"`, to the reference's value; or `"ulp"`, in units of the
             last place of the reference's value, in the dtype that `fn` returns.
-        run_options: Those of `jfuzz.run`, but for `objective`, `max_findings` and `per_seed`.
+        run_options: Those of `jfuzz.run`, but for `objective`, `strategy`, `max_findings` and
+            `per_seed`.
     """
     if given := [name for name in _OWN_OPTIONS if run_options.get(name) is not None]:
         raise InputError(
-            f"worst_error takes no {given[0]}: it spends its budget on one finding, the worst. To "
+            f"worst_error takes no {given[0]}: it climbs the error to one finding, the worst. To "
             "collect inputs beyond a tolerance, use jfuzz.run with objectives.differs_from."
         )
-    strategy = run_options.get("strategy") or climbing(strategies.guided().mutators)
-    if isinstance(strategy, Strategy) and not strategy.is_guided:
-        raise InputError(
-            f"worst_error climbs the error, which {strategy.name}() can't do. Leave strategy out, "
-            "or pass strategies.guided() with mutators of your choice."
-        )
+    strategy = climbing(strategies.guided().mutators)
     own = {"objective": accuracy(fn, reference, measure), "strategy": strategy}
     return run(fn, seeds, **run_options | own)

@@ -159,7 +159,9 @@ def _leaf_error(measure: str, is_rounding: bool, y: Array, near: Array, rest: Ar
         # XLA would skip the last rounding if the result were only widened again.
         y = follow(lax.reduce_precision(y.astype(dtype), *_bits(y.dtype)), y.astype(dtype))
     y, near = y.astype(dtype), near.astype(dtype)
-    gap, size = jnp.abs(lax.optimization_barrier(y - near) - rest), jnp.abs(near)
+    is_nan = jnp.isnan(y)
+    y = jnp.where(is_nan, 0, y)  # This also keeps its last product from fusing with the difference.
+    gap, size = jnp.abs(y - near - rest), jnp.abs(near)
     if is_rounding:
         # Rounding has no slope. An absolute error tends to grow with the result, and others don't.
         growth = lax.stop_gradient(gap / jnp.maximum(size, _TINY)) * (measure == "absolute")
@@ -170,6 +172,7 @@ def _leaf_error(measure: str, is_rounding: bool, y: Array, near: Array, rest: Ar
         info = jnp.finfo(own_dtype)
         size = jnp.maximum(size, float(info.tiny))
         gap = gap / follow(_power_below(lax.stop_gradient(size)), size) / float(info.eps)
+    gap = jnp.where(is_nan, _HUGE, gap)
     gap = jnp.where(jnp.isnan(near) | (y == near) & jnp.isinf(y), 0, gap)
     return jnp.where(gap < _HUGE, gap, _HUGE).max(initial=0).astype(np.float32)
 

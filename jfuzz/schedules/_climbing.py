@@ -23,10 +23,12 @@ from jfuzz.schedules._guided import guided
 
 _SMALL_CODE = 16  # Elements.
 _GUIDED_EVERY = {True: 8, False: 2}  # One lane in so many, for a small code and for a larger one.
-_FRESH = {True: 0.35, False: 0.1}  # Of the other lanes' steps.
-_CONTESTANTS = 16  # A parent is the best of up to so many lanes,
-_FROM_CHAMPION = 0.2  # or else the best input yet.
+_FRESH = {True: 0.45, False: 0.1}  # Of the other lanes' steps.
+# A parent is the best of a few lanes nearby. Rivals from all lanes would leave one hill too soon.
+_CONTESTANTS, _REACH = 4, 2
+_FROM_CHAMPION = 0.25  # Of the lanes, those whose parent is the best input yet.
 _SCALES = 1e-6, 0.5  # Of a move: from a few last bits to much of the range.
+_NEAR_POWERS = 0.1  # Moves to about a power of two, where the size of a last place doubles.
 _BY_MAGNITUDE = 0.3  # Moves that scale with the element, which reach small values in a wide range.
 
 
@@ -34,7 +36,9 @@ def climbing(mutators: Sequence[Mutator]) -> Strategy:
     """`mutators` are those of guided search."""
     plan = functools.partial(_plan, len(mutators))
     schedule = BuiltInSchedule(plan, is_guided=True)
-    return Strategy("climbing", [*mutators, BuiltInMutator(_nearby)], schedule)
+    return Strategy(
+        "climbing", [*mutators, BuiltInMutator(_nearby)], schedule, needs_last_bits=True
+    )
 
 
 def _nearby(mutation: Mutation) -> Code:
@@ -42,8 +46,11 @@ def _nearby(mutation: Mutation) -> Code:
         step = v.noise.log_uniform("reach", *_SCALES)[..., None] * (2 * v.each() - 1)
         if not is_float(v.code):
             return v.moved(v.noise.xp.sign(step) * v.noise.xp.sqrt(abs(step)))
-        by_magnitude = v.noise.chance("by magnitude", _BY_MAGNITUDE, (1,))
-        return v.noise.xp.where(by_magnitude, v.code * (1 + 2 * step), v.moved(step))
+        xp, kind = v.noise.xp, v.noise.uniform("move", (1,))
+        exponent = xp.log2(xp.maximum(abs(v.code), walkers.TINY)) + 2 * kind / _NEAR_POWERS - 1
+        power = xp.sign(v.code) * xp.exp2(xp.round(exponent))
+        scaled = xp.where(kind < _NEAR_POWERS, power, v.code) * (1 + 2 * step)
+        return xp.where(kind < _NEAR_POWERS + _BY_MAGNITUDE, scaled, v.moved(step))
 
     return mutation.in_block(change)
 
@@ -55,11 +62,12 @@ def _plan(nearby: int, lane: Lane) -> Plan:
     climbs = (old.aims.goal[:, -1] == goal) & (old.level == walkers.AIMS - 1)
     distance = xp.where(climbs, old.distance, np.inf)
 
-    rivals = noise.below("rivals", lane.batch_size, (_CONTESTANTS,))
+    offsets = noise.below("rivals", 2 * _REACH + 1, (_CONTESTANTS,)) - _REACH
+    rivals = (lane.number[:, None] + offsets) % lane.batch_size
     count = noise.log_uniform("contestants", 1.0, _CONTESTANTS + 1.0)[:, None]
     marks = xp.where(np.arange(1, _CONTESTANTS + 1)[None] <= count, distance[rivals], np.inf)
     winner = xp.take_along_axis(rivals, marks.argmin(1)[:, None], 1)[:, 0]
-    follows = noise.chance("follows", _FROM_CHAMPION) & (goals.distance[goal] < np.inf)
+    follows = (lane.number < _FROM_CHAMPION * lane.batch_size) & (goals.distance[goal] < np.inf)
     champion = take(goals.champion, xp.full(lane.batch_size, goal, np.int32))
     parent = choose(follows, champion, take(old.point, winner))
     is_fresh = noise.chance("fresh", _FRESH[is_small])
