@@ -149,6 +149,7 @@ def sizes(
         wishes.runs_once
         and strategy.is_guided
         and is_light
+        and not strategy.needs_last_bits
         and usual.fuses_at
         and compiling.on_cpu()
     ):

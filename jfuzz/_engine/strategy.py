@@ -19,6 +19,7 @@ class Strategy:
     threshold: float | None = None
     corpus_size: int | None = None
     archive: bool | None = None
+    needs_last_bits: bool = False  # Which unoptimised code rounds otherwise.
 
     @property
     def is_guided(self) -> bool:
