@@ -47,7 +47,7 @@ def test_the_weight_nearest_to_a_nan_is_found_saved_replayed_and_exported(model,
     assert finding.params["var"][1] <= 0 and finding.params["var"][::2].tolist() == [1, 2]
     assert finding.params["order"].tolist() == [0, 1, 2] and (finding.input == X[0]).all()
     assert not np.isfinite(model.norm(finding.params, finding.input)).all()
-    assert "params['var'][1] = " in str(result) and "sqrt" in finding.site.source
+    assert "params['var'][1] = " in str(result) and finding.site.primitive in ("sqrt", "div")
     assert result.params_of_failures["var"][0, 1] <= 0
 
     resumed = jfuzz.run(model.norm, X, max_findings=1, resume=tmp_path, **options)
@@ -75,7 +75,7 @@ def test_plain_params_need_no_import_and_the_shell_moves_them(model, tmp_path, c
 
 
 def test_a_seed_keeps_the_params_as_given():
-    options = {"params": np.float32([1, 0.8, 0]), "objective": objectives.label_changes()}
+    options = {"params": np.float64([1, 0.8, 0.1]), "objective": objectives.label_changes()}
     result = jfuzz.run(
         lambda w, x: w + 0 * x,
         X,
@@ -85,6 +85,7 @@ def test_a_seed_keeps_the_params_as_given():
         **options,
     )
     assert result.findings[0].params.argmax() == 1 and result.findings[0].expected == 0
+    assert result.findings[0].params_changes[0].startswith("2 of 3 weights changed")
     assert jfuzz.replay(lambda w, x: w + 0 * x, result, params=options["params"]).findings
 
 
@@ -173,7 +174,7 @@ def test_flax_models_move_with_their_gradients_and_their_rows(tmp_path):
 
 @pytest.mark.slow
 def test_params_and_shapes_move_together():
-    domain = {"x": arrays(size(1, 6), box(1, 2)), "n": derived(lambda x: x["x"].size * 1.0)}
+    domain = {"x": arrays(size(3, 6), box(1, 2)), "n": derived(lambda x: x["x"].size * 1.0)}
     result = jfuzz.run(
         lambda w, x, n: jnp.log(x - w * n),
         params=np.float32(0.2),

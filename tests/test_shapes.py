@@ -89,6 +89,11 @@ def test_a_drawn_seed_that_fails_is_an_ordinary_finding():
         "No seeds were given": lambda: jfuzz.run(jnp.log),
         r"defines x\[1\] by its seeds": lambda: jfuzz.run(jnp.add, domain=(UNIT, fixed())),
         "defines x by its seeds": lambda: jfuzz.run(jnp.log, domain=arrays(2, relative(1))),
+        "Put arrays": lambda: jfuzz.run(
+            abs, [[0.5]], domain=ball(1, within=arrays(size(1, 2), UNIT))
+        ),
+        "state has one shape": lambda: jfuzz.Fuzzer(abs, domain=arrays(size(1, 2), UNIT)).init(0),
+        "no float output": lambda: jfuzz.run(jnp.argmax, domain=arrays(size(1, 2), UNIT)),
         "low is above high": lambda: size(3, 2),
         "whole number": lambda: arrays((None, 2), UNIT),
         "Make it smaller": lambda: arrays(size(1, 10**12), UNIT),
@@ -140,6 +145,25 @@ def test_the_sizes_that_the_program_cares_about_are_tried(fn, wanted):
     assert wanted <= {n for (n,) in planned(fn, arrays(size(1, 64), UNIT))}
 
 
+def test_a_block_that_only_large_sizes_have_is_seen():
+    tried = planned(lambda x: blockwise_sum(x, 200), arrays(size(1, 1000), UNIT))
+    assert {(199,), (200,), (201,), (513,), (1000,)} < set(tried)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_a_size_that_can_show_nothing_raises_no_warning():
+    options = {"objective": objectives.rows_mix(), "max_findings": 1, "max_executions": 128}
+    result = jfuzz.run(lambda x: x - x.mean(), domain=arrays(size(1, 2), UNIT), **options)
+    assert result.findings[0].input.shape == (2,)
+
+
+def test_a_shape_that_the_domain_lacks_is_skipped():
+    with pytest.warns(jfuzz.HealthWarning, match=r"shapes_skipped: the shape \[1\]"):
+        result = jfuzz.run(jnp.exp, domain=arrays(size(1, 2), simplex()), max_executions=128)
+    assert [tried.shape for tried in result.shapes] == ["[2]"]
+
+
 @pytest.mark.parametrize(
     "values, is_valid",
     [
@@ -187,6 +211,7 @@ def test_an_empty_array_is_a_size_too():
     assert result.findings[0].input.shape == (0,)
 
 
+@pytest.mark.slow
 def test_the_shape_shrinks_to_the_smallest_that_fails():
     def overflows(x):
         return (jnp.float16(5000) * (1 + 0 * x.astype(jnp.float16))).sum()
@@ -229,6 +254,7 @@ def model(monkeypatch):
     return module
 
 
+@pytest.mark.slow
 def test_findings_of_two_shapes_are_saved_resumed_replayed_and_exported(model, tmp_path):
     domain = arrays(size(1, 3), UNIT)
     jfuzz.run(model.two_faults, domain=domain, max_findings=1, save_to=tmp_path)
@@ -270,6 +296,7 @@ def test_ctrl_c_between_two_shapes_returns_the_result_so_far(monkeypatch):
     assert result.shapes[0].shape == "[1]" and len(result.shapes) <= 2
 
 
+@pytest.mark.slow
 def test_a_proof_covers_every_shape_or_is_none():
     claim = {"objective": objectives.non_finite()}
     rows = np.full((1, 3, 1), 0.5, np.float32)
@@ -283,7 +310,7 @@ def test_a_proof_covers_every_shape_or_is_none():
 @pytest.mark.slow
 def test_a_dropped_block_is_found_at_the_first_size_that_has_one():
     objective = objectives.differs_from(jnp.sum)
-    domain = arrays(size(1, 64), UNIT)
+    domain = arrays(size(10, 64), UNIT)
     result = jfuzz.run(blockwise_sum, domain=domain, objective=objective, max_findings=1)
     assert result.findings[0].input.shape == (13,)
 
@@ -292,12 +319,12 @@ def test_a_dropped_block_is_found_at_the_first_size_that_has_one():
 def test_shapes_vary_with_params_batches_padding_and_a_time_limit():
     def mean_embedding(table, ids, mask):
         scores = jax.vmap(lambda row: table[row])(ids) * mask
-        return scores.sum(1) / (mask.sum(1) - 3)
+        return scores.sum(1) / (mask.sum(1) - 4)
 
     domain = {
-        "ids": arrays(size(2, 6), tokens(9, pad=0)),
+        "ids": arrays(size(3, 4), tokens(9, pad=0)),
         "mask": derived(lambda x: x["ids"] != 0),
     }
     options = {"params": jnp.arange(9.0), "batched": True, "max_seconds": 60, "max_findings": 1}
     (finding,) = jfuzz.run(mean_embedding, domain=domain, **options).findings
-    assert finding.input["mask"].tolist() == [True] * 3
+    assert finding.input["mask"].tolist() == [True] * 4

@@ -25,6 +25,7 @@ from jfuzz._engine.sizing import Sizes
 from jfuzz._engine.state import Info, State
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results.result import Result
+from jfuzz.domains._shapes import Shapes
 from jfuzz.domains._space import Space, require_room
 
 
@@ -85,8 +86,21 @@ class Fuzzer:
         self._placement = Placement.of(mesh, [])
         self._engines: list[tuple[Hashable, _Pure]] = []
 
-    def init(self, key: Any, seeds: PyTree, params: PyTree = None) -> State:
-        """A fresh state: a pytree of arrays whose shapes depend only on those of the seeds."""
+    def init(self, key: Any, seeds: PyTree = None, params: PyTree = None) -> State:
+        """A fresh state: a pytree of arrays whose shapes depend only on those of the seeds.
+
+        Without seeds, they are drawn from a domain that knows its shapes. A state has one shape:
+        where sizes vary, that of the seeds.
+        """
+        if seeds is None:
+            with own_settings(), jax.ensure_compile_time_eval():
+                shapes = Shapes(self._search.domain, None, 0 if is_traced(key) else key)
+            if shapes.count > 1:
+                raise InputError(
+                    "A Fuzzer's state has one shape, but this domain's sizes vary. Pass seeds of "
+                    "the shape to search, or search them all with jfuzz.run."
+                )
+            (seeds,) = shapes.own_seeds
         given = key_words(key), examples.as_seeds(seeds), arrays_of(params)
         with own_settings():
             pure = self._for(given[1], params, check_seeds=True)

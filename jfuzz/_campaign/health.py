@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
@@ -17,7 +17,8 @@ from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.program import Node
 from jfuzz.domains._intervals import SeedRange
 
-TESTED_NOTHING, SHAPES_REFUSED = "tested_nothing", "shapes_refused"
+TESTED_NOTHING = "tested_nothing"
+SHAPES_REFUSED, SHAPES_SKIPPED = "shapes_refused", "shapes_skipped"
 _LISTED_SHAPES = 8
 _ENOUGH = 2000  # Executions, before shares mean anything.
 _NEARLY_ALL = 0.95
@@ -60,17 +61,26 @@ def not_saved(path: str | os.PathLike[str], error: OSError) -> str:
     )
 
 
-def shapes_refused(function: str, refusals: dict[str, Exception]) -> Iterator[str]:
+def shapes_refused(function: str, refusals: Mapping[str, Exception]) -> Iterator[str]:
     for first, error in list(refusals.items())[:1]:
-        listed, more = list(refusals)[:_LISTED_SHAPES], len(refusals) - _LISTED_SHAPES
         text = str(error).strip().partition("\n")[0].rstrip(".")
+        raised = type(error).__name__ + f": {text}" * bool(text)
         yield (
-            f"{SHAPES_REFUSED}: {function} refuses the shape{'s' * (len(listed) > 1)} "
-            f"{', '.join(listed)}{f' and at least {more:,} more' * (more > 0)}, so no such input "
-            f"was searched. For {first} it raises {type(error).__name__}"
-            f"{f': {text}' * bool(text)}. If that input is valid, this is a fault; if not, "
-            "narrow the size."
+            f"{SHAPES_REFUSED}: {function} refuses {_listed(list(refusals))}, so no such input was "
+            f"searched. For {first} it raises {raised}. If that input is valid, this is a fault; "
+            "if not, narrow the size."
         )
+
+
+def shapes_skipped(errors: Mapping[str, Exception]) -> Iterator[str]:
+    for first, error in list(errors.items())[:1]:
+        yield f"{SHAPES_SKIPPED}: {_listed(list(errors))} can't be searched. For {first}: {error}"
+
+
+def _listed(shapes: list[str]) -> str:
+    more = len(shapes) - _LISTED_SHAPES
+    listed = ", ".join(shapes[:_LISTED_SHAPES]) + f" and at least {more:,} more" * (more > 0)
+    return f"the shape{'s' * (len(shapes) > 1)} {listed}"
 
 
 def tested_nothing(

@@ -21,6 +21,7 @@ from jfuzz.domains._arrays import Size
 from jfuzz.domains._shapes import Point, Shapes
 
 _USUAL_SHAPES = 16  # The sizes around every power of two up to 64. Each compiles in about 0.4 s.
+_MOST_EXTRA = 6  # Shapes that the program suggests, before those take the place of others.
 _FEWEST_SHAPES = 4  # Both ends, and two in between.
 _COMPILED_OPERATIONS = 8000  # Over all shapes, unless the budget asks for more.
 _TRACED_OPERATIONS = 6000  # Over all the sizes that are traced only to see how the program changes.
@@ -63,6 +64,8 @@ class ShapePlan:
     def points(self, executions: float, seconds: float) -> list[Point]:
         """The shapes that such a budget pays for, the smallest first."""
         usual = max(_USUAL_SHAPES, 4 + 2 * int(math.log2(self.shapes.count)))
+        round_points = {*itertools.islice(self._candidates([]), usual)}
+        usual += min(len({*self._special} - round_points), _MOST_EXTRA)
         most: float = max(min(usual, _COMPILED_OPERATIONS // self._operations), _FEWEST_SHAPES)
         most = max(most, min(executions / _EXECUTIONS_PER_SHAPE, seconds / _SECONDS_PER_SHAPE))
         most = min(most, max(seconds / _LEAST_SECONDS, _FEWEST_SHAPES))
@@ -138,20 +141,29 @@ class ShapePlan:
             kind = frozenset((node.name, node.origin.location) for node in program.walk())
             first_of_kind.setdefault(kind, n)
         changes = list(first_of_kind.values())[1 : _MOST_CHANGES + 1]
-        blocks = self._blocks(programs)[:_MOST_BLOCKS]
+        leaves = jax.tree.leaves((self._arrays, self.shapes.like(anchor)))
+        widths = {n for leaf in leaves for n in leaf.shape} - set(anchor)
+        lasting = _lasting_numbers(programs)
+        blocks = [b for b in lasting if b not in widths][:_MOST_BLOCKS]
         around = [k * b + d for k, d in ((1, 1), (1, 0), (1, -1), (2, 1), (2, 0)) for b in blocks]
-        wanted = [*changes, *around, *(n - 1 for n in changes)]
+        # A size that equals a fixed width lets a wrong axis broadcast.
+        wanted = [*changes, *around, *(n - 1 for n in changes), *sorted(widths)[:_MOST_BLOCKS]]
         return [at(n) for n in wanted if n in size.values]
 
-    def _blocks(self, programs: dict[int, Program]) -> list[int]:
-        """The numbers that stay in the program while the size changes, the most lasting first."""
-        leaves = jax.tree.leaves((self._arrays, self.shapes.like(self.anchor)))
-        fixed = {n for leaf in leaves for n in leaf.shape} - set(self.anchor)
-        counts = collections.Counter(
-            number for n, program in programs.items() for number in _numbers_in(program) - {n}
-        )
-        lasting = [b for b, count in counts.most_common() if count > len(programs) / 2 and b > 2]
-        return sorted(lasting, key=lambda block: block in fixed)
+
+def _lasting_numbers(programs: dict[int, Program]) -> list[int]:
+    """Those that stay in the program while the size changes, or once it has passed them."""
+    sizes_with = collections.defaultdict(list)
+    for n, program in programs.items():
+        for number in _numbers_in(program) - {n}:
+            sizes_with[number].append(n)
+
+    def lasts(number: int) -> bool:
+        passed, kept = (sum(n > number for n in ns) for ns in (programs, sizes_with[number]))
+        return len(sizes_with[number]) > len(programs) / 2 or kept > max(passed / 2, 2)
+
+    lasting = [number for number in sizes_with if number > 2 and lasts(number)]
+    return sorted(lasting, key=lambda number: (-len(sizes_with[number]), number))
 
 
 def _numbers_in(program: Program) -> set[int]:

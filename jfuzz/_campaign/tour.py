@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator
@@ -18,7 +19,7 @@ from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.searcher import Searcher
 from jfuzz._campaign.shape_plan import ShapePlan
 from jfuzz._core.clock import FINDING_SECONDS
-from jfuzz._core.types import InputError
+from jfuzz._core.types import InputError, take
 from jfuzz._findings.examiner import identity
 from jfuzz._findings.replaying import examined
 from jfuzz._frontends.target import arrays_of
@@ -62,19 +63,21 @@ class Tour:
         self.earlier: Result | None = None  # That, or the sum of the rounds before this one.
         self.results: dict[Point, Result] = {}
         self.searched: set[Point] = set()
+        self.skipped: dict[Point, InputError] = {}
         self.findings: list[Finding] = []
         self._prepared: dict[Point, CompiledEngine] = {}
 
     @functools.cached_property
     def _sample(self) -> Campaign:
         """Of a shape that no budget changes, for a save to be known by."""
+        errors = []
         for point in (self.plan.anchor, *sorted(self.plan.programs, reverse=True)):
             try:
                 seeds = self.shapes.seeds(point)
                 return self.searcher.campaign(self._compiled(point, math.inf), seeds, Budget())
-            except NothingMoves as error:
-                still = error
-        raise still
+            except InputError as error:
+                errors.append(error)
+        raise errors[0]
 
     def identity(self) -> dict[str, object]:
         own = resuming.identity(self._sample.collector)
@@ -99,9 +102,11 @@ class Tour:
             # A long search first looks at every shape, so that no easy fault waits for hours.
             is_long = self.budget.executions > _LONG * self.usual
             reason = self._round(self.usual if is_long else self.budget.executions, not is_long)
-            if is_long and reason == "max_executions":
+            if is_long and reason == "max_executions" and (self.results or self.earlier):
                 self.earlier, self.results = self.result(reason), {}
                 reason = self._round(self.budget.executions, True)
+        if self.skipped and not (self.results or self.earlier):
+            raise next(reversed(self.skipped.values()))
         self._save(self.result(reason))
         return self.result(reason)
 
@@ -128,6 +133,8 @@ class Tour:
             )
             del waiting[point]
             result = self._visit(point, budget, done[point], next(iter(waiting), None))
+            if result is None:
+                continue
             left -= result.executions
             is_done = result.stop_reason == "seeds_done" and result.strategy != "replay"
             if is_done or result.stop_reason in ("interrupted", "max_findings"):
@@ -137,10 +144,16 @@ class Tour:
                 reason = "max_seconds"
         return "max_findings" if len(self.findings) >= self.budget.findings else reason
 
-    def _visit(self, point: Point, budget: Budget, salt: int, next_point: Point | None) -> Result:
+    def _visit(
+        self, point: Point, budget: Budget, salt: int, next_point: Point | None
+    ) -> Result | None:
         before, known = self._executions, list(self.findings)
 
         def take_in(result: Result) -> None:
+            if any(f.error is not None and f not in known for f in result.findings):
+                self.results = {
+                    p: _without_failures(r) for p, r in self.results.items()
+                }  # Outdone.
             self.results[point] = result
             self.findings = [
                 f if f in known else dataclasses.replace(f, execution=before + f.execution)
@@ -152,7 +165,8 @@ class Tour:
             self._save(self.result("interrupted"))
 
         self.searcher.progress.earlier = before
-        result = self._search(point, budget, known, salt, save, next_point)
+        if not (result := self._search(point, budget, known, salt, save, next_point)):
+            return None
         take_in(result)
         self.searched.add(point)
         for number, finding in enumerate(result.findings):
@@ -185,21 +199,23 @@ class Tour:
         salt: int = 0,
         save: Callable[[Result], None] | None = None,
         next_point: Point | None = None,
-    ) -> Result:
-        """Its findings are the `known` ones, and then those with other sites."""
-        seeds, given = self.shapes.seeds(point), self.shapes.are_given(point)
-        name = self.shapes.name(point)
+    ) -> Result | None:
+        """Its findings are the `known` ones, then those with other sites. None if it is skipped."""
+        given, name = self.shapes.are_given(point), self.shapes.name(point)
         origin = "drawn with" if self.shapes.are_drawn else "resized to"
         notes = [f"of shape {name}" if own else f"{origin} shape {name}" for own in given]
         try:
-            compiled = self._compiled(point, budget.executions)
+            seeds, compiled = self.shapes.seeds(point), self._compiled(point, budget.executions)
             campaign = self.searcher.campaign(compiled, seeds, budget, salt)
         except NothingMoves:
-            motion = self.motion
+            motion, seeds = self.motion, self.shapes.seeds(point)
             result = examined(motion.target, motion.objectives, self.searcher.params, seeds)
             new = [f for f in result.findings if _fault(f) not in map(_fault, known)]
             new = [dataclasses.replace(f, seed_note=notes[f.seed_index]) for f in new]
             return dataclasses.replace(result, findings=[*known, *new])
+        except InputError as error:  # As for one row, where the objective compares two.
+            self.skipped[point] = error
+            return None
         campaign.collector.are_given = given
         campaign.casebook.seed_notes, campaign.casebook.findings = notes, list(known)
         campaign.on_result = save if self.store else None
@@ -240,6 +256,8 @@ class Tour:
         result = self._search(point, Budget(executions, len(others) + 1, spare=spare), others)
         if left < math.inf:
             self.clock.finding_seconds += left - self.clock.seconds_left
+        if result is None:
+            return None
         found = next((f for f in result.findings if _fault(f) == _fault(finding)), None)
         if found and point not in self.results:
             self.results[point] = dataclasses.replace(result, executions=0, warnings=[])
@@ -297,12 +315,20 @@ class Tour:
             {warning.partition(":")[0]: warning for warning in part.warnings} for part in parts
         ]
         warnings = {name: text for own in reversed(named) for name, text in own.items()}
-        searched = [own for own, part in zip(named, parts) if part.executions > 1] or named
-        for name in (*_ONLY_IF_EVERYWHERE, health.SHAPES_REFUSED, "not_saved"):
+        counts = [part.executions > 1 or part.failed_seeds.any() or part.findings for part in parts]
+        searched = list(itertools.compress(named, counts)) or named
+        for name in (
+            *_ONLY_IF_EVERYWHERE,
+            health.SHAPES_REFUSED,
+            health.SHAPES_SKIPPED,
+            "not_saved",
+        ):
             if name not in _ONLY_IF_EVERYWHERE or not all(name in own for own in searched):
                 warnings.pop(name, None)
         refusals = {self.shapes.name(p): self.plan.refusals[p] for p in sorted(self.plan.refusals)}
-        return [*warnings.values(), *health.shapes_refused(parts[-1].function, refusals)]
+        skipped = {self.shapes.name(point): error for point, error in self.skipped.items()}
+        refused = health.shapes_refused(parts[-1].function, refusals)
+        return [*warnings.values(), *refused, *health.shapes_skipped(skipped)]
 
     def _save(self, result: Result) -> None:
         if self.store:
@@ -315,6 +341,17 @@ class Tour:
 
 def _fault(finding: Finding) -> Hashable:
     return finding.objective, identity(finding.site)
+
+
+def _without_failures(result: Result) -> Result:
+    none = take(result.failures, slice(0))
+    return dataclasses.replace(
+        result,
+        failures=none,
+        seeds_of_failures=none.inputs,
+        params_of_failures=None,
+        failed_seeds=np.zeros_like(result.failed_seeds),
+    )
 
 
 def _outward(aim: int, allowed: range, most: int = 64) -> Iterator[int]:

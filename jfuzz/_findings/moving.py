@@ -75,7 +75,7 @@ class Moving(Still):
         from jfuzz._results.report import distances  # Not needed at `import jfuzz`.
 
         moved, weights = arrays_of(params), (*self.weights.small, *self.weights.large)
-        return distances.in_words((w.name, arrays[w.number], moved[w.number]) for w in weights)
+        return distances.in_words((w.name, w.given(arrays), moved[w.number]) for w in weights)
 
     def _on_joints(self, objective: Objective) -> Objective:
         def wrapped(measure: Measure) -> Measure:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 from jfuzz._core import compiling, examples
 from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_float, is_key, take
 from jfuzz.domains._arrays import Arrays, Size
-from jfuzz.domains._base import Leaf, match
+from jfuzz.domains._base import Domain, Leaf, match
 from jfuzz.domains._basic import Box, Fixed, FromSeeds, MaskedDomain, Neighbourhood, box
 from jfuzz.domains._derived import Derived
 from jfuzz.domains._images import ImageTransforms
@@ -239,13 +240,19 @@ def _is_part(node: object) -> bool:
 
 
 def _arrays_in(part: object) -> Arrays | None:
-    if isinstance(part, MaskedDomain):
-        inner = [_arrays_in(p) for p in jax.tree.leaves(part.domain, is_leaf=is_domain)]
-        if any(isinstance(n, Size) for arrays in inner if arrays for n in arrays.shape):
-            raise InputError(
-                "A size() can't stand inside masked(). Write arrays(shape, masked(values, where))."
-            )
+    if any(isinstance(n, Size) for inner in _nested_arrays(part) for n in inner.shape):
+        raise InputError(
+            f"A size() can't stand inside another domain, as in {part!r}. Put arrays() outermost, "
+            "as in arrays(shape, ball(radius, within=box(low, high)))."
+        )
     return part if isinstance(part, Arrays) else None
+
+
+def _nested_arrays(part: object) -> Iterator[Arrays]:
+    settings = list(vars(part).values()) if isinstance(part, Domain) else []
+    for inner in jax.tree.leaves(settings, is_leaf=is_domain):
+        yield from [inner] if isinstance(inner, Arrays) else ()
+        yield from _nested_arrays(inner)
 
 
 def _bounds_shapes(part: Box) -> PyTree:

@@ -19,7 +19,7 @@ from jax import lax
 from jfuzz._core import examples
 from jfuzz._core.arrays import product
 from jfuzz._core.codes import Region
-from jfuzz._core.types import Array, InputError, PyTree, is_float, is_inexact, take
+from jfuzz._core.types import Array, InputError, PyTree, is_float, is_inexact, is_key, take
 from jfuzz._frontends.target import Target, is_array
 from jfuzz.domains._base import MOVING_SCOPE, Chart, Domain, Leaf, is_leaf, leaves_of
 from jfuzz.domains._intervals import Around, Bounded
@@ -79,6 +79,11 @@ class _Weight(NamedTuple):
         rows, columns = self.grid
         return np.repeat(np.array([0, 1, 0], np.float32), [rows, columns, rows + columns + 1])
 
+    def given(self, arrays: list[Array]) -> np.ndarray:
+        """As the function gets it: JAX narrows NumPy's 64-bit types."""
+        array = np.asarray(arrays[self.number])
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
     def region(self, given: Array) -> Region:
         return take(self.chart.region(jnp.asarray(given)[None]), 0)
 
@@ -135,7 +140,7 @@ class Weights(Domain):
         numbers, shared = {w.number for w in large}, {w.chart.constraint for w in large} - {None}
         self.large = [w for w in weights if w.number in numbers or w.chart.constraint in shared]
         self.small = [w for w in weights if all(w is not other for other in self.large)]
-        self._start = [np.asarray(arrays[w.number]) for w in self.small]
+        self._start = [w.given(arrays) for w in self.small]
         self._start += [weight.home for weight in self.large]
 
     def charts(self, like: PyTree) -> list[Chart]:
@@ -207,6 +212,8 @@ def _moving(domain: PyTree, target: Target, arrays: list[Array]) -> list[_Weight
         for leaf, chart in zip(leaves_of(like), charts_of(part, like)):
             if chart.varies and not chart.moves:
                 raise InputError(f"{leaf.name} can't be derived(). Compute it in the function.")
+            if chart.moves and is_key(leaf):
+                raise InputError(f"{leaf.name} is a key. To search keys, put one in the example.")
             if chart.moves:
                 weights.setdefault(
                     numbers[leaf.name], _Weight(numbers[leaf.name], leaf.name, chart)
@@ -221,7 +228,7 @@ def _moving(domain: PyTree, target: Target, arrays: list[Array]) -> list[_Weight
 
 def _require_inside(weights: list[_Weight], arrays: list[Array]) -> None:
     for weight in weights:
-        values = np.asarray(arrays[weight.number])
+        values = weight.given(arrays)
         if is_inexact(values) and not np.isfinite(values).all():
             raise InputError(
                 f"{weight.name} holds NaN or an infinity, so it can't move. Give it fixed() in "
