@@ -55,7 +55,11 @@ def from_suite(case, key):
 
 def from_report(name):
     module = importlib.import_module(name)
-    return module.search(module.fn)
+    result = module.search(module.fn)
+    if not result.findings:
+        module.seeds = jax.tree.map(lambda a: a[None], module.witness)
+        result = module.search(module.fn)
+    return result
 
 
 def verdict(site, repaired, others):

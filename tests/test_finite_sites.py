@@ -234,3 +234,42 @@ def test_a_network_that_only_just_fails_gets_no_line(kind):
 def test_a_decision_that_every_input_needs_is_not_named():
     fn = lambda x: jnp.where(x > 0, 2 * x, 0)
     assert locate(fn, objectives.violates(lambda x, y: y < 3), 2.0, 1.0) is None
+
+
+def test_a_decision_inside_a_derivative_rule_has_its_own_line():
+    def backward(r, g):
+        is_small = r < 1  # here
+        return (g * jnp.where(is_small, r, jnp.sign(r)),)
+
+    def huber(r):
+        return jnp.where(jnp.abs(r) < 1, r * r / 2, jnp.abs(r) - 0.5)
+
+    loss = jax.custom_vjp(huber)
+    loss.defvjp(lambda r: (huber(r), r), backward)
+    site = locate(jax.grad(loss), objectives.differs_from(jax.grad(huber)), -2.5, 0.5)
+    assert is_marked(site) and site.backward
+
+
+def drops_a_count(ids):
+    return jnp.zeros(4).at[ids].add(1).sum()  # here
+
+
+def gives_up(x):
+    def step(state):
+        level = state - 0.3 * jnp.sqrt(state) - 0.5 * (state < 0.2)
+        return level + 0 * jnp.log(level)  # here
+
+    return jnp.nan_to_num(lax.while_loop(lambda level: level > 0.05, step, x), nan=7.0)
+
+
+@slow
+@pytest.mark.parametrize(
+    "fn, holds, x, seed, told",
+    [
+        (drops_a_count, lambda x, y: y == 2, np.int32([1, 4]), np.int32([1, 2]), "out of bounds"),
+        (gives_up, lambda x, y: y < 1, 0.1, 0.01, "NaN"),
+    ],
+)
+def test_a_silent_error_that_the_seed_lacks_is_evidence(fn, holds, x, seed, told):
+    site = locate(fn, objectives.violates(holds), x, seed)
+    assert is_marked(site) and told in site.evidence and "not on its seed" in site.evidence

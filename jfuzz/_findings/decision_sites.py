@@ -7,7 +7,6 @@ was a tie, or the seed's result doesn't depend on it, or the result becomes the 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -49,6 +48,7 @@ _CLOSER, _EXACT = 4, 1000  # How many times a cure narrows the gap to the refere
 _ROUNDING = 1e-6  # Of the largest result: a gap below it is no gap.
 _LEAST_MOVE = 0.1  # Without a reference, a cure's least effect, as a share of the input's.
 
+_IS_EXACT = "the result is then the reference's"
 _TIE = "Check which way a tie should go: < or <=, a limit off by one, or a rule that breaks ties."
 _SIGN = "Check the sign of this term."
 _OTHER = "Check this test, and what is computed when it goes this way."
@@ -78,7 +78,7 @@ class DecisionSites:
         witness.run(self.program, args)
         return witness.first
 
-    def site(self, symptom: Symptom) -> Site | None:
+    def site(self, symptom: Symptom) -> tuple[Node, Site] | None:
         if not self.decisions:
             return None
         trials = _Trials(self, symptom)
@@ -97,10 +97,8 @@ class DecisionSites:
             where = f"line {line}" if file == node.origin.location[0] else f"{file}:{line}"
             evidence += f" Reversing a decision on {where} cures it too."
         remedy = _TIE if reversal.rule == Rule.TIES else _OTHER if node in self.decisions else _SIGN
-        if node.origin.transposed:  # JAX gives a rule's operations the line of the call.
-            cause += ", in the derivative rule of what this line calls"
-        site = site_of(node, cause, remedy, iteration=as_iteration(first.iteration))
-        return dataclasses.replace(site, evidence=evidence)
+        iteration = as_iteration(first.iteration)
+        return node, site_of(node, cause, remedy, iteration=iteration, evidence=evidence)
 
 
 def _in_words(node: Node, first: Reversed) -> tuple[str, str]:
@@ -139,7 +137,8 @@ class _Trials:
             return cures
         cures = list(self._rules())[::-1] or list(self._singles())[::-1]
         # If the other branch is right, the fault may lie inside the branch that was taken.
-        return cures and (list(self._signs()) or cures)
+        signs = list(self._signs()) if cures else []
+        return signs if len(signs) == 1 else cures
 
     def _result(self, reversal: Reversal, args: list[Array]) -> list[np.ndarray] | None:
         """None if the run didn't end, or if there is no time for it."""
@@ -219,7 +218,7 @@ class _Trials:
 
     def _sign(self, node: Node, reversal: Reversal, result: list[np.ndarray] | None) -> str:
         if self._is_exact(result):
-            return "the result is then the reference's"
+            return _IS_EXACT
         if self._spares_seed(reversal):
             return "the seed's result stays the same under that rule"
         is_branch = node.name in COMPARISONS and node.outputs[0].aval.size == 1
@@ -240,7 +239,7 @@ class _Trials:
             for places in ([int(gaps.argmin())], helpful) if helpful else ():
                 reversal = Reversal.of(number, Rule.ALL, places)
                 if self._is_exact(self._changed(reversal)):
-                    cures[number] = _Cure(node, reversal, "the result is then the reference's")
+                    cures[number] = _Cure(node, reversal, _IS_EXACT)
                     break
         yield from (cures[number] for number in self.numbers if number in cures)
 
@@ -252,12 +251,13 @@ class _Trials:
         return sum(float(gap.sum()) for gap in self.symptom.gaps(result))
 
     def _signs(self) -> Iterator[_Cure]:
+        """Of sums that the seed never uses. An iteration may converge whatever their sign."""
         for number in range(len(self.sites.decisions), len(self.sites.nodes)):
             reversal = Reversal.of(number, Rule.ALL)
-            if self.of_seed is None or self._spares_seed(reversal):
-                if self._is_exact(self._changed(reversal)):
-                    sign = "the result is then the reference's"
-                    yield _Cure(self.sites.nodes[number], reversal, sign)
+            if self._is_exact(self._changed(reversal)):
+                usual = self.of_seed and self._result(reversal, self.seed_args)
+                if not self.of_seed or (usual and all(map(np.array_equal, usual, self.of_seed))):
+                    yield _Cure(self.sites.nodes[number], reversal, _IS_EXACT)
 
 
 def _sides(node: Node) -> list[Rule]:

@@ -11,14 +11,13 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core import compiling
 from jfuzz._core.clock import must_hurry
 from jfuzz._core.types import Array, Site, is_inexact
 from jfuzz._findings.steps import site_of
-from jfuzz._findings.symptom import Element, widened
+from jfuzz._findings.symptom import Element, Symptom, widened
 from jfuzz._jaxpr.iterating import as_iteration
 from jfuzz._jaxpr.lockstep import (
     LEAST_GAIN,
@@ -49,8 +48,8 @@ _ROUNDS_OTHERWISE = " These figures are from running each operation by itself{}.
 
 
 class RoundingSites:
-    def __init__(self, program: Program, n_arrays: int) -> None:
-        self.program, self.n_arrays, self.nodes = program, n_arrays, rounding_nodes(program)
+    def __init__(self, program: Program) -> None:
+        self.program, self.nodes = program, rounding_nodes(program)
         self._exact = compiling.jit(lambda a: Retyper(np.float64).run(program, a), compiling.HASTY)
         self._lockstep = compiling.jit(self._side_by_side, compiling.HASTY)
 
@@ -68,16 +67,16 @@ class RoundingSites:
         return lockstep.on_arrays(self.program, args), lockstep.kept
 
     def site(
-        self, args: list[Array], element: Element, result: complex, least_share: float
+        self, symptom: Symptom, element: Element, result: complex, least_share: float
     ) -> Site | None:
         """For the error in one element's `result`. A line that adds a lesser share isn't named."""
         with jax.enable_x64(True):
-            errors = _Errors(self, args, element)
+            errors = _Errors(self, symptom.args, element)
             wanted = abs(result - errors.exact) * _LEAST_SHOWN
             errors.note = "" if errors.own == result else _ROUNDS_OTHERWISE.format("")
             for attempt in range(_NEIGHBOURS):
                 if errors.total < wanted and not must_hurry(_SPARE):
-                    near = _Errors(self, _nudged(args, self.n_arrays, attempt), element)
+                    near = _Errors(self, symptom.nearby(attempt), element)
                     near.note = _ROUNDS_OTHERWISE.format(", on an input a few last bits away")
                     errors = near if near.total > errors.total else errors
             if not 0 < errors.total < np.inf:
@@ -174,17 +173,6 @@ class _Errors:
         return dataclasses.replace(
             site, chain=site.chain + later.chain, evidence=evidence + self.note
         )
-
-
-def _nudged(args: list[Array], n_arrays: int, attempt: int) -> list[Array]:
-    """With each float of the example a few last bits nearer to 0."""
-    rng = np.random.default_rng(attempt)
-
-    def nudge(a: Array) -> Array:
-        places = rng.integers(0, 4 << attempt // 2, a.shape)
-        return (np.asarray(a) * (1 - places * float(jnp.finfo(a.dtype).eps))).astype(a.dtype)
-
-    return [nudge(a) if n >= n_arrays and is_inexact(a) else a for n, a in enumerate(args)]
 
 
 def _dtype(node: Node) -> str:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core.types import Array, PyTree, is_key
+from jfuzz._core.types import Array, PyTree, is_inexact, is_key
 from jfuzz.objectives._base import Objective, Trial
 
 _TINY = float(np.finfo(np.float32).tiny)
@@ -37,6 +38,7 @@ class Symptom:
         seed: PyTree,
     ) -> None:
         self.objective, self.trial, self._passes = objective, trial, passes
+        self.arrays, self.seed = arrays, seed
         self.args, self.seed_args = (jax.tree.leaves((arrays, x)) for x in (trial.input, seed))
         self.output = widened(jax.tree.leaves(trial.output))
         self.expected = None
@@ -45,8 +47,23 @@ class Symptom:
 
     @functools.cached_property
     def is_at_seed(self) -> bool:
-        count = len(jax.tree.leaves(self.trial.input))
-        return all(map(np.array_equal, *(widened(a[-count:]) for a in (self.args, self.seed_args))))
+        examples = (widened(jax.tree.leaves(x)) for x in (self.trial.input, self.seed))
+        return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*examples))
+
+    @property
+    def only_here(self) -> str:
+        return "on this input" + ", but not on its seed" * (not self.is_at_seed)
+
+    def nearby(self, attempt: int) -> list[Array]:
+        """`args`, with each float of the example a few last bits nearer to 0."""
+        rng = np.random.default_rng(attempt)
+
+        def nudged(a: Array) -> Array:
+            places = rng.integers(0, 4 << attempt // 2, a.shape)
+            return (np.asarray(a) * (1 - places * float(jnp.finfo(a.dtype).eps))).astype(a.dtype)
+
+        leaves = jax.tree.leaves(self.trial.input)
+        return [*self.arrays, *(nudged(a) if is_inexact(a) else a for a in leaves)]
 
     def passes(self, result: Sequence[Array]) -> bool:
         leaves, structure = jax.tree.flatten(self.trial.output)
