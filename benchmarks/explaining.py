@@ -108,15 +108,17 @@ def main():
     parser = common.parser(__doc__.splitlines()[0])
     parser.add_argument("--only", nargs=2, metavar=("METHOD", "FAULT"), help="in this process")
     args = parser.parse_args()
-    if args.only or args.quick:
-        print(json.dumps(measure(*args.only or ("explain", "value"), args.quick)))
+    if args.only:
+        print(json.dumps(measure(*args.only, args.quick)))
         return
     common.print_machine()
     rows = []
-    for fault in ("value", "gradient"):
-        for method in METHODS:
+    for fault in ("value", "gradient")[args.quick :]:
+        for method in ["explain"] if args.quick else METHODS:
             command = [sys.executable, "-m", "benchmarks.explaining", "--only", method, fault]
-            wall, cpu, peak, said = json.loads(subprocess.check_output(command))
+            wall, cpu, peak, said = json.loads(
+                subprocess.check_output(command + ["--quick"] * args.quick)
+            )
             rows.append((fault, method, f"{wall:.1f}", f"{cpu:.1f}", f"{peak:.0f}", said))
     common.print_table(["fault", "method", "seconds", "CPU seconds", "MB", "says"], rows)
 

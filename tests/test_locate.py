@@ -136,3 +136,12 @@ def test_a_silent_error_is_named_and_a_plain_disagreement_is_not():
     zero = objectives.differs_from(lambda i: jnp.zeros(1))
     assert locate(lambda i: jnp.arange(4.0)[i], np.int32([7]), zero).primitive == "gather"
     assert locate(lambda x: x + 1, [2], zero) is None
+
+
+@pytest.mark.parametrize(
+    "fn, primitive",
+    [(jnp.log, "log"), (lambda x: 1e-30 / (x + 1e-30), "div"), (lambda x: x / (x + 0.0), "div")],
+)
+def test_a_transposed_operation_is_named_for_the_one_it_differentiates(fn, primitive):
+    guarded = lambda x: jnp.where(x > 0, fn(x), 0)
+    assert locate(guarded, [0, 1], objectives.non_finite_grad()).primitive == primitive

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +14,19 @@ from jfuzz._findings.steps import brief
 from jfuzz._jaxpr.blame import Blame, Step, Trail, chain_from
 from jfuzz._jaxpr.compact import any_of, core, each, nans, non_finite
 from jfuzz._jaxpr.dependence import Dependence
-from jfuzz._jaxpr.program import Node, Value
+from jfuzz._jaxpr.libraries import is_in
+from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.tape import Recorder, Tape
 
 _MOST_ROWS = 256  # With more bad rows than this, the leaf is named.
 
 
-class Names(NamedTuple):
-    """Of a program's inputs: the params come first, and then the example's leaves."""
+class Function(NamedTuple):
+    """The names of its inputs, of which the params come first; and its own program, on demand."""
 
     params: list[str]
     example: list[str]
+    forward: Callable[[], Program]
 
 
 class _Given(NamedTuple):
@@ -40,27 +42,27 @@ def site_of_bad_values(
     recorder: Recorder,
     tape: Tape,
     masks: Sequence[np.ndarray],
-    names: Names,
+    function: Function,
     values_fine: bool = False,
 ) -> Site | None:
     """`masks` mark the outputs' bad elements. With `values_fine`, those are of a gradient."""
     blame = Blame(recorder)
     trails = blame.follow(tape, [Trail(np.asarray(mask), ()) for mask in masks])
-    inputs = zip([*names.params, *names.example], tape.program.inputs, trails)
+    inputs = zip([*function.params, *function.example], tape.program.inputs, trails)
     given = [_Given(n, v, trail, _word(tape[v], trail.mask)) for n, v, trail in inputs if trail]
     # An input of -inf is usually a mask, and so meant.
     unmeant = [flaw for flaw in given if flaw.word != "-inf"]
     if flaws := unmeant or (given if not blame.chain else []):
-        return _site_of_given(tape, flaws, names, values_fine)
+        return _site_of_given(tape, flaws, function, values_fine)
     if not blame.chain:
         return None
     source = blame.chain[0]
     if _takes_bad_weights(source):
         said = "an array that the function closes over holds NaN already"
-        return dataclasses.replace(_site(blame.chain, values_fine), already=said)
-    site = _site(blame.chain, values_fine)
-    remedy = remedies.remedy(site.primitive, source, is_derivative(source.node), values_fine)
-    return dataclasses.replace(site, remedy=remedy, culprits=_culprits(tape, source, names))
+        return dataclasses.replace(_site(blame.chain, function, values_fine), already=said)
+    site = _site(blame.chain, function, values_fine)
+    remedy = remedies.remedy(site.primitive, source, is_derivative(source.node))
+    return dataclasses.replace(site, remedy=remedy, culprits=_culprits(tape, source, function))
 
 
 def is_derivative(node: Node) -> bool:
@@ -68,15 +70,34 @@ def is_derivative(node: Node) -> bool:
     return origin.transposed or (origin.differentiated and origin.primal != node.name)
 
 
-def _site(chain: tuple[Step, ...], values_fine: bool) -> Site:
+def _site(chain: tuple[Step, ...], function: Function, values_fine: bool) -> Site:
     node = chain[0].node
     derivative = is_derivative(node)
     return dataclasses.replace(
-        node.origin.site(node.origin.primal if derivative else node.name),
+        node.origin.site(_primal(node, function) if derivative else node.name),
         backward=derivative or values_fine,
         iteration=chain[0].iteration,
         chain=tuple(map(_operation, chain)),
     )
+
+
+def _primal(derivative: Node, function: Function) -> str:
+    """A transposed operation has a traceback of its own, so its primal is found by its place."""
+    origin = derivative.origin
+    if not origin.transposed:
+        return origin.primal
+    promotions = "convert_element_type", "broadcast_in_dim"
+    nodes = (n for n in function.forward().walk() if n.name not in promotions and not n.bodies)
+    alike = (n for n in nodes if n.origin.span == origin.span and not is_derivative(n))
+    names = {node.name for node in alike if _in_jax(node) == _in_jax(derivative)}
+    return names.pop() if len(names) == 1 else origin.primal
+
+
+def _in_jax(node: Node) -> set[tuple[str, int]]:
+    """The lines of JAX's own functions that it comes from, as a norm has several operations."""
+    parts = "jax._src.numpy", "jax._src.nn", "jax._src.scipy"
+    frames = (f for f in node.origin.frames if any(is_in(part, f[0]) for part in parts))
+    return {frame for frame in frames if not is_in("jax._src.numpy.array_methods", frame[0])}
 
 
 def _operation(step: Step) -> Operation:
@@ -97,7 +118,7 @@ def _takes_bad_weights(source: Step) -> bool:
     return any(any_of(each(np.logical_and, nans(a), bad)) for a, bad in arrays)
 
 
-def _site_of_given(tape: Tape, flaws: list[_Given], names: Names, values_fine: bool) -> Site:
+def _site_of_given(tape: Tape, flaws: list[_Given], function: Function, values_fine: bool) -> Site:
     """It is the first operation that takes one of them."""
     order = {node: n for n, node in enumerate(tape.program.nodes)}
 
@@ -109,22 +130,22 @@ def _site_of_given(tape: Tape, flaws: list[_Given], names: Names, values_fine: b
     flaws = sorted(flaws, key=rank)
     culprits: list[str] = []
     for name, _, trail, _ in flaws:
-        culprits += _parts(name, trail.mask) if name in names.example else [name]
+        culprits += _parts(name, trail.mask) if name in function.example else [name]
     first, chain = flaws[0], chain_from(flaws[0].trail)
     count, size = int(non_finite(tape[first.value]).sum()), first.value.aval.size
     share = f", in {count:,} of {size:,} elements" * (size > 1)
     return dataclasses.replace(
-        _site(chain, values_fine) if chain else Site("input", "", 0),
+        _site(chain, function, values_fine) if chain else Site("input", "", 0),
         already=f"{first.name} holds {first.word} already{share}",
-        remedy=remedies.BAD_DATA if first.name in names.example else remedies.BAD_WEIGHTS,
+        remedy=remedies.BAD_DATA if first.name in function.example else remedies.BAD_WEIGHTS,
         culprits=tuple(culprits),
     )
 
 
-def _culprits(tape: Tape, source: Step, names: Names) -> tuple[str, ...]:
+def _culprits(tape: Tape, source: Step, function: Function) -> tuple[str, ...]:
     """The example's rows or leaves, and then the params, from the nearest to the farthest."""
-    params = dict(zip(tape.program.inputs, names.params))
-    example = dict(zip(tape.program.inputs[len(params) :], names.example))
+    params = dict(zip(tape.program.inputs, function.params))
+    example = dict(zip(tape.program.inputs[len(params) :], function.example))
     operands = _responsible(source)
     reached = Dependence().of_step(source, operands)
     # Batch statistics tie each row to all others, but don't explain why only some rows are bad.
@@ -135,7 +156,7 @@ def _culprits(tape: Tape, source: Step, names: Names) -> tuple[str, ...]:
         if value in reached:
             rows = _parts(name, reached[value])
             parts += _parts(name, own[value]) if rows == [name] and value in own else rows
-    singles_out_rows = any(part not in names.example for part in parts)
+    singles_out_rows = any(part not in function.example for part in parts)
     return *parts, *(params[v] for v in (own if singles_out_rows else reached) if v in params)
 
 

@@ -15,9 +15,9 @@ import numpy as np
 
 from jfuzz._core import compiling
 from jfuzz._core.clock import compiling_time
-from jfuzz._core.types import Array, PyTree, Site
+from jfuzz._core.types import Array, PyTree, Site, shapes_of
 from jfuzz._findings import remedies
-from jfuzz._findings.bad_values import Names, site_of_bad_values
+from jfuzz._findings.bad_values import Function, site_of_bad_values
 from jfuzz._findings.error_sites import ErrorSites, LoopSites
 from jfuzz._findings.finite_sites import FiniteSites
 from jfuzz._findings.gradient_sites import RuleSites, StallSites
@@ -53,7 +53,7 @@ class Locator:
         self.recorder, self._fused = Recorder(fused=False), Recorder(fused=True)
         self._programs: dict[int | None, Program] = {}
         self._part = functools.cache(lambda program, output: program.keeping([output]))
-        self._names = Names([], [])
+        self._function: Function
         self._silent: Any = None
         self._specialists: dict[int, Any] = {}
         self._hidden: HiddenSites | None = None
@@ -111,7 +111,9 @@ class Locator:
             fn = functools.partial(observe, self.target) if observe else self.target
             with compiling_time(), module_scopes(), wide.opened():
                 self._programs[number], _ = trace(lambda *args: fn(*args), arrays, x, merge=False)
-            self._names = Names(array_names(self.target, arrays), leaf_names(x, "x"))
+            names = array_names(self.target, arrays), leaf_names(x, "x")
+            forward = functools.partial(self.program, None, *shapes_of((arrays, x)))
+            self._function = Function(*names, forward)
         return self._programs[number]
 
     def record(self, number: int | None, arrays: list[Array], x: PyTree) -> Tape:
@@ -148,7 +150,7 @@ class Locator:
     def _blamed(
         self, recorder: Recorder, tape: Tape, masks: list[np.ndarray], values_fine: bool = False
     ) -> Site | None:
-        return site_of_bad_values(recorder, tape, masks, self._names, values_fine)
+        return site_of_bad_values(recorder, tape, masks, self._function, values_fine)
 
     def _silent_error(self, arrays: list[Any], x: PyTree, seed: PyTree) -> Site | None:
         """The first index out of bounds or integer overflow that the seed doesn't have too."""

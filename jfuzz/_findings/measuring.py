@@ -13,6 +13,7 @@ import numpy as np
 from jfuzz._core.clock import must_hurry
 from jfuzz._core.readings import Curve, Readings
 from jfuzz._core.types import Array, PyTree, Site, is_float, is_inexact, is_integer
+from jfuzz._findings.bad_values import is_derivative
 from jfuzz._jaxpr.compact import any_of, first, non_finite
 from jfuzz._jaxpr.element_maps import is_elementwise
 from jfuzz._jaxpr.program import Node, Program
@@ -121,7 +122,7 @@ def by_layer(recorder: Recorder, tapes: Iterator[Tape], site: Site | None) -> Re
         at_fault = site is not None and origin.location == (site.file, site.line)
         for value in node.outputs:
             if is_float(value.aval) and value in body.live and value.aval.size:
-                limit, known = float(jnp.finfo(value.aval.dtype).max), peaks[origin.transposed]
+                limit, known = float(jnp.finfo(value.aval.dtype).max), peaks[is_derivative(node)]
                 known[name] = max(known.get(name, 0), _peak(body[value], limit, at_fault))
                 limits[name] = min(limits.get(name, limit), limit)
     layers = tuple(peaks[False] | peaks[True])

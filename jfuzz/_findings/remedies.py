@@ -1,4 +1,4 @@
-"""The usual fix for each well-known way of making a NaN or an infinity."""
+"""The usual advice for each well-known fault. `rewrites` has the remedies that are tried."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import numpy as np
 
 from jfuzz._jaxpr.blame import Step
 
-_GUARD = "Guard the operand, not just the result: f(jnp.where(ok, x, 1.0)) inside the outer where."
 _POLE = "The slope is infinite at 0: add a small constant first, or use optax.safe_norm for norms."
 _CLIP = "Rounding can reach or pass ±1: clip the operand to just inside it."
 _HALF = "float16 ends at 65,504: scale down first, or do this step in float32 or bfloat16."
@@ -16,7 +15,7 @@ _VALUE = {
     "exp": "Use jax.nn.log_softmax, softplus or sigmoid, or subtract the maximum first.",
     "log": "Keep the operand above 0; for probabilities, use jax.nn.log_softmax or log_sigmoid.",
     "log1p": "Keep the operand above -1.",
-    "sqrt": "Keep the operand from going negative: jnp.maximum(x, 0).",
+    "sqrt": "Keep the operand above 0, where the slope is finite: jnp.maximum(x, 1e-12).",
     "rsqrt": "Add a small constant to the operand.",
     "pow": "A fractional power needs a positive base: jnp.maximum(x, tiny).",
     "div": "Keep the denominator d from 0: add a small constant, or use jnp.where(d == 0, 1, d).",
@@ -66,12 +65,22 @@ def stall(name: str) -> str:
     return _STALL.get(name, "")
 
 
-def remedy(primitive: str, source: Step, is_derivative: bool, spoils_only_gradient: bool) -> str:
+def remedy(primitive: str, source: Step, is_derivative: bool) -> str:
     overflowed = np.isinf(source.result) and source.result.dtype == np.float16
     if overflowed and primitive not in ("log", "div", "select_n"):
         return _HALF
     if is_derivative and primitive in _SLOPE:
         return _SLOPE[primitive]
-    if spoils_only_gradient and primitive in ("sqrt", "log", "pow", "div", "rsqrt", "log1p"):
-        return _GUARD
-    return _VALUE.get(primitive, "")
+    return "" if _contradicts(source) else _VALUE.get(primitive, "")
+
+
+def _contradicts(source: Step) -> bool:
+    """Whether the operands show another cause than the one that the usual advice is for."""
+    match source.node.name:
+        case "div":
+            return bool(np.all(np.abs(source.operands[1]) > 1e-6))
+        case "pow":
+            return bool(np.all(np.real(source.operands[0]) > 0))
+        case "select_n":
+            return bool(source.result != -np.inf)
+    return False

@@ -54,8 +54,8 @@ def _at(graph: Graph, root: Node) -> Iterator[Rewrite]:
 
 
 def _formulas(graph: Graph, node: Node) -> Iterator[Rewrite]:
-    """Those that replace `node`, and then those that feed it."""
-    for root in (node, *graph.after(node, _NEAR)):
+    """Those that replace `node`, the widest first, and then those that feed it."""
+    for root in reversed([node, *graph.after(node, _NEAR)]):
         yield from (rewrite for rewrite in _at(graph, root) if node in graph.replaced_by(rewrite))
     for root in graph.before(node, _NEAR - 1):
         yield from (rewrite for rewrite in _at(graph, root) if rewrite.helps_readers)

@@ -45,6 +45,11 @@ class Rewrite:
     keeps_slope: bool = False
     sentence: str = ""
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is the same function over the reals."""
+        return not (self.note or "1e-" in self.new)
+
 
 class Graph:
     """One body of a program. It looks through operations that only reshape or cast a value."""

@@ -85,8 +85,8 @@ def _limits(graph: Graph, root: Node, x: Operand) -> Iterator[tuple[str, str]]:
     """The guarded operand, and which values that changes."""
     small, gap = tiny(x.value), _gap(root)
     if root.name in ("exp", "expm1"):
-        # The square of the result is then finite too, as the slope of a quotient needs.
-        for most in (40, 80) if jnp.finfo(x.value.aval.dtype).maxexp >= 128 else (5, 10):
+        # Under the second cap, the result's square is finite too, as some slopes need.
+        for most in (80, 40) if jnp.finfo(x.value.aval.dtype).maxexp >= 128 else (10, 5):
             yield f"jnp.minimum(x, {most})", f"the value wherever the exponent is above {most}"
     elif root.name == "cholesky":
         for jitter in ("1e-6", "1e-5"):

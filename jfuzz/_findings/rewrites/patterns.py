@@ -13,6 +13,7 @@ from jfuzz._jaxpr.program import Node, Value
 
 Rewrites = Iterator[Rewrite]
 Pattern = Callable[[Graph, Node], Rewrites]
+_STEPS_TO_A_SUM = 2  # Enough for a mask or a weight on the way.
 _STARTS_LIKE_X = ("sin", "tan", "sinh", "tanh", "asin", "atan", "expm1", "log1p")
 
 
@@ -59,6 +60,20 @@ def _softmax(graph: Graph, root: Node) -> Rewrites:
     if (found := _logits(graph, root)) and name_called(root) != "softmax":
         new = f"jax.nn.softmax(x{found[1]})"
         yield Rewrite(root, "jnp.exp(x) / jnp.sum(jnp.exp(x))", new, {"x": found[0]})
+
+
+def _shifted(graph: Graph, root: Node) -> Rewrites:
+    """Whatever is divided by a sum of exponentials: the seeds tell whether the shift cancels."""
+    for total in graph.after(root, _STEPS_TO_A_SUM):
+        is_whole = (
+            total.name == "reduce_sum" and total.inputs[0].aval.shape == root.inputs[0].aval.shape
+        )
+        if is_whole and any(node.name == "div" for node in graph.after(total, _STEPS_TO_A_SUM)):
+            axis = axis_arguments(total, root.outputs[0]).removeprefix(", keepdims=True")
+            note = "The shift cancels in the quotient."
+            yield Rewrite(
+                root, "jnp.exp(x)", f"jnp.exp(x - jnp.max(x{axis}))", {"x": Operand(root)}, note
+            )
 
 
 def _log_of_probability(graph: Graph, root: Node) -> Rewrites:
@@ -183,6 +198,7 @@ PATTERNS: dict[str, tuple[Pattern, ...]] = {
     "log": (_softplus, _log_of_probability, _log_of_tanh_slope, _log_sum_exp, _undone),
     "log1p": (_softplus, _log_of_tanh_slope),
     "div": (_sigmoid, _softmax, _limit_of_one),
+    "exp": (_shifted,),
     "atanh": (_undone,),
     "sqrt": (_variance, _norm),
     "sub": (_variance,),

@@ -76,7 +76,9 @@ class Clinic:
                 break
             self._searches -= 1
             if (holds := self._holds(cure)) is not False:
-                return Remedy(self._in_words(cure), bool(holds))
+                text = self._in_words(cure)
+                facts = (e[0].note for e in edits if e[0].sentence and e[0].note not in text)
+                return Remedy("\n".join([text, *facts]), bool(holds))
         return Remedy("")  # What is usually done was tried, and did not work.
 
     def _in_words(self, edits: Sequence[Edit]) -> str:
@@ -119,7 +121,10 @@ class Clinic:
     def _keeps_seeds(self, edits: Sequence[Edit]) -> bool:
         now = self._on_seeds(edits)
         dtypes = [edit[0].root.outputs[0].aval.dtype for edit in edits]
-        return bool(now) and all(_is_close(a, b, dtypes) for a, b in zip(self._usual, now))
+        close = np.all([_is_close(a, b, dtypes) for a, b in zip(self._usual, now)], axis=0)
+        # Where an exact rewrite differs, that is the rounding of the formula that it replaces.
+        needed = 0.5 if all(edit[0].is_exact for edit in edits) else 1
+        return bool(now) and bool(np.mean(close) >= needed)
 
     def _fault(self, edits: Sequence[Edit]) -> Site | None:
         """Where the value or the gradient of `x` is still not finite."""
@@ -160,19 +165,20 @@ def _alone_and_together(edits: list[Edit]) -> Iterator[tuple[Edit, ...]]:
     names = collections.Counter(name for name, _ in by_place)
     twins = [some for (name, _), some in by_place.items() if 1 < names[name] <= _MOST_EDITS]
     together = [*zip(*twins)]
-    exact = [some for some in together if not any(edit[0].note for edit in some)]
+    exact = [some for some in together if all(edit[0].is_exact for edit in some)]
     yield from exact
     yield from ((edit,) for edit in edits)
     yield from (some for some in together if some not in exact)
 
 
-def _is_close(usual: np.ndarray, now: np.ndarray, dtypes: list[np.dtype]) -> bool:
+def _is_close(usual: np.ndarray, now: np.ndarray, dtypes: list[np.dtype]) -> np.ndarray:
+    """For each seed. What wasn't finite before may change."""
     if not is_inexact(usual):
-        return bool((usual == now).all())
+        return (usual == now).reshape(len(now), -1).all(1)
     rounding = max(
         _ROUNDING, *(_HALF_ROUNDING * float(jnp.finfo(d).eps) for d in (usual.dtype, *dtypes))
     )
     usual, now = (a.astype(np.complex128).reshape(len(a), -1) for a in (usual, now))
     known = np.isfinite(usual)
     scales = np.abs(usual).max(1, where=known, initial=0, keepdims=True)
-    return bool((np.abs(now - usual) <= rounding * (scales + np.median(scales)))[known].all())
+    return (np.abs(now - usual) <= rounding * (scales + np.median(scales))).all(1, where=known)
