@@ -67,6 +67,7 @@ def runtime_error(*, ignore: str | Iterable[str] = ()) -> Objective:
 
 def checked_program(target: Target, arrays: list[Any], x: PyTree, checks: bool) -> Program:
     """With `checks`, an error that the function returns from `checkify` is one more check."""
+    target = target.with_fn(functools.partial(target.fn))  # A kept trace would have no marks.
 
     def fn(arrays: list[Any], x: PyTree) -> PyTree:
         y = target(arrays, x)
