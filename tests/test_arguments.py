@@ -100,6 +100,7 @@ def test_a_call_that_fails_shows_its_own_error(fn, seeds, message):
         jfuzz.run(fn, seeds)
 
 
+@pytest.mark.slow
 def test_a_search_a_proof_and_a_replay_unpack_alike(tmp_path):
     result = jfuzz.run(divide, (A, B), domain=BOX, max_findings=1, save_to=tmp_path)
     assert result.findings[0].input[1] == 0 and "a / b" in result.findings[0].site.source

@@ -64,6 +64,7 @@ def test_the_weight_nearest_to_a_nan_is_found_saved_replayed_and_exported(model,
     assert not jfuzz.replay(model.norm, result).findings
 
 
+@pytest.mark.slow
 def test_plain_params_need_no_import_and_the_shell_moves_them(model, tmp_path, capsys):
     words = "run weighted_model:norm --shape 3 --box 1 2 --params weighted_model:plain() --json"
     more = ["--params-relative", "1", "--max-findings", "1", "--save-to", str(tmp_path)]

@@ -122,6 +122,7 @@ def test_bad_input_is_explained(message, call):
         call()
 
 
+@pytest.mark.slow
 def test_the_ends_and_the_powers_of_two_are_tried():
     sizes = {n for (n,) in planned(jnp.sum, arrays(size(1, 64), UNIT))}
     assert sizes == {1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64}
@@ -281,6 +282,7 @@ def test_the_shell_takes_a_shape(model, capsys):
     assert len(json.loads(capsys.readouterr().out)["findings"][0]["input"]) == 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_between_two_shapes_returns_the_result_so_far(monkeypatch):
     seeds = Shapes.seeds
 

@@ -32,7 +32,7 @@ from jfuzz._findings.advising import with_advice
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results import storage
 from jfuzz._results.result import Result
-from jfuzz.domains._shapes import Shapes
+from jfuzz.domains._shapes import Shapes, without_sizes
 
 Path = str | os.PathLike[str]
 DEFAULT_EXECUTIONS, DEFAULT_SECONDS = 200_000, 30.0
@@ -138,7 +138,8 @@ def run_campaign(
         result = work.run()
         if not placement.mesh:
             target = Target.of(fn, params, search.batched)
-            searched = target, params, search.objectives, shapes.domain, shapes.own_seeds
+            domain = without_sizes(shapes.domain)  # A remedy is tried at its finding's shape.
+            searched = target, params, search.objectives, domain, shapes.own_seeds
             result = with_advice(result, *searched, run_campaign)
             _save_advice(work.store, result)
     for warning in result.warnings:

@@ -151,9 +151,7 @@ class Tour:
 
         def take_in(result: Result) -> None:
             if any(f.error is not None and f not in known for f in result.findings):
-                self.results = {
-                    p: _without_failures(r) for p, r in self.results.items()
-                }  # Outdone.
+                self.results = {p: _without_failures(r) for p, r in self.results.items()}
             self.results[point] = result
             self.findings = [
                 f if f in known else dataclasses.replace(f, execution=before + f.execution)
@@ -344,6 +342,7 @@ def _fault(finding: Finding) -> Hashable:
 
 
 def _without_failures(result: Result) -> Result:
+    """For a shape whose worst error another has outdone."""
     none = take(result.failures, slice(0))
     return dataclasses.replace(
         result,
