@@ -40,7 +40,7 @@ def edits_for(program: Program, site: Site) -> list[Edit]:
     return [edit for rewrite in found.values() if (edit := _everywhere(rewrite, graphs))]
 
 
-def place_of(node: Node) -> Hashable:
+def place_of(node: Node) -> tuple[str, Hashable]:
     return node.name, node.origin.span or node.origin.location
 
 

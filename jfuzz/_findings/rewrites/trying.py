@@ -58,7 +58,7 @@ class Clinic:
         self.program, shapes = trace(
             lambda *args: self.target(*args), self.arrays, self.x, merge=False, rules=True
         )
-        self.structure = jax.tree.structure(shapes)
+        self.shapes = shapes
         edits = edits_for(self.program, self.site)
         if not edits or self.objective.options.get("state"):  # The program lacks the writes.
             return Remedy(self.site.remedy)
@@ -87,7 +87,7 @@ class Clinic:
     def _function(self, edits: Sequence[Edit]) -> Callable[[list[Array], PyTree], PyTree]:
         def remedied(arrays: list[Array], x: PyTree) -> PyTree:
             outputs, _ = run_with(self.program, edits, jax.tree.leaves((arrays, x)))
-            return self.structure.unflatten(outputs)
+            return jax.tree.unflatten(jax.tree.structure(self.shapes), outputs)
 
         return remedied
 
