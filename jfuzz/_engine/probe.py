@@ -23,6 +23,8 @@ from jfuzz.objectives._base import Objective, Trial, any_of, inexact_leaves
 from jfuzz.objectives._errors import raisers_by_objective
 
 _LARGEST_PER_LANE = 1 << 16  # Parameters; above this, per-lane gradients of them cost too much.
+# A solver raises only after its `max_steps`: by default 4,096 in Diffrax, each with inner loops.
+_FUEL_TO_GIVE_UP = 500_000
 
 
 class Outcome(NamedTuple):
@@ -70,6 +72,7 @@ class Probe:
         self.may_raise = self.full_program.may_raise
         if self.may_raise:
             self.full_program, self.shapes = trace(self._examine_catching, *operands)
+            self.least_fuel = max(self.least_fuel, _FUEL_TO_GIVE_UP)
         self.program = self.full_program.keeping(jax.tree.leaves(self.values[:4]))
         self.unbatchable = unbatchable(self.program)
 

@@ -18,6 +18,7 @@ from jfuzz._core.codes import Layout
 from jfuzz._core.types import InputError
 from jfuzz._engine.probe import Probe
 from jfuzz._engine.strategy import Strategy
+from jfuzz._jaxpr.survey import is_solver
 
 DEFAULT_SHARE = 0.6  # Of the device's memory, the most that default sizes may take.
 _CORPUS_BYTES, _CORPUS_SIZES = 256 << 20, (16, 1024)
@@ -52,6 +53,8 @@ _COSTLY, _DOMINANT = 3, 20
 _HASTY_EXECUTIONS = {False: 1 << 12, True: 1 << 16}
 _LONG_PROGRAM = 1000  # Operations.
 _HASTY_WORK = 1 << 25  # In one call. Beyond it, a few steps cost more than optimising does.
+# A solver's work is a guess at its nested loops, and far too high for a small problem.
+_SMALL_SOLVER_BYTES, _HASTY_SOLVER_EXECUTIONS = 1 << 14, 1 << 11
 
 
 class Wishes(NamedTuple):
@@ -145,16 +148,20 @@ def sizes(
         usual = usual._replace(fuses_at=0, fused=usual.first if compiling.on_cpu() else usual.fused)
     usual = usual.at_most(wishes.most_lanes)
     is_light = _GRADIENT_COST * probe.cost.work * usual.chunk < _HASTY_WORK
+    is_small_solver = probe.cost.largest_bytes < _SMALL_SOLVER_BYTES and any(
+        map(is_solver, probe.program.walk())
+    )
     if (
         wishes.runs_once
         and strategy.is_guided
-        and is_light
+        and (is_light or is_small_solver)
         and not strategy.needs_last_bits
         and usual.fuses_at
         and compiling.on_cpu()
     ):
         is_long = sum(1 for _ in probe.program.walk()) > _LONG_PROGRAM
-        usual = usual._replace(hasty_until=_HASTY_EXECUTIONS[is_long])
+        until = _HASTY_EXECUTIONS[is_long] if is_light else _HASTY_SOLVER_EXECUTIONS
+        usual = usual._replace(hasty_until=until)
 
     share = usual.first // parts if wishes.batch_size else 1
     own_seeds = seeds / parts if seeds > usual.first else seeds

@@ -50,10 +50,12 @@ class Survey:
             n for n, args in self.ranges.operands.items() if any(a.varies for a in args)
         }
         self.blocking = {n for n in self.varying if not n.bodies and not _differentiable(n)}
-        self.solvers = {node for node in program.walk() if _is_solver(node)}
+        self.solvers = {node for node in program.walk() if is_solver(node)}
         # Inside a solver only the user's own lines are watched, and with no slopes.
-        inner = {n for solver in self.solvers for body in solver.bodies for n in body.walk()}
-        nodes = (n for n in nodes if n not in inner or not _is_solvers_own(n))
+        self.in_solvers = {
+            n for solver in self.solvers for body in solver.bodies for n in body.walk()
+        }
+        nodes = (n for n in nodes if n not in self.in_solvers or not _is_solvers_own(n))
         self.watches = _fewer(list(self._reachable(n for n in nodes if n in self.varying)))
         self.unwatched: set[Node] = set()  # No margin depends on these, so they need no slope.
         self.chain_ends = set(_chain_ends(program, self.varying))
@@ -90,7 +92,7 @@ class Survey:
                         seen.add(identity)
 
 
-def _is_solver(node: Node) -> bool:
+def is_solver(node: Node) -> bool:
     inner = [n.name for body in node.bodies for n in body.walk()] if node.name == "while" else []
     return len(inner) > _MOST_NESTED and "while" in inner
 

@@ -107,6 +107,8 @@ class Tapper:
         values = [a.value for a in args]
         if self.is_frozen:
             results = run_node(node, values)
+            if node in self.survey.in_solvers and node not in self.survey.at:
+                return list(map(Dual, results))  # Most of its integers and bools count steps.
             duals = list(map(Dual, results, shadows.shadows_of(node, args, results)))
             self._tap(node, args, duals)
             return [Dual(d.value) if is_integer(d.value) else d for d in duals]
