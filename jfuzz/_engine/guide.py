@@ -84,7 +84,14 @@ class Guide:
         # Attacks blur the kinks that the slightest guards watch, and leave few lanes for those.
         least = SLIGHT if self.attacks else 0
         nodes = (node for node in users.walk() if MOVING_SCOPE not in node.origin.scope)
-        self.survey = Survey(self.program, inputs, nodes, lambda hazard: hazard.weight > least)
+        # A text's lanes climb its objectives' own margins. Saturation would cost more than those.
+        climbs = space.layout.texts and own and all(o.weight > 1 for o in probe.objectives)
+        self.survey = Survey(
+            self.program,
+            inputs,
+            nodes,
+            lambda hazard: hazard.weight > least and not (climbs and hazard.event == "saturates"),
+        )
         sloped = self.program.keeping([*users.outputs, *(value for _, value in own)])
         self.survey.unwatched |= {*self.program.nodes} - {*sloped.nodes}  # Only the verdict's.
         self.has_half = any(
