@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.types import Array, InputError, PyTree
-from jfuzz._frontends import arguments
+from jfuzz._frontends import arguments, solvers
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -57,6 +57,10 @@ class Target:
     _calls: dict[int, tuple[arguments.Function, arguments.Unpacking]] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
     )
+    # By the class of the target and the id of its function: traces that are slow to repeat.
+    _traces: dict[tuple[type, int], arguments.Function | None] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     @classmethod
     def of(cls, fn: Callable[..., Any], params: PyTree, batched: bool) -> Target:
@@ -88,6 +92,11 @@ class Target:
         return state if self.graph is None else sys.modules["flax.nnx"].merge(self.graph, state)[0]
 
     def __call__(self, arrays: list[Any], x: PyTree) -> PyTree:
+        if traced := self._traces.get((type(self), id(self.fn))):
+            return traced(arrays, x)
+        return self._call(arrays, x)
+
+    def _call(self, arrays: list[Any], x: PyTree) -> PyTree:
         if not self.batched:
             return self.whole_batch(arrays, x)
         rows = self.whole_batch(arrays, jax.tree.map(lambda a: a[None], x))
@@ -123,7 +132,10 @@ class Target:
         """Traces the function, and explains why if that fails."""
         like = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), seeds)
         try:
-            y = jax.eval_shape(self, arrays, like)
+            if type(self) is Target:
+                y, self._traces[Target, id(self.fn)] = solvers.traced_once(self._call, arrays, like)
+            else:
+                y = jax.eval_shape(self, arrays, like)
         except InputError:
             raise
         except _NEEDS_VALUES as error:
