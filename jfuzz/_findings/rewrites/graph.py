@@ -89,7 +89,7 @@ class Graph:
             node.name == "square"
             or node.params.get("y") == 2
             or (node.name == "pow" and self.number(node.inputs[1]) == 2)
-            or (node.name == "mul" and self.same(*node.inputs))
+            or (node.name == "mul" and self.same(node.inputs[0], node.inputs[1]))
         )
         return Operand(node) if node and is_square else None
 

@@ -24,8 +24,10 @@ def _split(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
 
 def _mark_bad(axes: Axes, places: np.ndarray, colour: str, height: float, label: str) -> None:
     if len(places):
-        look = {"marker": "x", "linestyle": "", "color": colour, "clip_on": False, "label": label}
-        axes.plot(places, [height] * len(places), transform=axes.get_xaxis_transform(), **look)
+        heights, transform = [height] * len(places), axes.get_xaxis_transform()
+        axes.plot(
+            places, heights, "x", color=colour, clip_on=False, label=label, transform=transform
+        )
 
 
 def draw_way(panel: SubFigure, readings: Readings, title: str) -> None:
