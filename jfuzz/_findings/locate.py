@@ -10,13 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core import compiling
 from jfuzz._core.clock import compiling_time
 from jfuzz._core.types import Array, PyTree, Site, shapes_of
-from jfuzz._findings import remedies
 from jfuzz._findings.bad_values import Function, site_of_bad_values
 from jfuzz._findings.error_sites import ErrorSites, LoopSites
 from jfuzz._findings.finite_sites import FiniteSites
@@ -28,14 +25,9 @@ from jfuzz._findings.step_sites import with_step
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr import wide
 from jfuzz._jaxpr.compact import any_of, nans, non_finite
-from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
 from jfuzz._jaxpr.nnx_scopes import module_scopes
 from jfuzz._jaxpr.program import Program, Value, trace
-from jfuzz._jaxpr.ranges import Range, within_dtype
-from jfuzz._jaxpr.shadows import Dual
-from jfuzz._jaxpr.survey import Survey
 from jfuzz._jaxpr.tape import Recorder, Tape, is_large
-from jfuzz._jaxpr.taps import Tapper
 from jfuzz.objectives._base import Objective, Trial, nothing
 
 _SPECIALISTS: dict[Any, Any] = {
@@ -54,7 +46,6 @@ class Locator:
         self._programs: dict[int | None, Program] = {}
         self._part = functools.cache(lambda program, output: program.keeping([output]))
         self._function: Function
-        self._silent: Any = None
         self._specialists: dict[int, Any] = {}
         self._hidden: HiddenSites | None = None
 
@@ -86,7 +77,7 @@ class Locator:
                 self._specialists[number] = make(self.target, objective, arrays, x)
             return self._specialists[number](*_operands(arrays, x), trial.observed)
         if objective.blame in ("output", "observed"):
-            which = None if objective.observe is nothing else number
+            which = None if objective.observe is nothing or objective.reference else number
             return self._non_finite(which, arrays, trial, objective.blame == "observed")
         own = self.record(None, arrays, x)
         if objective.blame is None:
@@ -97,11 +88,13 @@ class Locator:
             masks = [non_finite(a) & ~non_finite(b) for a, b in zip(tape.outputs, peer.outputs)]
             if site := self._blamed(self.recorder, tape, masks):
                 return site
-        return self._silent_error(arrays, x, seed) or self._finite(number, arrays, trial, seed)
+        return self._finite(number, arrays, trial, seed)
 
     def _finite(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
         if number not in self._specialists:
-            self._specialists[number] = FiniteSites(self.target, self.objectives[number])
+            self._specialists[number] = FiniteSites(
+                self.target, self.objectives[number], self.hidden_nan
+            )
         return self._specialists[number].site(arrays, trial, seed)
 
     def program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
@@ -152,20 +145,6 @@ class Locator:
     ) -> Site | None:
         return site_of_bad_values(recorder, tape, masks, self._function, values_fine)
 
-    def _silent_error(self, arrays: list[Any], x: PyTree, seed: PyTree) -> Site | None:
-        """The first index out of bounds or integer overflow that the seed doesn't have too."""
-        if self._silent is None:
-            self._silent = _watch_silent_errors(self.program(None, arrays, x), len(arrays))
-        watches, crossed = self._silent
-        if not watches:
-            return None
-        now, before = (crossed(jax.tree.leaves((arrays, example))) for example in (x, seed))
-        for number in sorted(now):
-            if now[number] and not before[number]:
-                node, remedy = watches[number].node, remedies.BY_EVENT[watches[number].hazard.event]
-                return dataclasses.replace(node.origin.site(node.name), remedy=remedy)
-        return None
-
 
 def _is_bad(a: Array) -> bool:
     return any_of(non_finite(a))
@@ -184,19 +163,3 @@ def _operands(arrays: list[Any], x: PyTree) -> tuple[list[Any], list[bool]]:
     """A program's inputs, and which of them vary."""
     leaves = jax.tree.leaves(x)
     return [*arrays, *leaves], [False] * len(arrays) + [True] * len(leaves)
-
-
-def _watch_silent_errors(program: Program, n_arrays: int) -> Any:
-    inputs = [
-        within_dtype(Range(varies=n >= n_arrays), v.aval) for n, v in enumerate(program.inputs)
-    ]
-    survey = Survey(
-        program, inputs, program.walk(), lambda hazard: hazard.event in remedies.BY_EVENT
-    )
-
-    def crossed(leaves: list[Any]) -> dict[int, Any]:
-        tapper = Tapper(survey, np.int32(MOST_ITERATIONS), jnp.float32(0))
-        tapper.run(program, list(map(Dual, leaves)))
-        return {number: (table <= 0).any() for number, table in tapper.taps.items()}
-
-    return survey.watches, compiling.jit(crossed, compiling.HASTY)

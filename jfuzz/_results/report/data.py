@@ -49,7 +49,7 @@ def _finding(finding: FindingFields) -> dict[str, Any]:
         "changed": values.count_changed(values.compare_with_seed(finding))[0],
         "feature_names": finding.feature_names,
         "culprits": finding.culprits,
-        "error": finding.error,
+        "error": _tree(finding.error),
         "transforms": finding.transforms,
         **{name: _tree(getattr(finding, name)) for name in ("input", "seed", "output", "expected")},
         "params": None if finding.params is None else _tree(named_arrays(finding.params)),

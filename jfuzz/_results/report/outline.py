@@ -13,6 +13,7 @@ import numpy as np
 from jfuzz._core.types import Frame, Operation, Site
 from jfuzz._results.fields import Approach, FindingFields, ResultFields
 from jfuzz._results.report import values
+from jfuzz.objectives._accuracy import errors_in
 
 MOST_FINDINGS = 10
 _MOST_LINES = 4  # Of one row.
@@ -81,6 +82,7 @@ def of_finding(finding: FindingFields, is_given: bool = False) -> Card:
     """The reader has chosen an input that `is_given`, so it isn't described."""
     site = finding.site or Site("", "", 0)
     rows = [
+        Row("error", _error(finding)),
         Row("already", [site.already] if site.already else []),
         Row("line", [site.source] if site.source else [], is_code=True),
         Row("called at", _callers(site), is_code=True),
@@ -251,9 +253,29 @@ def _output(finding: FindingFields) -> list[str]:
         return ["finite, but the step writes the bad value into its params", *lines]
     if finding.expected is None or factory in _LEAKS:  # The cause tells of a leak.
         return lines
+    if finding.error:
+        return _worst_element(finding)
     if factory in _VERDICTS:
         return _VERDICTS[factory](finding) + lines
     return _widest_gap(finding, "seed" if factory == "output_changes" else "reference") or lines
+
+
+def _error(finding: FindingFields) -> list[str]:
+    if finding.error is None or not finding.recipe:
+        return []
+    unit = {"ulp": " ulps"}.get(measure := finding.recipe.values["measure"], f", {measure}")
+    return [f"{finding.error:.4g}{unit}"]
+
+
+def _worst_element(finding: FindingFields) -> list[str]:
+    """In the finding's measure, by which it may not be the widest gap."""
+    measure = finding.recipe.values["measure"] if finding.recipe else "absolute"
+    leaves = values.compare(finding.expected, finding.output, "y")
+    errors = [errors_in(measure, leaf.after, leaf.before) for leaf in leaves]
+    leaf, own = max(zip(leaves, errors), key=lambda pair: pair[1].max(initial=0))
+    at = int(own.argmax())
+    expected, got = values.told_apart(leaf.before.flat[at], leaf.after.flat[at])
+    return [f"{leaf.element_name(at)} = {got}, the reference gives {expected}"]
 
 
 def _has_bad_output(outputs: list[tuple[str, np.ndarray]]) -> bool:
