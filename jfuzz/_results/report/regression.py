@@ -92,7 +92,7 @@ for margin in jax.tree.leaves(jax.jit(prop)({judged}, y)):
 
 def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
     recipe = finding.recipe
-    template = recipe and _template(finding, recipe)
+    template = _template(finding, recipe) if recipe else None
     if recipe is None or template is None:
         raise InputError(
             f"A finding of {finding.objective} can't be written as a test that runs without "
