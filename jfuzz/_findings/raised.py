@@ -53,4 +53,6 @@ def site_of_error(error: Exception, raiser: Raiser | None, iterations: Sequence[
         loop.params["length"] - 1 - count if loop.params.get("reverse") else count
         for loop, count in zip(raiser.loops, iterations)
     )
-    return site_of(raiser.node, cause, "", "error_if" if equinox else "", iteration=rows)
+    if equinox:  # Its own line is the same for every error.
+        return site_of(raiser.node, cause, "", "error_if", iteration=rows, library=None)
+    return site_of(raiser.node, cause, "", iteration=rows)
