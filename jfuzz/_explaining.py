@@ -98,7 +98,13 @@ class _Case:
         self.values = Locator(self.writing, [objectives.non_finite()])
         try:
             self.program = self.values.program(None, arrays, self.x)
-        except Exception:
+        except Exception as error:
+            if type(error).__name__ == "TraceContextError":  # A second trace would fail otherwise.
+                raise InputError(
+                    f"{target.name} changes an NNX object that it closes over. Pass what the step "
+                    "takes as params, as in params=(model, optimizer). Flax may have left that "
+                    "object half updated, so load it again first."
+                ) from error
             target.output_shapes(arrays, self.only)  # It raises an error that says what to do.
             raise
         self.has_gradient = not is_train_step(self.program)

@@ -250,3 +250,13 @@ def test_a_monitor_explains_a_real_batch(caplog):
         monitor(w, batch)
         assert monitor.explanation.findings[0].culprits[0] == f"x[{row}]"
         assert f"x[{row}]" in caplog.text
+
+
+def test_weights_that_blew_up_come_first():
+    def deep(layers, x):
+        for w in layers:
+            x = x @ w
+        return x * x
+
+    layers = [np.eye(4, dtype=np.float32) * gain for gain in (1, 1e25, 1, 1)]
+    assert explained(deep, BATCH, params=layers).culprits[:2] == ("params[1]", "params[3]")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jfuzz._core.types import Operation, Site
+from jfuzz._core.types import Operation, Site, is_inexact
 from jfuzz._findings import remedies
 from jfuzz._findings.steps import brief
 from jfuzz._jaxpr.blame import Blame, Step, Trail, chain_from
@@ -18,6 +19,7 @@ from jfuzz._jaxpr.libraries import is_in
 from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.tape import Recorder, Tape
 
+_OUTLANDISH = 1e3  # Times the largest weight of a usual leaf. Trained leaves differ by far less.
 _MOST_ROWS = 256  # With more bad rows than this, the leaf is named.
 
 
@@ -137,13 +139,13 @@ def _site_of_given(tape: Tape, flaws: list[_Given], function: Function, values_f
     return dataclasses.replace(
         _site(chain, function, values_fine) if chain else Site("input", "", 0),
         already=f"{first.name} holds {first.word} already{share}",
-        remedy=remedies.BAD_DATA if first.name in function.example else remedies.BAD_WEIGHTS,
+        remedy=remedies.for_given(first.word, is_example=first.name in function.example),
         culprits=tuple(culprits),
     )
 
 
 def _culprits(tape: Tape, source: Step, function: Function) -> tuple[str, ...]:
-    """The example's rows or leaves, and then the params, from the nearest to the farthest."""
+    """Rows that stand out come first, then params of outlandish size, then the nearest leaves."""
     params = dict(zip(tape.program.inputs, function.params))
     example = dict(zip(tape.program.inputs[len(params) :], function.example))
     operands = _responsible(source)
@@ -151,13 +153,23 @@ def _culprits(tape: Tape, source: Step, function: Function) -> tuple[str, ...]:
     # Batch statistics tie each row to all others, but don't explain why only some rows are bad.
     row_counts = {value.aval.shape[0] for value in example if value.aval.ndim}
     own = Dependence(row_counts).of_step(source, operands)
-    parts = []
+    parts = {}
     for value, name in example.items():
         if value in reached:
             rows = _parts(name, reached[value])
-            parts += _parts(name, own[value]) if rows == [name] and value in own else rows
-    singles_out_rows = any(part not in function.example for part in parts)
-    return *parts, *(params[v] for v in (own if singles_out_rows else reached) if v in params)
+            parts[value] = _parts(name, own[value]) if rows == [name] and value in own else rows
+    singled_out = [value for value in parts if parts[value] != [example[value]]]
+    weights = [value for value in reached if value in params and is_inexact(value.aval)]
+    huge = _outlandish(tape, weights)
+    parts |= {v: [params[v]] for v in weights if v in own or v in huge or not singled_out}
+    order = dict.fromkeys([*singled_out, *huge, *(value for value in reached if value in parts)])
+    return tuple(part for value in order for part in parts[value])
+
+
+def _outlandish(tape: Tape, weights: list[Value]) -> list[Value]:
+    peaks = {value: float(np.abs(tape[value]).max(initial=0)) for value in weights}
+    usual = max(statistics.median_low([1.0, *peaks.values()]), 1.0)
+    return [value for value in weights if peaks[value] > _OUTLANDISH * usual]
 
 
 def _responsible(source: Step) -> Sequence[int]:

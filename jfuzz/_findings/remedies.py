@@ -42,8 +42,8 @@ BY_KIND = {
     "division": "Keep the divisor d from 0, as with jnp.maximum(d, 1).",
     "check": "",
 }
-BAD_DATA = "Find where it got into the data. To mask it, use jnp.where first, as 0 * NaN is NaN."
-BAD_WEIGHTS = "The harm was done earlier. Go back to a sound checkpoint, and explain a later step."
+_BAD_DATA = "Find where it got into the data. To mask it, use jnp.where first, as 0 * NaN is NaN."
+_BAD_WEIGHTS = "The harm was done earlier. Go back to a sound checkpoint, and explain a later step."
 PRECISION = "Do this step in float32, and cast afterwards."
 CANCELLATION = "Rounding adds up here: avoid a difference of large, nearly equal values."
 WRONG_RULE = "Correct the derivative rule of {} for these operands."
@@ -63,6 +63,11 @@ _STALL = {
 
 def stall(name: str) -> str:
     return _STALL.get(name, "")
+
+
+def for_given(word: str, is_example: bool) -> str:
+    """For a NaN, an inf or a -inf that the function was given."""
+    return _VALUE["select_n"] if word == "-inf" else _BAD_DATA if is_example else _BAD_WEIGHTS
 
 
 def remedy(primitive: str, source: Step, is_derivative: bool) -> str:
