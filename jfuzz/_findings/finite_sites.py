@@ -34,9 +34,7 @@ HiddenNan = Callable[[list[Array], PyTree], Site | None]
 
 
 class FiniteSites:
-    def __init__(
-        self, target: Target, objective: Objective, hidden_nan: HiddenNan = lambda *_: None
-    ) -> None:
+    def __init__(self, target: Target, objective: Objective, hidden_nan: HiddenNan) -> None:
         self.target, self.objective, self._hidden_nan = target, objective, hidden_nan
         self._passes = compiling.jit(self._judge, compiling.HASTY)
         self._like: tuple[list[Array], PyTree] = [], None
