@@ -23,6 +23,7 @@ from jfuzz._engine.probe import Outcome, Probe
 from jfuzz._engine.tokens import no_unusual
 from jfuzz._jaxpr.activations import Network
 from jfuzz._jaxpr.evaluate import with_fast_convolutions
+from jfuzz._jaxpr.raising import caught
 from jfuzz.domains._space import Space
 from jfuzz.objectives._base import any_of
 
@@ -147,7 +148,11 @@ class Executor:
         def activations() -> dict[str, Array]:
             # The compiler merges this second forward pass with the first.
             self._network = self._network or Network(self.probe.target, *shapes_of((arrays, x)))
-            return dict(zip(self._network.names, self._network.read(arrays, x, fuel)[0]))
+            read = self._network.read
+            layers = (
+                caught(read, arrays, x, fuel) if self.probe.may_raise else read(arrays, x, fuel)
+            )
+            return dict(zip(self._network.names, layers[0]))
 
         margins = sensed.distances[: self.guide.table.hazards] if self.guide and sensed else None
         seen = Observation(x, outcome.output, margins, activations)

@@ -25,6 +25,7 @@ from jfuzz._jaxpr.taps import SLIGHT, Tapper, as_table, without_nan
 from jfuzz.domains._base import MOVING_SCOPE
 from jfuzz.domains._space import Space
 
+_RAISES = "a callback raises"
 _FAVOUR = 3.0  # For the hazards that lead straight to the objective's failure.
 _HALF_LIFT = 256.0  # Keeps cotangents above float16's least value, as loss scaling does.
 _FEW_HAZARDS = 8  # With more, XLA would compute the aim again for the slope of each.
@@ -104,9 +105,10 @@ class Guide:
             v.aval.size if splits and o.weight > 1 and v.aval.size <= _FEW_MARGINS else 1
             for o, v in own
         ]
+        errors = probe.error_margins
         self._own = [
-            (o, f"{o.name} fails" + f" at element {n}" * (parts > 1))
-            for (o, _), parts in zip(own, self._parts)
+            (o, _RAISES if v in errors else f"{o.name} fails" + f" at element {n}" * (parts > 1))
+            for (o, v), parts in zip(own, self._parts)
             for n in range(parts)
         ]
         self._shapes = arrays, like
@@ -148,7 +150,8 @@ class Guide:
         rows = [*watched, *own, ("", None, 1.0, False)]
         names, watches, weights, direct = zip(*(rows[key] for key in sorted(tables)))
         shapes = [tables[key].shape for key in sorted(tables)]
-        harmful = [bool(watch and watch.hazard.harmful) for watch in watches]
+        # An error is a fault of its own, which the objective's easier ones mustn't crowd out.
+        harmful = [w.hazard.harmful if w else name == _RAISES for name, w in zip(names, watches)]
         return Hazards(GoalTable(shapes, weights, direct, harmful), list(names), list(watches))
 
     def _margins(

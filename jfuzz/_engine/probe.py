@@ -16,7 +16,7 @@ from jfuzz._core.types import Array, PyTree, choose, is_float, take
 from jfuzz._frontends.target import Target, untraceable
 from jfuzz._jaxpr.cost import Cost, cost_of
 from jfuzz._jaxpr.evaluate import evaluate, with_fast_convolutions
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.program import Value, trace
 from jfuzz._jaxpr.raising import catching, caught
 from jfuzz._jaxpr.survey import unbatchable
 from jfuzz.objectives._base import Objective, Trial, any_of, inexact_leaves
@@ -70,6 +70,7 @@ class Probe:
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise untraceable("The objective's property or reference", error) from error
         self.may_raise = self.full_program.may_raise
+        self._with_errors: list[int] = []  # The objectives whose last margin is that to raising.
         if self.may_raise:
             self.full_program, self.shapes = trace(self._examine_catching, *operands)
             self.least_fuel = max(self.least_fuel, _FUEL_TO_GIVE_UP)
@@ -79,6 +80,10 @@ class Probe:
     @property
     def values(self) -> Examined:
         return jax.tree.unflatten(jax.tree.structure(self.shapes), self.full_program.outputs)
+
+    @property
+    def error_margins(self) -> list[Value]:
+        return [self.values.margins[number][-1] for number in self._with_errors]
 
     def _baselines(self, output: PyTree) -> list[PyTree]:
         return [o.of_seed and o.of_seed(output) for o in self.objectives]
@@ -103,6 +108,7 @@ class Probe:
         examined: Examined = jax.tree.unflatten(jax.tree.structure(self.shapes), out)
         owned = raisers_by_objective(program, self.objectives, values.output, values.observed)
         own = [[quiet[number] for number in numbers] for numbers in owned]
+        self._with_errors = [number for number, flags in enumerate(own) if flags]
         raised = jnp.stack([any_of(~held for held in flags) for flags in own])
         void = any_of(~held for held in quiet)
         margins = [
