@@ -21,7 +21,8 @@ def row(name, key, executions):
     seconds, cells, holds = f"{time.perf_counter() - started:.1f}", ["–"] * 3, False
     for finding in findings:
         holds = case.fails(*[finding.params] * (finding.params is not None), finding.input)
-        named = finding.site is not None and case.LINE in finding.site.source
+        lines = [finding.site, *finding.site.stack[-1:]] if finding.site else []
+        named = any(case.LINE in line.source for line in lines)
         cells = [common.count(finding.execution), *("yes" if ok else "no" for ok in (holds, named))]
     repaired = case.search(case.fixed, key=key, max_executions=executions, max_seconds=5)
     alarms = f"{len(repaired.findings)} in {repaired.executions:,}"

@@ -72,18 +72,22 @@ class Swapper:
         return jnp.where(scores[:, None] > -np.inf, pairs, -1)
 
     def unusual(self, tables: list[Array]) -> Array:
-        """The ids whose rows lie at either end by size, by distance from the mean, or by spread."""
+        """The ids whose rows lie at either end by size, by distance from the mean, or by spread.
+
+        The very ends come first.
+        """
         tables = sorted(tables, key=lambda table: -table.size)[:_MOST_TABLES]
         tables = lax.optimization_barrier(tables)  # XLA would sort a constant one, for minutes.
         measures = [m for table in tables for m in _measures(table[: self.size])]
         if not measures:
             return jnp.asarray(no_unusual(self.at))
         count, ends = UNUSUAL // (2 * len(measures)), []
+        shortest = min(map(len, measures))
         for measure in measures:
             reserved = self.reserved[(self.reserved >= 0) & (self.reserved < len(measure))]
             both = jnp.stack([measure, -measure]).at[:, reserved].set(-np.inf)
-            ends.append(lax.top_k(both, min(count, len(measure)))[1].ravel())
-        return jnp.resize(jnp.concatenate(ends), UNUSUAL)
+            ends.append(lax.top_k(both, min(count, shortest))[1])
+        return jnp.resize(jnp.concatenate(ends).T, UNUSUAL)
 
 
 def _measures(rows: Array) -> list[Array]:

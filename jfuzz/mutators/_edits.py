@@ -15,6 +15,7 @@ _REPEATS = 0.2  # A token from the text itself is the likelier way to a repetiti
 _REPADS = 0.3  # Of the edits of a padded text, those that change its length, its side or both.
 _SAME_LENGTH, _SHORTEST, _LONGEST, _NEXT_LENGTH = 0.15, 0.3, 0.4, 0.55  # Running shares of those.
 _UNUSUAL_TOKENS = 0.3  # Of fresh ones.
+_SAME_UNUSUAL = 0.3  # Several ids try more rows at once, while one makes a sum extreme.
 _SWAPS = 0.9  # Of the gradient steps that have a choice. The others treat ids as numbers.
 _FEWEST_SWAPS = 2  # Pairs go on giving new texts when the single swaps have all been tried.
 
@@ -41,13 +42,15 @@ def with_tokens_swapped(mutation: Mutation, mutant: Code) -> Code:
 
 
 def with_unusual_tokens(mutation: Mutation, ints: Array, share: float) -> Array:
-    """In that share of the lanes, tokens become one id whose row is unusual."""
+    """In that share of the lanes, tokens become ids whose rows are unusual: one id, or several."""
     if mutation.unusual is None:
         return ints
     noise, xp = mutation.noise.within("unusual"), mutation.noise.xp
-    token = xp.asarray(mutation.unusual)[noise.below("token", len(mutation.unusual), (1,))]
-    chosen = (token >= 0) & noise.chance("chosen", share, (1,))
-    return xp.where(chosen & mutation.layout.text_places.is_token, token, ints)
+    is_token = mutation.layout.text_places.is_token
+    each = noise.uniform("each", is_token.shape)
+    each = xp.where(noise.chance("same", _SAME_UNUSUAL, (1,)), each[..., :1], each)
+    ids = xp.asarray(mutation.unusual)[(each * each * len(mutation.unusual)).astype(np.int32)]
+    return xp.where((ids >= 0) & is_token & noise.chance("chosen", share, (1,)), ids, ints)
 
 
 def with_text_edited(mutation: Mutation, mutant: Code, share: float = 1.0) -> Code:

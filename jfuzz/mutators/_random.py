@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jfuzz._core.arrays import along, bitcast, either
-from jfuzz._core.codes import shift
+from jfuzz._core.codes import Code, shift
 from jfuzz._core.types import Array, InputError, is_float
 from jfuzz._engine.mutation import Block, BuiltInMutator, Mutation, Mutator, Vector
 from jfuzz.mutators._edits import with_text_edited, with_unusual_tokens
@@ -58,7 +58,7 @@ def uniform() -> Mutator:
 def block_noise() -> Mutator:
     """Noise on a random block, at any scale, or a fresh draw of that block.
 
-    Tokens mostly get one substitution, insertion or deletion, as with the other blocks.
+    Tokens mostly get one substitution, insertion or deletion.
     """
 
     def change(v: Vector, block: Block) -> Array:
@@ -99,9 +99,11 @@ def special_values() -> Mutator:
         tiny = v.code * noise.log_uniform("tiny", 1e-37, 1.0)[..., None]
         return xp.where((kind < _POWERS)[..., None], value[..., None], tiny)
 
-    return BuiltInMutator(
-        lambda m: with_text_edited(m, m.in_block(functools.partial(change, m)), _TEXT_EDITS)
-    )
+    def mutate(mutation: Mutation) -> Code:
+        mutant = mutation.in_block(functools.partial(change, mutation))
+        return with_text_edited(mutation, mutant, _TEXT_EDITS / 2)
+
+    return BuiltInMutator(mutate)
 
 
 def copies() -> Mutator:
