@@ -163,7 +163,7 @@ def _search(fn: Callable[..., PyTree], seeds: PyTree, run_options: dict[str, Any
         options["max_executions"] = _EXECUTIONS
     if (factor := _option("jfuzz_budget") or 1) != 1:
         if isinstance(count := options.get("max_executions"), numbers.Real):
-            options["max_executions"] = max(math.ceil(count * factor), _FEWEST_EXECUTIONS)
+            options["max_executions"] = max(math.ceil(float(count) * factor), _FEWEST_EXECUTIONS)
         if isinstance(seconds := options.get("max_seconds"), numbers.Real):
             options["max_seconds"] = seconds * factor
     result = run_campaign(fn, seeds, ends_at_failing_seed=True, **options)

@@ -58,7 +58,7 @@ class LeakSites:
         ]
         marked = [(n, np.asarray(m)) for n, m in enumerate(observed["marked"]) if m is not None]
         output = program.outputs[int(observed["leaf"])]
-        comparison = _Comparison(self.recorder, *tapes, [_pattern(mask) for _, mask in marked])
+        comparison = _Comparison(self.recorder, tapes, [_pattern(mask) for _, mask in marked])
         if (mixing := comparison.mixing(output)) is None:
             return None
         at = np.unravel_index(int(observed["index"]), output.aval.shape)
@@ -98,7 +98,7 @@ def _names(tree: PyTree, root: str) -> list[str]:
 def _pattern(mask: np.ndarray) -> np.ndarray:
     """The mask without the axes along which it is constant."""
     constant = tuple(n for n in range(mask.ndim) if (mask.all(n) == mask.any(n)).all())
-    return mask.any(constant)
+    return np.asarray(mask.any(constant))
 
 
 class _Mixing(NamedTuple):
@@ -108,18 +108,18 @@ class _Mixing(NamedTuple):
 
 class _Comparison:
     def __init__(
-        self, recorder: Recorder, usual: Tape, changed: Tape, patterns: Sequence[np.ndarray]
+        self, recorder: Recorder, tapes: Sequence[Tape], patterns: Sequence[np.ndarray]
     ) -> None:
-        self.recorder, self.tapes, self.patterns = recorder, (usual, changed), patterns
-        self.makers = {value: node for node in usual.program.nodes for value in node.outputs}
+        self.recorder, self.tapes, self.patterns = recorder, tapes, patterns
+        self.makers = {value: node for node in tapes[0].program.nodes for value in node.outputs}
         self._differences: dict[Value, np.ndarray] = {}
 
     def differences(self, value: Value) -> np.ndarray:
         if value not in self._differences:
             a, b = (tape[value] for tape in self.tapes)
             if is_inexact(a):
-                wide = (side.astype(jnp.promote_types(a.dtype, np.float32)) for side in (a, b))
-                same = np.isclose(*wide, _ROUNDING, 0, equal_nan=True)
+                wide = jnp.promote_types(a.dtype, np.float32)
+                same = np.isclose(a.astype(wide), b.astype(wide), _ROUNDING, 0, equal_nan=True)
             else:
                 same = a == b if is_key(a) else np.equal(a, b)
             self._differences[value] = ~np.asarray(same)
@@ -171,7 +171,7 @@ class _Comparison:
         else:
             return None
         for usual, changed in itertools.islice(zip(*bodies), _MOST_ITERATIONS):
-            inner = _Comparison(self.recorder, usual, changed, self.patterns)
+            inner = _Comparison(self.recorder, (usual, changed), self.patterns)
             if loose := [v for v in usual.program.outputs if not inner.is_confined(v)]:
                 return inner.mixing(max(loose, key=inner.share))
         return None

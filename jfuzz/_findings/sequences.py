@@ -41,7 +41,7 @@ def shortened(
         rows = kept[np.minimum(np.arange(length), len(kept) - 1)]
         x, seed = take(given, rows)
         trial = examiner.confirmer.trial(suspect.objective, own, x, seed, arrays)
-        return bool(trial) and examiner.locator.site(suspect.objective, own, trial, seed)
+        return examiner.locator.site(suspect.objective, own, trial, seed) if trial else False
 
     tries, located, untried = 0, 0, _fewer(steps, *given)
     may_move = _may_move(examiner, suspect)
