@@ -40,9 +40,12 @@ def test_a_nan_that_ends_a_loop_is_traced_to_its_source():
     assert ends_with_nan(finding.input) and np.isfinite(finding.output)
     assert finding.site.primitive == "sqrt" and "sqrt(trial)" in finding.site.source
     assert "whether the loop goes on" in str(result)
-    assert jfuzz.replay(draining, result).findings[0].site.identity == finding.site.identity
+    exec(finding.as_test(), exported := {})
+    with pytest.raises(AssertionError, match="hidden_nan: sqrt"):
+        exported["test_draining_hidden_nan"]()
 
 
+@pytest.mark.slow
 def test_under_another_objective_it_is_a_warning():
     with pytest.warns(jfuzz.HealthWarning, match="hidden_nan: .* sqrt at"):
         assert not jfuzz.run(draining, SEEDS, domain=DOMAIN, max_executions=1024).findings

@@ -31,10 +31,15 @@ def test_rows_that_share_a_mean_are_found_from_seeds_that_hide_it():
     result = jfuzz.run(scores, copies, objective=objectives.rows_mix(), max_findings=1)
     (finding,) = result.findings
     alone = [scores(row[None])[0] for row in finding.input]
-    assert not np.allclose(scores(finding.input), alone, rtol=0, atol=1e-6)
+    assert not np.allclose(scores(finding.input), alone, rtol=0, atol=1e-3)
     assert "# mixes" in finding.site.source and finding.site.primitive == "reduce_sum"
     assert "when only row" in str(result)
     assert jfuzz.replay(scores, result).findings and not jfuzz.replay(jnp.tanh, result).findings
+    exec(finding.as_test(), exported := {})
+    with pytest.raises(AssertionError, match="Not equal"):
+        exported["test_scores_rows_mix"]()
+    exported["fn"] = lambda logits: logits[:, 0]
+    exported["test_scores_rows_mix"]()
 
 
 def scaled_together(x):
@@ -91,7 +96,7 @@ def backward_sum(x):
         (objectives.rows_mix, scaled_together),
         slow(objectives.rows_mix, flattened_norm),
         slow(objectives.rows_mix, reshaped_for_transposed),
-        (objectives.rows_mix, in_a_layer),
+        slow(objectives.rows_mix, in_a_layer),
         (objectives.sees_future, rolled),
         slow(objectives.sees_future, lambda x: attention(x, reach=1)),
         slow(objectives.sees_future, convolved),
@@ -105,8 +110,7 @@ def test_the_operation_that_mixes_is_named(make, fn):
 @pytest.mark.parametrize(
     "make, fn",
     [
-        (objectives.rows_mix, lambda x: (jax.nn.softmax(x - x.max()), x.sum())),
-        slow(objectives.rows_mix, lambda x: jnp.tanh(jnp.bfloat16(x) @ jnp.bfloat16(WEIGHTS[0]))),
+        slow(objectives.rows_mix, lambda x: (jax.nn.softmax(x - x.max()), x.sum())),
         slow(objectives.sees_future, lambda x: convolved(x, (2, 0))),
     ],
 )

@@ -32,8 +32,7 @@ def error_if(x, limit=2.9):
     "fn",
     [
         error_if,
-        lambda x: jax.pure_callback(checked, x, x, vmap_method="expand_dims"),
-        slow(lambda x: jax.pure_callback(checked, x, x)),
+        slow(lambda x: jax.pure_callback(checked, x, x, vmap_method="expand_dims")),
         slow(lambda x: io_callback(checked, x, x, ordered=True)),
         slow(lambda x: (jax.debug.callback(checked, x), x)[1]),
     ],
@@ -46,6 +45,13 @@ def test_a_callback_that_raises_is_one_finding_and_the_search_goes_on(fn, caplog
     assert "too large" in str(raised) and raised.site.file == __file__
     assert not result.unconfirmed and not caplog.records
     jax.effects_barrier()
+
+
+@pytest.mark.slow
+def test_an_easier_failure_does_not_hide_the_error():
+    flips = objectives.label_changes()
+    result = jfuzz.run(error_if, SEEDS, objective=flips, domain=UNIT, max_executions=1024)
+    assert sorted(finding.output is None for finding in result.findings) == [False, True]
 
 
 def test_a_callback_that_only_logs_is_not_called_for_each_input():

@@ -72,7 +72,7 @@ class Evaluator:
             return self.inside(node.bodies[0], [*test_constants, *carry], fuel, notes)[2]
 
         def step(state: Any) -> Any:
-            old, fuel, notes = *state[:2], with_test(*state)
+            old, fuel, notes = state[0], state[1], with_test(*state)
             new, *rest = self.inside(node.bodies[1], [*body_constants, *old], fuel - 1, notes)
             if node.bodies[0].outputs[0].aval.ndim:  # Under vmap, rows that are done stand still.
                 (wanted,), *_ = self.inside(node.bodies[0], [*test_constants, *old], fuel, notes)

@@ -94,7 +94,7 @@ class Catcher(Evaluator):
             self.notes = self._counted(self.notes, [loop], change)
 
     def _counted(self, notes: Notes, loops: list[Node], change: Callable[..., Array]) -> Notes:
-        if notes.iterations is None:
+        if notes.first is None or notes.iterations is None:
             return notes
         counts = [
             jnp.where(notes.first < 0, change(count), count) if loop in loops else count

@@ -121,7 +121,9 @@ def _leak(
             [jnp.zeros(a.shape, a.dtype) for a in blank],
             _Widest(np.float32(0), *[np.int32(0)] * 3),
         )
-        (_, widest), moved = lax.scan(run, start, jnp.concatenate([np.int32([-1]), numbers]))
+        (_, widest), moved = lax.scan(
+            run, start, jnp.concatenate([np.array([-1], np.int32), numbers])
+        )
         found = {"excess": widest.excess, "tested": moved.any()}
         if not thorough:
             return found
