@@ -255,7 +255,8 @@ class Tapper:
 
         given = node.while_operands(args)[2]
         start = carried(given, given), jnp.asarray(self.fuel)
-        (early, fuel), taps = start, {}
+        early, fuel = start
+        taps: Taps = {}
         if not (self.is_frozen or node in self.survey.solvers):
             (early, fuel), taps = lax.scan(masked, start, length=first)
         frozen = lax.stop_gradient(args)
@@ -265,8 +266,7 @@ class Tapper:
             carry, fuel, taps = late(state[0], state[1] - 1)
             return carry, fuel, jax.tree.map(jnp.minimum, taps, state[2])
 
-        state = lax.stop_gradient(early), fuel
-        state += (_unseen(jax.eval_shape(late, *state)[2]),)
+        state = lax.stop_gradient(early), fuel, _unseen(jax.eval_shape(late, early, fuel)[2])
         last, self.fuel, least = lax.while_loop(lambda s: goes_on(frozen, s[0], s[1]), rest, state)
         self._keep_stacked({n: _joined(taps.get(n), table) for n, table in least.items()})
         if self.is_frozen:
