@@ -87,7 +87,7 @@ def main():
     groups = [words[:1]] if options.quick else [words, *repeats * options.repeats]
     executions = 1024 if options.quick else options.executions
     common.print_machine()
-    rows = []
+    rows, means = [], collections.defaultdict(list)
     for name in options.strategies:
         started = time.perf_counter()
         found = [search(name, model, prompts, group, executions, options.keys) for group in groups]
@@ -96,10 +96,13 @@ def main():
             hits = sum(n is not None for n in parts[0])
             mean = statistics.geometric_mean(executions if n is None else n or 1 for n in parts[0])
             cells = [common.count(n) for part in parts for n in part]
+            means[name].append(mean)
             rows.append([name, hits, common.count(mean), *cells, seconds])
     print(f"Executions to each phrase, within {executions:,}, with a row for each key\n")
     phrases = [phrase for group in groups for phrase in group]
     common.print_table(["strategy", "words", "geometric mean", *phrases, "seconds"], rows)
+    for name, each in means.items():
+        print(f"{name}: a geometric mean of {statistics.geometric_mean(each):,.0f} over all keys")
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ class Guide:
             v.aval.dtype == np.float16 for n in users.walk() for v in n.outputs if is_float(v.aval)
         )
 
-        self.swapper = Swapper(space) if space.layout.texts else None
+        self.swapper = Swapper(space, probe.cost.work) if space.layout.texts else None
         splits = self.swapper and not self.attacks
         self._parts = [
             v.aval.size if splits and o.weight > 1 and v.aval.size <= _FEW_MARGINS else 1

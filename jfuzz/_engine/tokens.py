@@ -14,8 +14,10 @@ from jfuzz.domains._space import Space
 
 SWAPS = 16  # That a walker remembers, so that it has others to try when the best fails.
 UNUSUAL = 48  # Ids. With two tables, that is four from each end of each measure.
-_WHOLE_VOCABULARY = 256  # Up to this size every token is a candidate in every execution.
-_DRAWN_CANDIDATES = 128
+_CANDIDATES = 8, 256  # For each token, in one execution.
+# Weighing them may take as much work as the function does, or as the rest of a step.
+_WORK_PER_PAIR, _FREE_WORK = 16, 1 << 14
+_FEWEST_GROUPS = 32  # Of the candidates, over all tokens. Each token has at least one.
 _MOST_TABLES = 4
 # Where a token has much effect, a recurrent model's slope overshoots. Every other swap is therefore
 # charged this much for the square of that effect, and so comes from a place that has less.
@@ -32,19 +34,22 @@ def no_unusual(like: Array) -> Array:
 
 
 class Swapper:
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, work: float) -> None:
+        """`work` is that of one execution, as in `Cost`."""
         self.space, self.at = space, np.flatnonzero(space.layout.text_places.is_token)
         vocabularies = [chart.vocabulary for chart in space.charts if chart.vocabulary]
         self.size = max(vocabulary.size for vocabulary in vocabularies)
+        affordable = max(work, _FREE_WORK) / (_WORK_PER_PAIR * len(self.at))
+        self.count = int(np.clip(affordable, *_CANDIDATES))
         self.reserved = np.int32([n for vocabulary in vocabularies for n in vocabulary.reserved])
 
     def candidates(self, code: Code, salt: Array) -> Array:
         """From a large vocabulary, others for each text and each `salt`."""
-        if self.size <= _WHOLE_VOCABULARY:
+        if self.size <= self.count:
             return jnp.arange(self.size, dtype=jnp.int32)
         text = mix(code.ints.astype(jnp.uint32) + mix(np.arange(len(code.ints), dtype=np.uint32)))
         noise = Noise(text.sum(dtype=jnp.uint32), lax.bitcast_convert_type(salt, jnp.uint32))
-        return noise.fold(np.int32(0)).below("candidates", self.size, (_DRAWN_CANDIDATES,))
+        return noise.fold(np.int32(0)).below("candidates", self.size, (self.count,))
 
     def places(self, code: Code, seed: list[Array]) -> list[Array | None]:
         """Per leaf, which of all the tokens each element is, or -1."""
@@ -63,13 +68,16 @@ class Swapper:
         valid = (low < high) & (candidates <= high) & (candidates != ids)
         valid &= ~jnp.isin(candidates, self.reserved) & (gains > 0)
         effect = jnp.square(gains).mean(1, keepdims=True)
-        scores = jnp.where(valid, jnp.stack([gains, gains - _CURVATURE * effect]), -np.inf)
-        missing = (0, 0), (0, max(SWAPS // 2 - gains.size, 0))
-        scores = jnp.pad(scores.reshape(2, -1), missing, constant_values=-np.inf)
-        scores, index = (a.T.ravel() for a in lax.top_k(scores, SWAPS // 2))
-        token, candidate = jnp.divmod(index, len(candidates))
-        pairs = jnp.stack([jnp.asarray(self.at, jnp.int32)[token], candidates[candidate]], -1)
-        return jnp.where(scores[:, None] > -np.inf, pairs, -1)
+        # Sorting all pairs would cost more than a small model, so each group sends its best.
+        groups = -(-_FEWEST_GROUPS // len(gains))
+        spare = (0, 0), (0, -len(candidates) % groups)
+        gains = jnp.pad(jnp.where(valid, gains, 0), spare).reshape(len(gains), groups, -1)
+        winners = gains.argmax(-1) + gains.shape[-1] * np.arange(groups)
+        gains = gains.max(-1)
+        scores = jnp.where(gains > 0, jnp.stack([gains, gains - _CURVATURE * effect]), -np.inf)
+        scores, index = (a.T.ravel() for a in lax.top_k(scores.reshape(2, -1), SWAPS // 2))
+        at, ids = jnp.int32(self.at)[index // groups], candidates[winners.ravel()[index]]
+        return jnp.where(scores[:, None] > -np.inf, jnp.stack([at, ids], -1), -1)
 
     def unusual(self, tables: list[Array]) -> Array:
         """The ids whose rows lie at either end by size, by distance from the mean, or by spread.
@@ -81,13 +89,11 @@ class Swapper:
         measures = [m for table in tables for m in _measures(table[: self.size])]
         if not measures:
             return jnp.asarray(no_unusual(self.at))
-        count, ends = UNUSUAL // (2 * len(measures)), []
-        shortest = min(map(len, measures))
-        for measure in measures:
-            reserved = self.reserved[(self.reserved >= 0) & (self.reserved < len(measure))]
-            both = jnp.stack([measure, -measure]).at[:, reserved].set(-np.inf)
-            ends.append(lax.top_k(both, min(count, shortest))[1])
-        return jnp.resize(jnp.concatenate(ends).T, UNUSUAL)
+        size = max(map(len, measures))
+        signed = [sign * measure for measure in measures for sign in (1, -1)]
+        ends = jnp.stack([jnp.pad(a, (0, size - len(a)), constant_values=-np.inf) for a in signed])
+        ends = ends.at[:, self.reserved[(self.reserved >= 0) & (self.reserved < size)]].set(-np.inf)
+        return jnp.resize(lax.top_k(ends, min(UNUSUAL // len(ends), size))[1].T, UNUSUAL)
 
 
 def _measures(rows: Array) -> list[Array]:

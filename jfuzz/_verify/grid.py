@@ -22,6 +22,7 @@ from jfuzz._verify.reals.graph import Precision, Unsupported
 from jfuzz._verify.reals.plan import FEW_DIMENSIONS
 from jfuzz.domains import _intervals as intervals
 from jfuzz.domains._base import Chart
+from jfuzz.domains._complex import Complex
 from jfuzz.domains._space import Space
 
 _RANDOM_CORNERS = 5
@@ -49,6 +50,8 @@ def _require_box(chart: Chart) -> None:
         _require_box(chart.inner)
     elif type(chart) is intervals.Stepped and not chart.constraint:
         _require_box(chart.interval)
+    elif isinstance(chart, Complex):
+        raise Unsupported("proofs take no complex inputs")
     elif chart.constraint or type(chart) not in _PLAIN:
         raise Unsupported(
             "the domain is not made of boxes: proofs take box, from_seeds, relative, masked, "

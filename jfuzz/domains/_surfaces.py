@@ -111,7 +111,10 @@ def _peaked(vectors: Array) -> Array:
     peak = lax.stop_gradient(abs(vectors).max(-1, keepdims=True))
     first = np.arange(vectors.shape[-1]) == 0
     is_zero = peak < _NEGLIGIBLE
-    return jnp.where(is_zero, vectors * ~first + first, vectors / jnp.where(is_zero, 1, peak))
+    scaled = vectors / jnp.where(is_zero, 1, peak)
+    # XLA multiplies by the reciprocal, which may miss 1.
+    scaled = follow(jnp.where(abs(vectors) == peak, jnp.sign(vectors), scaled), scaled)
+    return jnp.where(is_zero, vectors * ~first + first, scaled)
 
 
 def unit(vectors: Array) -> Array:
