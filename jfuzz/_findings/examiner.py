@@ -83,7 +83,14 @@ class Examiner:
             points = Points(clipped(codes, regions), first, first)
             batch = self.engine.executor.batch(suspect.origin, points)
             reading = execute(_CANDIDATE_ITERATIONS, batch)
-            return reading.code or points.code, reading.failed[:, suspect.objective]
+            tried, fails = reading.code or points.code, reading.failed[:, suspect.objective]
+            if self.engine.objectives[suspect.objective].blame == "leak":
+                # Smaller changes would only make it harder to see, so each is kept or undone.
+                for a, found, home in zip(
+                    *map(jax.tree.leaves, (tried, suspect.code, regions.home))
+                ):
+                    fails = fails & ((a == found) | (a == home)).all(1)
+            return tried, fails
 
         def same_fault(code: Code) -> Shrunk | None:
             smaller = suspect._replace(code=code)

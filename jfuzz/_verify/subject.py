@@ -16,7 +16,7 @@ from jfuzz._core.types import Array, PyTree, is_float, take
 from jfuzz._findings.confirm import Confirmer
 from jfuzz._frontends.target import _NEEDS_VALUES, Target, untraceable
 from jfuzz._jaxpr.program import Value, trace
-from jfuzz._jaxpr.raising import catching
+from jfuzz._jaxpr.raising import catching, caught
 from jfuzz._verify.grid import Grid
 from jfuzz._verify.reals import clauses
 from jfuzz._verify.reals.builder import Builder, Fixed
@@ -59,7 +59,8 @@ class Subject:
             self.program, _ = trace(self._judged, *operands, raises=True)
         except _NEEDS_VALUES as error:
             raise untraceable(f"The objective {objective.name}", error) from error
-        if self.program.may_raise:
+        self._may_raise = self.program.may_raise
+        if self._may_raise:
             self.program, _ = trace(self._or_raises, *operands)
         self._has_baseline = bool(jax.tree.leaves(like))
 
@@ -82,7 +83,11 @@ class Subject:
     def baselines(self) -> PyTree:
         """One seed at a time, as a confirmation computes them, so that ties fall the same way."""
         if self._baselines is None and self._has_baseline:
-            one = compiling.jit(functools.partial(self.objective.baseline, self.target), {})
+            baseline = functools.partial(self.objective.baseline, self.target)
+            # A seed that raises is refuted as it is, whatever its baseline.
+            one = compiling.jit(
+                functools.partial(caught, baseline) if self._may_raise else baseline
+            )
             arrays, rows = jax.device_put(self.arrays), []
             for n in range(count(self.seeds)):
                 rows.append(jax.device_get(one(arrays, take(self.seeds, n))))
