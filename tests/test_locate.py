@@ -71,6 +71,10 @@ def test_the_chain_has_operands_and_a_remedy():
     assert "log_softmax" in site.remedy
 
 
+def test_an_operand_just_past_a_limit_is_not_rounded_to_it():
+    assert locate(jnp.arcsin, [1 + 2**-23]).chain[0].operands == ("1.0000001",)
+
+
 def test_loops_give_their_iteration():
     def nested(x):
         def inner(level):

@@ -219,3 +219,8 @@ def test_importing_jfuzz_leaves_the_heavy_parts_alone():
     heavy = ["matplotlib", "scipy.special", "jfuzz._results.report", "jfuzz._cli"]
     code = f"import sys, jfuzz; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_complex_leaf_is_drawn_as_two():
+    figure = handmade.finding(np.complex64([1j, 2]), np.complex64([1, 2])).plot()
+    assert [axes.get_title() for axes in figure.axes[::3]] == ["x.real: seed", "x.imag: seed"]

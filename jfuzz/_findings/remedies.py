@@ -81,6 +81,8 @@ def remedy(primitive: str, source: Step, is_derivative: bool) -> str:
 
 def _contradicts(source: Step) -> bool:
     """Whether the operands show another cause than the one that the usual advice is for."""
+    if np.iscomplexobj(source.result) and source.node.name != "div":
+        return True
     match source.node.name:
         case "div":
             return bool(np.all(np.abs(source.operands[1]) > 1e-6))

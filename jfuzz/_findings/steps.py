@@ -46,4 +46,6 @@ def brief(a: Any) -> str:
     if np.size(a) > 1:
         return f"[{brief(np.min(a))} .. {brief(np.max(a))}]"
     value = np.asarray(a).item()
+    if isinstance(value, float) and abs(value) != 1 and f"{abs(value):.6g}" == "1":
+        return repr(value) if np.asarray(a).itemsize > 4 else f"{value:.8g}"  # Just past a limit.
     return f"{value:.6g}" if isinstance(value, float | complex) else str(value)

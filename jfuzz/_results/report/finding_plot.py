@@ -20,7 +20,8 @@ _MOST_LEAVES, _MOST_TABLE_ROWS, _MOST_BARS, _MOST_RINGS = 5, 14, 64, 12
 
 
 def draw_finding(figure: Any, finding: FindingFields, shape: tuple[int, ...] | None = None) -> None:
-    leaves = [leaf for leaf in values.compare_with_seed(finding) if leaf.after.size]
+    whole = (leaf for leaf in values.compare_with_seed(finding) if leaf.after.size)
+    leaves = [part for leaf in whole for part in _real_parts(leaf)]
     if shape is not None and not any(leaf.after.size == math.prod(shape) for leaf in leaves):
         sizes = ", ".join(f"{leaf.name} has {leaf.after.size}" for leaf in leaves)
         raise InputError(f"shape={shape} has {math.prod(shape)} elements, but {sizes}.")
@@ -43,6 +44,15 @@ def draw_finding(figure: Any, finding: FindingFields, shape: tuple[int, ...] | N
     panels = figure.subfigures(len(parts), 1, squeeze=False, height_ratios=heights)
     for panel, (_, draw_part) in zip(panels.flat, parts):
         draw_part(panel)
+
+
+def _real_parts(leaf: Comparison) -> list[Comparison]:
+    if not np.iscomplexobj(leaf.after):
+        return [leaf]
+    parts = {"real": np.real, "imag": np.imag}.items()
+    return [
+        Comparison(f"{leaf.name}.{name}", of(leaf.before), of(leaf.after)) for name, of in parts
+    ]
 
 
 def _reshaped(leaf: Comparison, shape: tuple[int, ...] | None) -> Comparison:

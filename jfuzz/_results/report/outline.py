@@ -60,7 +60,7 @@ def of_result(result: ResultFields, most_findings: int | None = MOST_FINDINGS) -
         return Outline(headline_of(result), cards, rows + _warnings(result))
     rows += [Row("searched", _search(result)), Row("shapes", _shapes(result))]
     if not result.findings:
-        rows += [Row("closest", [*map(approach_in_words, result.approaches[:3])])]
+        rows += [Row("closest", [*dict.fromkeys(map(approach_in_words, result.approaches))][:3])]
         rows += [Row("note", ["A search is no proof: a rarer fault may remain."])]
     rows += _warnings(result)
     return Outline(headline_of(result), cards, [row for row in rows if row.lines])
