@@ -41,8 +41,10 @@ def measure(report, key, show):
     agreed = case.fails(finding.input, finding.params or case.options.get("params"))
     site, line, remedy = finding.site, "none", "–"
     if site:
-        right = site.file == cases.__file__ and site.line in report.lines_at_fault()
-        line = "right" if right else "another"
+        wanted = {(cases.__file__, number) for number in report.lines_at_fault()}
+        in_cause = any((step.file, step.line) in wanted for step in site.chain)
+        line = "another, with the right one in its cause" if in_cause else "another"
+        line = "right" if (site.file, site.line) in wanted else line
     remedy = (
         "checked" if site and site.remedy_checked else "advice" if site and site.remedy else "–"
     )
