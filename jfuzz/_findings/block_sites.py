@@ -47,7 +47,7 @@ class BlockSites:
         examples = range(len(symptom.arrays), len(symptom.args))
         for tail, node in list(self.tails.items())[:_MOST_TAILS]:
             for leaf in (n for n in examples if not is_key(symptom.args[n])):
-                for axis in np.flatnonzero(np.equal(np.shape(symptom.args[leaf]), tail.length)):
+                for axis in _axes_of_length(symptom.args[leaf], tail.length):
                     if not must_hurry() and self._ends_at(tail.end, symptom.args, leaf, axis):
                         cause = f"this reads {tail.end:,} of {tail.length:,} places on an axis"
                         evidence = "The reference depends on the others, and this result doesn't."
@@ -85,13 +85,18 @@ class BlockSites:
                 if length - size < start < length:
                     cause = f"a block of {size:,} starts at {start:,}, on an axis of {length:,}"
                     evidence = f"JAX moves it back to {length - size:,}, so it overlaps another."
-                    where = {"iteration": tape.iteration, "evidence": evidence}
-                    return site_of(node, cause, _WHOLE_BLOCKS, **where)
+                    return site_of(
+                        node, cause, _WHOLE_BLOCKS, iteration=tape.iteration, evidence=evidence
+                    )
         return None
 
 
 def _outputs(program: Program, args: list[Array]) -> list[Array]:
     return evaluate(program, args, np.int32(MOST_ITERATIONS))[0]
+
+
+def _axes_of_length(a: Array, length: int) -> list[int]:
+    return [axis for axis, size in enumerate(np.shape(a)) if size == length]
 
 
 def _shape(node: Node) -> tuple[int, ...]:
