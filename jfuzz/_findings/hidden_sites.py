@@ -19,6 +19,8 @@ from jfuzz._jaxpr.nnx_scopes import module_scopes
 from jfuzz._jaxpr.program import Node, Program, trace
 from jfuzz.objectives._runtime import opened_program
 
+_NOTICE = "Where it decides, test for NaN with jnp.isnan, and treat that as a failure."
+
 
 class HiddenSites:
     def __init__(self, target: Target, arrays: list[Array], x: PyTree) -> None:
@@ -54,9 +56,10 @@ class HiddenSites:
                 self._witnesses[node] = trace(lambda a: witness(a), leaves, merge=False)[0]
         cause = f"the NaN decides {self._in_words(node)}, and vanishes"
         if (source := blame(self._witnesses[node])) is None:
-            return site_of(node, cause, "")
+            return site_of(node, cause, _NOTICE)
         last = Operation(node.name, *node.origin.location, False, (), cause)
-        return dataclasses.replace(source, chain=(*source.chain, last))
+        remedy = f"{_NOTICE} {source.remedy}".strip()
+        return dataclasses.replace(source, chain=(*source.chain, last), remedy=remedy)
 
     def _in_words(self, node: Node) -> str:
         tests = [loop.bodies[0] for loop in self.program.walk() if loop.name == "while"]

@@ -6,6 +6,8 @@ that were changed. The leak is where the way to the output stops being confined.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -16,8 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.clock import compiling_time
-from jfuzz._core.types import Array, PyTree, Site, is_inexact, is_key
+from jfuzz._core.types import Array, Operation, PyTree, Site, is_inexact, is_key
+from jfuzz._findings.filler_sites import FillerSites
 from jfuzz._findings.steps import brief, site_of
+from jfuzz._findings.symptom import Element
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.held import run_holding_tests
 from jfuzz._jaxpr.nnx_scopes import module_scopes
@@ -33,6 +37,7 @@ _REMEDIES = {
     "sees_future": "Make it causal: mask later positions, or pad and shift from the left only.",
     "depends_on": "Mask those elements before this operation, not after it.",
 }
+_WRONG_INDEX = "The index points at an element that should not be read: check how it is computed."
 
 
 class LeakSites:
@@ -44,6 +49,7 @@ class LeakSites:
         self.objective, self.recorder = objective, Recorder(fused=False)
         self.inputs, self.outputs = _names(x, "x"), _names(y, "y")
         self._holding: Program | None = None
+        self._masks = functools.cache(functools.partial(FillerSites, only_biases=True))
 
     def __call__(self, args: list[Array], varies: list[bool], observed: PyTree) -> Site | None:
         count = len(self.inputs)
@@ -52,10 +58,8 @@ class LeakSites:
         if np.any(observed["held"]):
             program, same = self._holding_program(arrays, leaves, observed["held"].tolist()), leaves
         flags = [*varies, *[True] * len(same)]
-        tapes = [
-            self.recorder.record(program, [*arrays, *same, *given], flags)
-            for given in (leaves, observed["input"])
-        ]
+        usual, changed = ([*arrays, *same, *given] for given in (leaves, observed["input"]))
+        tapes = [self.recorder.record(program, given, flags) for given in (usual, changed)]
         marked = [(n, np.asarray(m)) for n, m in enumerate(observed["marked"]) if m is not None]
         output = program.outputs[int(observed["leaf"])]
         comparison = _Comparison(self.recorder, tapes, [_pattern(mask) for _, mask in marked])
@@ -63,10 +67,21 @@ class LeakSites:
             return None
         at = np.unravel_index(int(observed["index"]), output.aval.shape)
         element = self.outputs[int(observed["leaf"])] + (str([*map(int, at)]) if at else "")
-        was, now = (brief(tape[output][at]) for tape in tapes)
-        cause = f"{element} goes from {was} to {now} when only {self._changed(marked)}"
+        was, now = (tape[output][at] for tape in tapes)
+        change = self._changed(marked)
+        cause = f"{element} goes from {brief(was)} to {brief(now)} when only {change}"
         remedy = _REMEDIES[self.objective.factory]
-        return site_of(mixing.node, cause, remedy, iteration=mixing.iteration)
+        site = site_of(mixing.node, cause, remedy, iteration=mixing.iteration)
+        moved, gap = Element(int(observed["leaf"]), int(observed["index"])), _apart(was, now)
+        if mask := self._masks(program).weak_mask(moved, usual, changed, gap):
+            effect = dataclasses.replace(site.chain[0], file=mask.file, line=mask.line)
+            return dataclasses.replace(mask, chain=(*mask.chain, effect))
+        if index := mixing.indexing:
+            step = Operation(index.name, *index.origin.location, False, (), "the index is computed")
+            is_apart = index.origin.location != mixing.node.origin.location
+            chain = (*[step] * is_apart, *site.chain)
+            return dataclasses.replace(site, chain=chain, remedy=_WRONG_INDEX)
+        return site
 
     def _holding_program(
         self, arrays: list[Array], leaves: list[Array], held: list[bool]
@@ -91,6 +106,10 @@ class LeakSites:
         return f"rows {listed} of {names} change"
 
 
+def _apart(a: Array, b: Array) -> float:
+    return abs(complex(a) - complex(b))
+
+
 def _names(tree: PyTree, root: str) -> list[str]:
     return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
@@ -104,6 +123,7 @@ def _pattern(mask: np.ndarray) -> np.ndarray:
 class _Mixing(NamedTuple):
     node: Node
     iteration: tuple[int, ...]
+    indexing: Node | None  # Where a lookup's index is computed.
 
 
 class _Comparison:
@@ -155,7 +175,20 @@ class _Comparison:
         if not way:
             return None
         node = next((node for node, made in way[::-1] if self._mixes(node, made)), way[-1][0])
-        return self._within(node) or _Mixing(node, self.tapes[0].iteration)
+        return self._within(node) or _Mixing(node, self.tapes[0].iteration, self._index_of(node))
+
+    def _index_of(self, lookup: Node) -> Node | None:
+        """If it reads a changed element: the last step of the index before the lookup's line."""
+        indices = [v for v in lookup.inputs[1:] if v in self.tapes[0].varying]
+        is_lookup = lookup.name in ("gather", "dynamic_slice") and indices
+        if not is_lookup or any(self.differences(v).any() for v in indices):
+            return None
+        node = lookup
+        while node.origin.location == lookup.origin.location and indices:
+            node = self.makers.get(indices[0], lookup)
+            is_given = node is lookup
+            indices = [v for v in node.inputs if v in self.tapes[0].varying and not is_given]
+        return node
 
     def _mixes(self, node: Node, made: Value) -> bool:
         """A reshape or a padding only takes the places apart for what comes next."""
