@@ -13,7 +13,8 @@ pytestmark = pytest.mark.slow
 def first_finding(case):
     fn, seeds, options = case()
     result = jfuzz.run(fn, seeds, max_findings=1, **options)
-    assert not result.warnings and result.findings[0].site.file == ecosystem.__file__
+    stack = result.findings[0].site.stack
+    assert not result.warnings and ecosystem.__file__ in [frame.file for frame in stack]
     return fn, result.findings[0]
 
 

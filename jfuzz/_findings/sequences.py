@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import jax
@@ -27,7 +28,9 @@ def shortened(
 ) -> Finding:
     """Any other finding comes back as it is. The seed loses the same steps as the input."""
     target, site = examiner.motion.target, finding.site
-    if not (isinstance(target.fn, Rollout) and site and site.iteration) or must_hurry():
+    if not (isinstance(target.fn, Rollout) and site and site.iteration):
+        return finding
+    if must_hurry(spare=-math.inf):  # Only after Ctrl-C: the last cut takes just one execution.
         return finding
     if target.structure is None or site.iteration[0] >= (length := count(finding.input)):
         return finding
