@@ -59,6 +59,17 @@ CASES = {
         "0 in float16",
     ),
     "shift": ("e = jnp.exp(x)\n    return e[:, 0] / e.sum(1)", BIG, "x - jnp.max(x, axis=-1"),
+    "tanh": (
+        "up, down = jnp.exp(x), jnp.exp(-x)\n    return (up - down) / (down + up)",
+        BIG,
+        "jnp.tanh(x)",
+    ),
+    "tanh of a half": ("e = jnp.exp(x)\n    return (e - 1) / (1 + e)", BIG, "jnp.tanh(x / 2)"),
+    "complex tanh": (
+        "z = x * (1 + 1j)\n    return (jnp.sinh(z) / jnp.cosh(z)).real",
+        BIG,
+        "jnp.tanh(z)",
+    ),
     "sinc": ("return jnp.sin(x) / x", ZERO, "jnp.where(x == 0, 1.0"),
 }
 SEARCHED = "softplus", "cross-entropy"  # The others are slow for the default suite.

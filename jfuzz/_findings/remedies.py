@@ -9,6 +9,8 @@ from jfuzz._jaxpr.blame import Step
 _POLE = "The slope is infinite at 0: add a small constant first, or use optax.safe_norm for norms."
 _CLIP = "Rounding can reach or pass ±1: clip the operand to just inside it."
 _HALF = "float16 ends at 65,504: scale down first, or do this step in float32 or bfloat16."
+_COMPLEX_EXP = "The real part is too large: divide by the growing exponential before you take it."
+_GROWS = "This overflows inside a loop: if it grows at each step, limit it or keep its logarithm."
 _INDEX = "An index is out of bounds: clip it, or make the array large enough."
 
 _VALUE = {
@@ -76,7 +78,11 @@ def remedy(primitive: str, source: Step, is_derivative: bool) -> str:
         return _HALF
     if is_derivative and primitive in _SLOPE:
         return _SLOPE[primitive]
-    return "" if _contradicts(source) else _VALUE.get(primitive, "")
+    if primitive == "exp" and np.iscomplexobj(source.result):
+        return _COMPLEX_EXP
+    usual = "" if _contradicts(source) else _VALUE.get(primitive, "")
+    grows = source.iteration and any(source.iteration) and np.isinf(source.result)
+    return usual or _GROWS * bool(grows and primitive in ("add", "mul", "div", "dot_general"))
 
 
 def _contradicts(source: Step) -> bool:

@@ -9,11 +9,11 @@ from collections.abc import Hashable, Iterator, Sequence
 import jax
 import jax.numpy as jnp
 
-from jfuzz._core.types import Array, Site, is_float
+from jfuzz._core.types import Array, Site, is_float, is_inexact
 from jfuzz._findings.bad_values import is_derivative
 from jfuzz._findings.rewrites.graph import Graph, Rewrite
 from jfuzz._findings.rewrites.guards import guards
-from jfuzz._findings.rewrites.patterns import PATTERNS
+from jfuzz._findings.rewrites.patterns import COMPLEX_PATTERNS, PATTERNS
 from jfuzz._findings.rewrites.source import can_be_written
 from jfuzz._jaxpr.evaluate import UNLIMITED, Evaluator
 from jfuzz._jaxpr.program import Node, Program
@@ -49,7 +49,9 @@ def _first_of_each_place(nodes: list[Node]) -> list[Node]:
 
 
 def _at(graph: Graph, root: Node) -> Iterator[Rewrite]:
-    for pattern in PATTERNS.get(root.name, ()) if is_float(root.outputs[0].aval) else ():
+    aval = root.outputs[0].aval
+    patterns = PATTERNS if is_float(aval) else COMPLEX_PATTERNS
+    for pattern in patterns.get(root.name, ()) if is_inexact(aval) else ():
         yield from pattern(graph, root)
 
 

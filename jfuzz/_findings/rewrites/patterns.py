@@ -45,6 +45,28 @@ def _sigmoid(graph: Graph, root: Node) -> Rewrites:
         yield Rewrite(root, "1 / (1 + jnp.exp(x))", "jax.nn.sigmoid(-x)", {"x": Operand(exp)})
 
 
+def _tanh(graph: Graph, root: Node) -> Rewrites:
+    """As sinh over cosh, or as a difference over a sum of exponentials."""
+    top, bottom = graph.maker(root.inputs[0], "sub", "sinh"), graph.maker(root.inputs[1])
+    if not (top and bottom) or (top.name, bottom.name) not in (("sub", "add"), ("sinh", "cosh")):
+        return
+    if top.name == "sinh":
+        if graph.same(top.inputs[0], bottom.inputs[0]):
+            yield Rewrite(root, "jnp.sinh(x) / jnp.cosh(x)", "jnp.tanh(x)", {"x": Operand(top)})
+        return
+    rising, falling = (graph.maker(value, "exp") for value in top.inputs)
+    if not (rising and any(graph.same(top.inputs[0], value) for value in bottom.inputs)):
+        return
+    if graph.number(top.inputs[1]) == 1 and graph.beside(bottom, 1):
+        old = "(jnp.exp(x) - 1) / (jnp.exp(x) + 1)"
+        yield Rewrite(root, old, "jnp.tanh(x / 2)", {"x": Operand(rising)})
+    minus = falling and graph.maker(falling.inputs[0], "neg")
+    is_added = any(graph.same(top.inputs[1], value) for value in bottom.inputs)
+    if minus and is_added and graph.same(minus.inputs[0], rising.inputs[0]):
+        old = "(jnp.exp(x) - jnp.exp(-x)) / (jnp.exp(x) + jnp.exp(-x))"
+        yield Rewrite(root, old, "jnp.tanh(x)", {"x": Operand(rising)})
+
+
 def _logits(graph: Graph, quotient: Node | None) -> tuple[Operand, str] | None:
     """If it is a softmax: its operand, and the text for its axis."""
     exp = quotient and graph.maker(quotient.inputs[0], "exp")
@@ -197,7 +219,7 @@ def _limit_of_one(graph: Graph, root: Node) -> Rewrites:
 PATTERNS: dict[str, tuple[Pattern, ...]] = {
     "log": (_softplus, _log_of_probability, _log_of_tanh_slope, _log_sum_exp, _undone),
     "log1p": (_softplus, _log_of_tanh_slope),
-    "div": (_sigmoid, _softmax, _limit_of_one),
+    "div": (_sigmoid, _tanh, _softmax, _limit_of_one),
     "exp": (_shifted,),
     "atanh": (_undone,),
     "sqrt": (_variance, _norm),
@@ -205,3 +227,4 @@ PATTERNS: dict[str, tuple[Pattern, ...]] = {
     "add": (_lost_constant,),
     "select_n": (_infinite_mask,),
 }
+COMPLEX_PATTERNS: dict[str, tuple[Pattern, ...]] = {"div": (_tanh,)}
