@@ -35,6 +35,8 @@ def _in_steps(charts: list[Any], step: PyTree, like: PyTree) -> list[Chart]:
 
 def _brief(value: Any) -> str:
     """A number, or the range of several."""
+    if isinstance(value, complex | np.complexfloating):
+        return f"{value:g}"
     try:
         numbers = np.concatenate(
             [np.ravel(to_parts(np.asarray(a))).astype(float) for a in jax.tree.leaves(value)]
