@@ -8,6 +8,7 @@ Every error in that table is computed again by mpmath, from the function's outpu
 
 import math
 import pathlib
+import sys
 import warnings
 
 import hypothesis
@@ -150,7 +151,7 @@ def summary(rival, budget, pairs):
 
 def of_fpbench(options):
     rows, sampled, targeted, confirmed, located = [], [], [], [], []
-    for expression in list(fpcore.read(options.data))[:: options.every]:
+    for expression in list(fpcore.read(options.data))[options.start :: options.every]:
         contest, keys = Contest(expression, options.measure), range(options.keys)
         ours, agrees, sites = zip(*(contest.by_jfuzz(options.budget, key) for key in keys))
         pairs = [(ours[key], contest.by_sampling(options.budget, key)) for key in keys]
@@ -164,7 +165,8 @@ def of_fpbench(options):
             )
             targeted.append((short[0], theirs))
             confirmed.append(short[1])
-            rows[-1][-1] = f"{short[0] / theirs:.3f}" if theirs else "–"
+            rows[-1][-1] = f"{short[0] / theirs:.3f}" if short[0] != theirs and theirs else "1"
+        print(*rows[-1], file=sys.stderr, flush=True)  # The table is minutes away.
     common.print_table(["expression", "error", "ratio to sampling", "to Hypothesis"], rows)
     summary("uniform sampling", options.budget, sampled)
     if targeted:
@@ -180,6 +182,7 @@ def main():
     arguments.add_argument("--budget", type=int, default=30_000)
     arguments.add_argument("--keys", type=int, default=3)
     arguments.add_argument("--every", type=int, default=1, help="take each nth expression only")
+    arguments.add_argument("--start", type=int, default=0, help="skip so many expressions")
     arguments.add_argument("--hypothesis", type=int, default=1000, help="its budget, as it is slow")
     options = arguments.parse_args()
     if options.quick:
