@@ -12,7 +12,9 @@ import numpy as np
 from jfuzz._core import compiling
 from jfuzz._core.clock import compiling_time, must_hurry
 from jfuzz._core.types import Array, Frame, PyTree, Site, shapes_of
+from jfuzz._findings.block_sites import BlockSites
 from jfuzz._findings.decision_sites import DecisionSites
+from jfuzz._findings.filler_sites import FillerSites
 from jfuzz._findings.rounding_sites import RoundingSites
 from jfuzz._findings.silent_sites import SilentSites
 from jfuzz._findings.symptom import Symptom
@@ -60,10 +62,12 @@ class FiniteSites:
         if self.objective.factory not in _TRIED or (trial.observed is not None and not reference):
             return
         if copy is None:
-            yield from (self._by_hidden_nan, self._by_decision)
+            yield from (self._by_hidden_nan, self._by_decision, self._by_filler)
         yield functools.partial(self._by_rounding, False)
         if reference and copy != np.float64:
             yield functools.partial(self._by_rounding, True)
+        if reference and copy is None:
+            yield self._by_block
 
     def _traced(self, target: Target) -> Program:
         with compiling_time(), module_scopes(), wide.opened():
@@ -82,13 +86,25 @@ class FiniteSites:
         return DecisionSites(self._program)
 
     @functools.cached_property
+    def _fillers(self) -> FillerSites:
+        return FillerSites(self._program)
+
+    @functools.cached_property
     def _rounding(self) -> RoundingSites:
         return RoundingSites(self._program)
 
     @functools.cached_property
-    def _rounding_of_reference(self) -> RoundingSites:
+    def _reference(self) -> Program:
         assert self.objective.reference
-        return RoundingSites(self._traced(self.target.with_fn(self.objective.reference)))
+        return self._traced(self.target.with_fn(self.objective.reference))
+
+    @functools.cached_property
+    def _rounding_of_reference(self) -> RoundingSites:
+        return RoundingSites(self._reference)
+
+    @functools.cached_property
+    def _blocks(self) -> BlockSites:
+        return BlockSites(self._program, self._reference)
 
     @functools.cached_property
     def _running_lines(self) -> dict[Node, rule_lines.Place | None]:
@@ -114,6 +130,12 @@ class FiniteSites:
         chain = (dataclasses.replace(site.chain[0], file=rule.file, line=rule.line),)
         where = {"file": rule.file, "line": rule.line, "source": rule.source}
         return dataclasses.replace(site, **where, chain=chain, stack=(*site.stack, rule))
+
+    def _by_filler(self, symptom: Symptom) -> Site | None:
+        return self._fillers.site(symptom)
+
+    def _by_block(self, symptom: Symptom) -> Site | None:
+        return self._blocks.site(symptom)
 
     def _by_rounding(self, of_reference: bool, symptom: Symptom) -> Site | None:
         """Either side of a comparison may be the one that rounds badly."""
