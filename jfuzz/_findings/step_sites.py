@@ -38,8 +38,8 @@ def _first_row_apart(rollout: Rollout, objective: Objective, trial: Trial) -> in
     atol, rtol = objective.tolerance
     rows = []
     for a, b in zip(jax.tree.leaves(trial.output[1]), jax.tree.leaves(trial.observed[1])):
-        wide = (np.asarray(side).astype(np.complex128) for side in (a, b))
-        apart = ~np.isclose(*wide, rtol, atol, equal_nan=True)
+        own, other = (np.asarray(side).astype(np.complex128) for side in (a, b))
+        apart = ~np.isclose(own, other, rtol, atol, equal_nan=True)
         rows += np.flatnonzero(apart.reshape(len(apart), -1).any(1))[:1].tolist()
     return min(rows, default=None)
 

@@ -95,9 +95,9 @@ def _leak(
         program, shapes = trace(lambda *args: target(*args), arrays, x)
         leaves, outputs = jax.tree.leaves(x), jax.tree.leaves(shapes)
         variants = variants_of(target, x, outputs)
-        numbers = np.arange(variants.count, dtype=np.int32)
-        if not thorough and variants.count > _SKETCHED_VARIANTS:
-            numbers = _drawn(leaves, variants.count)
+        numbers = np.arange(variants.total, dtype=np.int32)
+        if not thorough and variants.total > _SKETCHED_VARIANTS:
+            numbers = _drawn(leaves, variants.total)
 
         def run(carry: tuple[list[Array], _Widest], number: Array) -> PyTree:
             usual, widest = carry

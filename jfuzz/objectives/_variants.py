@@ -25,7 +25,7 @@ class Variant(NamedTuple):
 
 
 class Variants(NamedTuple):
-    count: int
+    total: int
     make: Callable[[Array], Variant]
     held: tuple[bool, ...]  # For each leaf, whether its marks follow from its own values.
 
