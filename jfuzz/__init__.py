@@ -21,6 +21,7 @@ from jfuzz._campaign.worst_error import worst_error
 from jfuzz._core.types import InputError
 from jfuzz._explaining import explain
 from jfuzz._findings.replaying import replay
+from jfuzz._frontends.loading import load_onnx
 from jfuzz._frontends.rollouts import rollout
 from jfuzz._results.result import Finding, Result
 from jfuzz._results.storage import load
@@ -46,6 +47,7 @@ __all__ = [
     "domains",
     "explain",
     "load",
+    "load_onnx",
     "mutators",
     "objectives",
     "references",

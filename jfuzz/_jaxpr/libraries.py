@@ -33,7 +33,12 @@ def is_library(file: str) -> bool:
     """Whether it belongs to a framework or to Python itself."""
     parts = _parts_below(os.path.dirname(functools.__file__), file)
     is_pythons = file.startswith("<frozen") or bool(parts and parts[0] in sys.stdlib_module_names)
-    return is_pythons or bool(framework_module(file))
+    return is_pythons or bool(framework_module(file)) or is_onnx_operator(file)
+
+
+def is_onnx_operator(file: str) -> bool:
+    """They stand between an operation and the node that its site names, as a library does."""
+    return bool(_parts_below(str(pathlib.Path(__file__).parents[1] / "_frontends" / "onnx"), file))
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from jax.extend import source_info_util
 
 from jfuzz._core.types import Frame, Site
 from jfuzz._jaxpr import stated_modes
-from jfuzz._jaxpr.libraries import framework_module, installed_package, is_in, is_library
+from jfuzz._jaxpr.libraries import framework_module, installed_package, is_in, is_library, is_onnx_operator
 
 _JFUZZ = str(pathlib.Path(__file__).parents[1] / "_")[:-1]
 _STATED_MODE = re.compile(rf"{stated_modes.SCOPE}(\d+)")
@@ -146,7 +146,8 @@ class Origin:
 
 
 def _is_jfuzzs(file: str) -> bool:
-    return file.startswith(_JFUZZ) and not file.endswith("demo.py")
+    """Whether a traceback ends at it, as it is where jfuzz called the function."""
+    return file.startswith(_JFUZZ) and not (file.endswith("demo.py") or is_onnx_operator(file))
 
 
 def _frame(file: str, line: int) -> Frame:

@@ -1,0 +1,29 @@
+"""`jfuzz.load_onnx`, which imports the optional `onnx` package only when it is called."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import pathlib
+from collections.abc import Callable
+
+from jfuzz._core.types import Array, PyTree
+
+
+def load_onnx(path: str | os.PathLike[str]) -> tuple[Callable[..., PyTree], dict[str, Array]]:
+    """An ONNX model as `fn, params`, where `fn(params, x)` is an ordinary JAX function.
+
+    `x` is the model's input, with or without its batch axis. Several inputs go in a tuple, or in
+    a dict by name, and several outputs come in a tuple. The site of a finding names the node.
+
+    Args:
+        path: A `.onnx` or `.onnx.gz` file. Its external data must lie beside it.
+    """
+    if importlib.util.find_spec("onnx") is None:
+        raise ModuleNotFoundError('load_onnx needs the onnx package: pip install "jfuzz[onnx]"')
+    from jfuzz._frontends.onnx.network import Network
+    from jfuzz._frontends.onnx.reading import read
+
+    file = pathlib.Path(path).expanduser().absolute()
+    network = Network(read(file), str(file), file.name)
+    return network, dict(network.params)

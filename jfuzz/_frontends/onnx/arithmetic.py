@@ -1,0 +1,148 @@
+"""Elementwise operators, products and reductions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import onnx
+from jax import lax
+
+from jfuzz._core.types import Array, is_integer
+from jfuzz._frontends.onnx.calls import OPERATORS, Call, Operator, operator, widened
+
+Function = Callable[..., Array]
+
+# fmt: off
+_PLAIN: dict[str, Function] = {
+    "Abs": jnp.abs, "Acos": jnp.arccos, "Acosh": jnp.arccosh, "Add": jnp.add,
+    "And": jnp.logical_and, "Asin": jnp.arcsin, "Asinh": jnp.arcsinh, "Atan": jnp.arctan,
+    "Atanh": jnp.arctanh, "Ceil": jnp.ceil, "Cos": jnp.cos, "Cosh": jnp.cosh, "Equal": jnp.equal,
+    "Erf": lax.erf, "Exp": jnp.exp, "Floor": jnp.floor, "Greater": jnp.greater,
+    "GreaterOrEqual": jnp.greater_equal, "HardSwish": jax.nn.hard_swish, "IsNaN": jnp.isnan,
+    "Less": jnp.less, "LessOrEqual": jnp.less_equal, "Log": jnp.log, "MatMul": jnp.matmul,
+    "Mish": jax.nn.mish, "Mul": jnp.multiply, "Neg": jnp.negative, "Not": jnp.logical_not,
+    "Or": jnp.logical_or, "Reciprocal": jnp.reciprocal, "Relu": jax.nn.relu, "Round": jnp.round,
+    "Sigmoid": jax.nn.sigmoid, "Sign": jnp.sign, "Sin": jnp.sin, "Sinh": jnp.sinh,
+    "Softplus": jax.nn.softplus, "Softsign": jax.nn.soft_sign, "Sqrt": jnp.sqrt,
+    "Sub": jnp.subtract, "Tan": jnp.tan, "Tanh": jnp.tanh, "Where": jnp.where,
+    "Xor": jnp.logical_xor,
+    "Div": lambda a, b: lax.div(*jnp.broadcast_arrays(a, b)) if is_integer(a) else jnp.divide(a, b),
+    "Max": lambda *parts: functools.reduce(jnp.maximum, parts),
+    "Mean": lambda *parts: functools.reduce(jnp.add, parts) / len(parts),
+    "Min": lambda *parts: functools.reduce(jnp.minimum, parts),
+    "PRelu": lambda x, slope: jnp.where(x >= 0, x, slope * x),
+    "Sum": lambda *parts: functools.reduce(jnp.add, parts),
+}
+# fmt: on
+_REDUCTIONS: dict[str, Function] = {
+    "ReduceL1": lambda x, **how: jnp.sum(jnp.abs(x), **how),
+    "ReduceL2": lambda x, **how: jnp.sqrt(jnp.sum(x * x, **how)),
+    "ReduceLogSum": lambda x, **how: jnp.log(jnp.sum(x, **how)),
+    "ReduceLogSumExp": jax.nn.logsumexp,
+    "ReduceMax": jnp.max,
+    "ReduceMean": jnp.mean,
+    "ReduceMin": jnp.min,
+    "ReduceProd": jnp.prod,
+    "ReduceSum": jnp.sum,
+    "ReduceSumSquare": lambda x, **how: jnp.sum(x * x, **how),
+}
+
+
+def _plain(fn: Function, call: Call) -> Array:
+    return fn(*call.inputs)
+
+
+def _reduce(fn: Function, call: Call) -> Array:
+    axes = tuple(call.known(1, "axes") or ())
+    over = axes if axes or call.get("noop_with_empty_axes", 0) else None
+    result = fn(widened(call[0]), axis=over, keepdims=bool(call.get("keepdims", 1)))
+    return result.astype(call[0].dtype)
+
+
+def _position(fn: Function, call: Call) -> Array:
+    axis, keeps = call.get("axis", 0), bool(call.get("keepdims", 1))
+    if call.get("select_last_index", 0):
+        return call[0].shape[axis] - 1 - fn(jnp.flip(call[0], axis), axis, keepdims=keeps)
+    return fn(call[0], axis, keepdims=keeps)
+
+
+def _normalized(fn: Function, call: Call) -> Array:
+    x, axis = widened(call[0]), call.get("axis", -1 if call.opset >= 13 else 1)
+    y = fn(x, axis) if call.opset >= 13 else fn(x.reshape(*x.shape[:axis], -1), -1)
+    return y.reshape(x.shape).astype(call[0].dtype)
+
+
+_KINDS: dict[Callable[[Function, Call], Array], dict[str, Function]] = {
+    _plain: _PLAIN,
+    _reduce: _REDUCTIONS,
+    _position: {"ArgMax": jnp.argmax, "ArgMin": jnp.argmin},
+    _normalized: {"Softmax": jax.nn.softmax, "LogSoftmax": jax.nn.log_softmax},
+}
+for _kind, _functions in _KINDS.items():
+    OPERATORS |= {name: functools.partial(_kind, fn) for name, fn in _functions.items()}
+
+_WITH_ATTRIBUTES: dict[str, Operator] = {
+    "CastLike": lambda c: jnp.asarray(c[0]).astype(jax.dtypes.canonicalize_dtype(c[1].dtype)),
+    "Celu": lambda c: jax.nn.celu(c[0], c.get("alpha", 1.0)),
+    "Einsum": lambda c: jnp.einsum(c.get("equation", ""), *c.inputs),
+    "Elu": lambda c: jax.nn.elu(c[0], c.get("alpha", 1.0)),
+    "Gelu": lambda c: jax.nn.gelu(c[0], c.only("approximate", "none", "tanh") == "tanh"),
+    "HardSigmoid": lambda c: jnp.clip(c.get("alpha", 0.2) * c[0] + c.get("beta", 0.5), 0, 1),
+    "LeakyRelu": lambda c: jax.nn.leaky_relu(c[0], c.get("alpha", 0.01)),
+    "Mod": lambda c: (jnp.fmod if c.get("fmod", 0) else jnp.mod)(c[0], c[1]),
+    "Selu": lambda c: c.get("gamma", 1.05070102) * jax.nn.elu(c[0], c.get("alpha", 1.67326319)),
+    "ThresholdedRelu": lambda c: jnp.where(c[0] > c.get("alpha", 1.0), c[0], 0),
+}
+OPERATORS |= _WITH_ATTRIBUTES
+
+
+@operator("Cast")
+def _cast(call: Call) -> Array:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(call.get("to", 0))
+    return jnp.asarray(call[0]).astype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+@operator("Clip")
+def _clip(call: Call) -> Array:
+    ends = ((1, "min"), (2, "max"))
+    return jnp.clip(call[0], *(call.get(n, None) if call[i] is None else call[i] for i, n in ends))
+
+
+@operator("CumSum")
+def _cumulative_sum(call: Call) -> Array:
+    x, (axis,) = jnp.asarray(call[0]), jax.tree.leaves(call.known(1))
+    is_reversed, axis = bool(call.get("reverse", 0)), axis % call[0].ndim
+    if call.get("exclusive", 0):
+        shift = (-1, 1, 0) if is_reversed else (1, -1, 0)
+        x = lax.pad(x, x.dtype.type(0), [shift if n == axis else (0, 0, 0) for n in range(x.ndim)])
+    return lax.cumsum(x, axis, is_reversed)
+
+
+@operator("Gemm")
+def _gemm(call: Call) -> Array:
+    a, b = (m.T if call.get(flag, 0) else m for m, flag in zip(call.inputs, ("transA", "transB")))
+
+    def scaled(term: Array, name: str) -> Array:
+        return term if call.get(name, 1.0) == 1 else call.get(name, 1.0) * term
+
+    product = scaled(jnp.matmul(a, b), "alpha")
+    return product if call[2] is None else product + scaled(call[2], "beta")
+
+
+@operator("IsInf")
+def _is_infinite(call: Call) -> Array:
+    above, below = (bool(call.get(f"detect_{side}", 1)) for side in ("positive", "negative"))
+    return (jnp.isposinf(call[0]) & above) | (jnp.isneginf(call[0]) & below)
+
+
+@operator("Pow")
+def _power(call: Call) -> Array:
+    base, exponent = call.inputs
+    # A fixed whole exponent has a slope everywhere, and tighter bounds in a proof.
+    if not isinstance(exponent, jax.Array) and call[1].size == 1 and call[1].item() % 1 == 0:
+        if not is_integer(base) and call[1].ndim <= call[0].ndim:
+            return lax.integer_pow(call[0], int(call[1].item()))
+    return jnp.power(call[0], call[1]).astype(call[0].dtype)
