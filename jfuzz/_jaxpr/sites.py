@@ -16,7 +16,13 @@ from jax.extend import source_info_util
 
 from jfuzz._core.types import Frame, Site
 from jfuzz._jaxpr import stated_modes
-from jfuzz._jaxpr.libraries import framework_module, installed_package, is_in, is_library, is_onnx_operator
+from jfuzz._jaxpr.libraries import (
+    framework_module,
+    installed_package,
+    is_in,
+    is_library,
+    is_onnx_operator,
+)
 
 _JFUZZ = str(pathlib.Path(__file__).parents[1] / "_")[:-1]
 _STATED_MODE = re.compile(rf"{stated_modes.SCOPE}(\d+)")

@@ -33,7 +33,9 @@ def _halved(call: Call, totals: np.ndarray) -> Padding:
 def _padding(call: Call, kernel: Sequence[int]) -> Padding:
     sizes, strides = np.array(call[0].shape[2:]), _steps(call)[0]
     if call.get("auto_pad", "").startswith("SAME"):
-        return _halved(call, ((-(-sizes // strides) - 1) * strides + _spans(call, kernel) - sizes).clip(0))
+        return _halved(
+            call, ((-(-sizes // strides) - 1) * strides + _spans(call, kernel) - sizes).clip(0)
+        )
     pads = call.get("pads", [0] * 2 * len(sizes))
     return [*zip(pads[: len(sizes)], pads[len(sizes) :])]
 
@@ -57,7 +59,11 @@ def _convolution(call: Call) -> Array:
 @operator("ConvTranspose")
 def _transposed_convolution(call: Call) -> Array:
     x, kernel, (strides, dilations) = call[0], call[1], _steps(call)
-    sizes, spans, groups = np.array(x.shape[2:]), _spans(call, kernel.shape[2:]), call.get("group", 1)
+    sizes, spans, groups = (
+        np.array(x.shape[2:]),
+        _spans(call, kernel.shape[2:]),
+        call.get("group", 1),
+    )
     extra = call.get("output_padding", [0] * len(sizes))
     whole, cropped = (sizes - 1) * strides + spans + extra, _padding(call, kernel.shape[2:])
     if wanted := call.get("output_shape", None):
@@ -69,7 +75,9 @@ def _transposed_convolution(call: Call) -> Array:
     grouped = jnp.flip(kernel, range(2, kernel.ndim)).reshape(groups, -1, *kernel.shape[1:])
     turned = grouped.swapaxes(1, 2).reshape(-1, grouped.shape[1], *kernel.shape[2:])
     ones = [1] * len(sizes)
-    return _with_bias(call, lax.conv_general_dilated(x, turned, ones, padding, strides, dilations, None, groups))
+    return _with_bias(
+        call, lax.conv_general_dilated(x, turned, ones, padding, strides, dilations, None, groups)
+    )
 
 
 @operator("MaxPool")
@@ -102,7 +110,9 @@ def _pool_padding(call: Call) -> Padding:
     if not call.get("ceil_mode", 0):
         return padding
     wider = []
-    for (before, after), size, span, stride in zip(padding, sizes, _spans(call, kernel).tolist(), _steps(call)[0]):
+    for (before, after), size, span, stride in zip(
+        padding, sizes, _spans(call, kernel).tolist(), _steps(call)[0]
+    ):
         last = min(-(-(before + size + after - span) // stride), (before + size - 1) // stride)
         wider.append((before, last * stride + span - before - size))
     return wider
@@ -166,7 +176,11 @@ def _resize(call: Call) -> Array:
     axes, scales = call.get("axes", range(x.ndim)), call.known(1 if is_old else 2, "scales")
     for n, axis in enumerate(axes):
         old = x.shape[axis]
-        new, scale = (int(old * scales[n]), scales[n]) if scales else (call.known(3)[n], call.known(3)[n] / old)
+        new, scale = (
+            (int(old * scales[n]), scales[n])
+            if scales
+            else (call.known(3)[n], call.known(3)[n] / old)
+        )
         if scale == 1:
             continue
         places = _GRIDS[how](np.arange(new), scale, old).clip(0, old - 1)

@@ -61,7 +61,9 @@ def _slice(call: Call) -> Array:
     window = [slice(None)] * call[0].ndim
     for axis, start, end, step in zip(axes, starts, ends, steps):
         kept = range(call[0].shape[axis])[max(start, -call[0].shape[axis]) : end : step]
-        window[axis] = slice(kept.start, None if kept.stop < 0 else kept.stop, step) if kept else slice(0)
+        window[axis] = (
+            slice(kept.start, None if kept.stop < 0 else kept.stop, step) if kept else slice(0)
+        )
     return call[0][tuple(window)]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import linecache
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -48,7 +47,10 @@ class Network:
         given = self._given(x)
         lacks_batch = all(_lacks_batch(port, a) for port, a in zip(self.inputs, given))
         if lacks_batch:
-            outputs = [a[0] if a.shape[:1] == (1,) else a for a in self._run(params, [a[None] for a in given])]
+            outputs = [
+                a[0] if a.shape[:1] == (1,) else a
+                for a in self._run(params, [a[None] for a in given])
+            ]
         elif all(_has_more_rows(port, a) for port, a in zip(self.inputs, given)):
             rows = jax.vmap(lambda *row: self._run(params, [a[None] for a in row]))(*given)
             outputs = [a[:, 0] if a.shape[1:2] == (1,) else a for a in rows]
@@ -83,7 +85,9 @@ class Network:
                     results = self._apply(node, inputs, line)
             except (ValueError, TypeError, IndexError, RuntimeError) as error:
                 reason = str(error).strip().partition("\n")[0].rstrip(".")
-                raise InputError(f"Can't run node {line} of {self.__name__}, {_listed(node)}: {reason}.") from error
+                raise InputError(
+                    f"Can't run node {line} of {self.__name__}, {_listed(node)}: {reason}."
+                ) from error
             values.update((name, a) for name, a in zip(node.output, results) if name)
         return [jnp.asarray(_narrowed(values[name])) for name in self.outputs]
 
@@ -106,7 +110,9 @@ class Network:
         if _elements_made(node.op_type, inputs) > _MOST_MADE:
             raise InputError(f"it would make a constant of over {_MOST_MADE:,} elements")
         feeds = {name: a for name, a in zip(node.input, inputs) if name}
-        return [*map(np.asarray, ReferenceEvaluator(node, opsets={"": self._opset}).run(None, feeds))]
+        return [
+            *map(np.asarray, ReferenceEvaluator(node, opsets={"": self._opset}).run(None, feeds))
+        ]
 
 
 def _call(fn: Callable[[Call], Array], call: Call) -> Array: return fn(call)  # fmt: skip

@@ -49,7 +49,9 @@ def _bytes_of(path: pathlib.Path) -> bytes:
 
 
 def opset_of(model: onnx.ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=0)
+    return max(
+        (entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=0
+    )
 
 
 def require_supported(model: onnx.ModelProto, name: str) -> None:
@@ -74,7 +76,10 @@ def require_supported(model: onnx.ModelProto, name: str) -> None:
             "Convert it with onnx.version_converter."
         )
     made = {"", *(entry.name for entry in (*graph.input, *graph.initializer))}
-    for needed, outputs in (*((n.input, n.output) for n in graph.node), ([o.name for o in graph.output], ())):
+    for needed, outputs in (
+        *((n.input, n.output) for n in graph.node),
+        ([o.name for o in graph.output], ()),
+    ):
         if missing := [value for value in needed if value not in made]:
             raise InputError(f"{name} is damaged: it uses {missing[0]!r} before anything makes it.")
         made.update(outputs)
