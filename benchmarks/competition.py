@@ -64,10 +64,8 @@ def main():
             seconds, is_decided = time.perf_counter() - started, answer.verdict in ("sat", "unsat")
             is_wrong = is_decided and expected in ("sat", "unsat") and answer.verdict != expected
             outcomes[name].append((is_decided, is_wrong, seconds))
-            print(
-                f"{name} {model.name} {claim.name}: {answer.verdict}, published {expected}, {seconds:.1f} s {answer.reason}",
-                flush=True,
-            )
+            verdicts = f"{answer.verdict}, published {expected}, {seconds:.1f} s"
+            print(name, model.name, f"{claim.name}:", verdicts, answer.reason, flush=True)
     rows = [
         (name, len(some), *np.sum(some, 0).round().astype(int)) for name, some in outcomes.items()
     ]

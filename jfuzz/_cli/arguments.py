@@ -22,7 +22,7 @@ NAMED_DOMAINS = (
 NAME = "MODULE:NAME"
 _EXIT_CODES = (
     "Exit codes: 0 no finding, 1 findings, 2 bad usage or input, 3 an unexpected error, "
-    "130 interrupted before any finding."
+    "4 undecided (verify), 130 interrupted before any finding."
 )
 
 
@@ -57,6 +57,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _objectives(replay)
     _output(replay)
 
+    verify = command("verify", "Decide a VNN-LIB property of an ONNX model.")
+    verify.add_argument("model", metavar="MODEL.onnx", help="which may be gzipped")
+    verify.add_argument("property", metavar="PROPERTY.vnnlib", help="which may be gzipped")
+    verify.add_argument("--timeout", type=float, default=120, metavar="S", help="default: 120")
+
     _compiler(command("compiler", "Test JAX itself on generated programs."))
     command("demo", "Train a small classifier and find a NaN in its loss.")
     # Before Python 3.14, argparse takes -1e3 for a flag. With a space in front, it is a value.
@@ -86,7 +91,9 @@ def shape(text: str) -> tuple[int | Size, ...]:
 
 def _function(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "function", metavar=NAME, help="the function, as model:loss or path/model.py:loss"
+        "function",
+        metavar=NAME,
+        help="the function, as model:loss, path/m.py:loss or m.onnx",
     )
     parser.add_argument(
         "--params", metavar=NAME, help="call fn(params, x); 'model:load()' calls load to get them"

@@ -23,16 +23,17 @@ from jfuzz._cli.seeds import Table, read_seeds
 from jfuzz._core import disk_cache
 from jfuzz._core.types import InputError, PyTree, take
 from jfuzz._frontends.imports import resolve
+from jfuzz._frontends.loading import MissingExtra, require_onnx
 from jfuzz._results.result import Result
 
-CLEAN, FINDINGS, BAD_INPUT, CRASH, INTERRUPTED = 0, 1, 2, 3, 130
+CLEAN, FINDINGS, BAD_INPUT, CRASH, UNDECIDED, INTERRUPTED = 0, 1, 2, 3, 4, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
     try:
         return _dispatch(args)
-    except InputError as error:
+    except (InputError, MissingExtra) as error:
         print(f"jfuzz: error: {error}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
@@ -57,6 +58,8 @@ def _dispatch(args: argparse.Namespace) -> int:
         if any(report.confirmed for report in summary.reports):
             return FINDINGS
         return INTERRUPTED if summary.stop_reason == "interrupted" else CLEAN
+    if args.command == "verify":
+        return _verify(args)
     page = _page_path(args.html) if args.html else None  # Checked before a long run, not after.
     with (
         contextlib.redirect_stdout(sys.stderr),  # The user's own prints must not spoil the JSON.
@@ -79,6 +82,28 @@ def _dispatch(args: argparse.Namespace) -> int:
     return INTERRUPTED if result.stop_reason == "interrupted" else CLEAN
 
 
+def _verify(args: argparse.Namespace) -> int:
+    require_onnx()
+    from jfuzz._verify.vnnlib.deciding import decide
+
+    if not args.timeout > 0:
+        raise InputError(f"--timeout must be a positive number of seconds, not {args.timeout}.")
+    with disk_cache.turned_on():
+        answer = decide(pathlib.Path(args.model), pathlib.Path(args.property), args.timeout)
+    _print(str(answer))
+    if answer.reason:
+        print(f"jfuzz: {answer.reason}", file=sys.stderr)
+    return {"unsat": CLEAN, "sat": FINDINGS}.get(answer.verdict, UNDECIDED)
+
+
+def _function(args: argparse.Namespace) -> Callable[..., PyTree]:
+    """An ONNX model brings its own params, which `args.own_params` then holds."""
+    if not args.function.lower().endswith((".onnx", ".onnx.gz")):
+        return resolve(args.function)
+    fn, args.own_params = jfuzz.load_onnx(args.function)
+    return fn
+
+
 def _run(args: argparse.Namespace) -> Callable[[], Result]:
     if not (args.seeds or args.shape is not None or args.domain):
         raise InputError("Give --seeds FILE, or --shape AXES with bounds such as --box LOW HIGH.")
@@ -86,7 +111,7 @@ def _run(args: argparse.Namespace) -> Callable[[], Result]:
     passed_on = (
         "max_executions max_seconds max_findings per_seed batch_size key save_to resume progress"
     )
-    fn = resolve(args.function)
+    fn = _function(args)
     options = {
         "domain": _with_shape(_domain(args), args),
         "params_domain": _params_domain(args),
@@ -111,7 +136,7 @@ def _explain(args: argparse.Namespace) -> Callable[[], Result]:
         if not 0 <= row < rows:
             raise InputError(f"{path} has no row {row}: it has {rows:,}, and the first is row 0.")
         x = take(x, row)
-    return functools.partial(jfuzz.explain, resolve(args.function), x, **_call_options(args))
+    return functools.partial(jfuzz.explain, _function(args), x, **_call_options(args))
 
 
 def _show(args: argparse.Namespace) -> Callable[[], Result]:
@@ -119,13 +144,13 @@ def _show(args: argparse.Namespace) -> Callable[[], Result]:
 
 
 def _replay(args: argparse.Namespace) -> Callable[[], Result]:
-    fn = resolve(args.function)  # First, because importing it may switch on 64-bit types.
+    fn = _function(args)  # First, because importing it may switch on 64-bit types.
     result = jfuzz.load(args.campaign, like=resolve(args.like) if args.like else None)
     return functools.partial(jfuzz.replay, fn, result, **_call_options(args))
 
 
 def _call_options(args: argparse.Namespace) -> dict[str, Any]:
-    params = resolve(args.params) if args.params else None
+    params = resolve(args.params) if args.params else vars(args).get("own_params")
     if inspect.isfunction(params):
         raise InputError(f"{args.params} is a function. To call it: --params '{args.params}()'.")
     return {"params": params, "batched": args.batched, "objective": _objectives(args)}
@@ -149,7 +174,7 @@ def _objectives(args: argparse.Namespace) -> list[Any] | None:
 
 def _reference(name: str, args: argparse.Namespace) -> Any:
     is_dtype = name in references.DTYPES
-    return references.in_dtype(resolve(args.function), name) if is_dtype else resolve(name)
+    return references.in_dtype(_function(args), name) if is_dtype else resolve(name)
 
 
 def _built_in_objective(name: str) -> Any:

@@ -10,6 +10,15 @@ from collections.abc import Callable
 from jfuzz._core.types import Array, PyTree
 
 
+class MissingExtra(ModuleNotFoundError):
+    pass
+
+
+def require_onnx() -> None:
+    if importlib.util.find_spec("onnx") is None:
+        raise MissingExtra('ONNX models need the onnx package: pip install "jfuzz[onnx]"')
+
+
 def load_onnx(path: str | os.PathLike[str]) -> tuple[Callable[..., PyTree], dict[str, Array]]:
     """An ONNX model as `fn, params`, where `fn(params, x)` is an ordinary JAX function.
 
@@ -19,8 +28,7 @@ def load_onnx(path: str | os.PathLike[str]) -> tuple[Callable[..., PyTree], dict
     Args:
         path: A `.onnx` or `.onnx.gz` file. Its external data must lie beside it.
     """
-    if importlib.util.find_spec("onnx") is None:
-        raise ModuleNotFoundError('load_onnx needs the onnx package: pip install "jfuzz[onnx]"')
+    require_onnx()
     from jfuzz._frontends.onnx.network import Network
     from jfuzz._frontends.onnx.reading import read
 

@@ -72,8 +72,8 @@ class Network:
         for port, a in zip(self.inputs, given):
             if not _fits(port.shape, a.shape):
                 raise InputError(
-                    f"The input {port.name!r} of {self.__name__} has shape {port.shape}, where None "
-                    f"is any size, but it got {a.shape}."
+                    f"The input {port.name!r} of {self.__name__} has shape {port.shape}, but it "
+                    f"got {a.shape}. A size of None may be anything."
                 )
         linecache.cache[self._file] = 0, None, self._listing, self._file
         values = {"": None, **self._constants, **jax.tree.map(jnp.asarray, dict(params))}

@@ -47,7 +47,7 @@ def decide(model_path: pathlib.Path, property_path: pathlib.Path, seconds: float
     if (model.inputs, model.outputs) != (claim.inputs, claim.outputs):
         raise InputError(
             f"{property_path.name} declares {claim.inputs} inputs and {claim.outputs} outputs, but "
-            f"{model_path.name} has {model.inputs} and {model.outputs}. Check that they belong together."
+            f"{model_path.name} has {model.inputs} and {model.outputs}. Are they a pair?"
         )
     reasons = []
     for left, case in zip(range(len(claim.cases), 0, -1), claim.cases):
