@@ -68,7 +68,7 @@ class Origin:
                 break
             if _is_worth_showing(code.co_filename):
                 return Span(code, traceback.code_addr2location(code, offset))
-        return self.parent and self.parent.span
+        return self.parent.span if self.parent else None
 
     @property
     def called(self) -> str:

@@ -75,14 +75,14 @@ def _normalized(fn: Function, call: Call) -> Array:
     return y.reshape(x.shape).astype(call[0].dtype)
 
 
-_KINDS: dict[Callable[[Function, Call], Array], dict[str, Function]] = {
-    _plain: _PLAIN,
-    _reduce: _REDUCTIONS,
-    _position: {"ArgMax": jnp.argmax, "ArgMin": jnp.argmin},
-    _normalized: {"Softmax": jax.nn.softmax, "LogSoftmax": jax.nn.log_softmax},
-}
-for _kind, _functions in _KINDS.items():
-    OPERATORS |= {name: functools.partial(_kind, fn) for name, fn in _functions.items()}
+def _enter(kind: Callable[[Function, Call], Array], **functions: Function) -> None:
+    OPERATORS.update({name: functools.partial(kind, fn) for name, fn in functions.items()})
+
+
+_enter(_plain, **_PLAIN)
+_enter(_reduce, **_REDUCTIONS)
+_enter(_position, ArgMax=jnp.argmax, ArgMin=jnp.argmin)
+_enter(_normalized, Softmax=jax.nn.softmax, LogSoftmax=jax.nn.log_softmax)
 
 _WITH_ATTRIBUTES: dict[str, Operator] = {
     "CastLike": lambda c: jnp.asarray(c[0]).astype(jax.dtypes.canonicalize_dtype(c[1].dtype)),

@@ -18,7 +18,7 @@ T = TypeVar("T")
 class Call:
     """An input that is left out is None. One that is known before the model runs is NumPy's."""
 
-    inputs: Sequence[Array | None]
+    inputs: Sequence[Array]
     attributes: dict[str, Array]
     opset: int
     outputs: int
@@ -26,7 +26,7 @@ class Call:
     def __getitem__(self, place: int) -> Array:
         return self.inputs[place] if place < len(self.inputs) else None
 
-    def get(self, name: str, default: T) -> T:
+    def get(self, name: str, default: object) -> Array:
         return self.attributes.get(name, default)
 
     def known(self, place: int, attribute: str = "") -> Array:

@@ -83,7 +83,7 @@ def _pad(call: Call) -> Array:
     mode = call.only("mode", "constant", "reflect", "edge", "wrap")
     if mode == "constant":
         value = call.get("value", 0) if call[2] is None else call[2].reshape(())
-        return lax.pad(x, jnp.asarray(value, x.dtype), [(*pair, 0) for pair in widths.tolist()])
+        return lax.pad(x, jnp.asarray(value, x.dtype), [(a, b, 0) for a, b in widths.tolist()])
     cropped = tuple(slice(-min(a, 0), size + min(b, 0)) for (a, b), size in zip(widths, x.shape))
     return jnp.pad(x[cropped], widths.clip(0), mode)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import math
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -120,7 +121,7 @@ def _call(fn: Callable[[Call], Array], call: Call) -> Array: return fn(call)  # 
 
 def _at_line(file: str, line: int) -> Callable[..., Array]:
     """`_call`, as if it stood on that line. JAX's tracebacks then name the node."""
-    return type(_call)(_call.__code__.replace(co_filename=file, co_firstlineno=line), {})
+    return types.FunctionType(_call.__code__.replace(co_filename=file, co_firstlineno=line), {})
 
 
 def _elements_made(operator: str, inputs: list[Array]) -> float:

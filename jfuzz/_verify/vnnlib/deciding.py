@@ -112,8 +112,10 @@ def _attempt(model: _Model, case: Case, room: float, seconds: float) -> Proof:
         raise InputError(f"The property's bounds on the inputs don't fit in {model.dtype}.")
     seed = (low / 2 + high / 2).clip(low, high)
     objective = objectives.violates(_Margins(model, case.conditions, room), name="the property")
-    claim = {"objective": objective, "domain": domains.box(low, high)}
-    return verify(model, seed[None], params=model.network.params, max_seconds=seconds, **claim)
+    box, params = domains.box(low, high), model.network.params
+    return verify(
+        model, seed[None], objective=objective, domain=box, params=params, max_seconds=seconds
+    )
 
 
 class _Margins:

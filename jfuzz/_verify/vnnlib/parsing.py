@@ -174,11 +174,8 @@ def _cases(assertions: list[list[Conjunction]], inputs: int) -> list[Case]:
         if open_ended := [n for n in range(inputs) if n not in low or n not in high]:
             raise InputError(f"X_{open_ended[0]} needs a lower and an upper bound")
         if all(low[n] <= high[n] for n in range(inputs)):
-            cases.append(
-                Case(
-                    *(tuple(map(end.__getitem__, range(inputs))) for end in (low, high)), conditions
-                )
-            )
+            lows, highs = (tuple(end[n] for n in range(inputs)) for end in (low, high))
+            cases.append(Case(lows, highs, conditions))
     if not cases:
         raise InputError("no input lies within its bounds, so it claims nothing")
     return cases
