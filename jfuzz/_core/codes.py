@@ -240,6 +240,10 @@ class Layout:
             start += leaf.size
         return Texts(row, is_token, length_at)
 
+    @property
+    def is_mostly_text(self) -> bool:
+        return 2 * sum(leaf.size for n, leaf in self.members.ints if n in self.texts) > self.size
+
     def draw(self, noise: Draws, low: Code, high: Code) -> Code:
         """Uniform between the bounds, each element on its own scale."""
         vectors = zip(low, high, self.grids)

@@ -86,7 +86,7 @@ class Guide:
         least = SLIGHT if self.attacks else 0
         nodes = (node for node in users.walk() if MOVING_SCOPE not in node.origin.scope)
         # A text's lanes climb its objectives' own margins. Saturation would cost more than those.
-        climbs = space.layout.texts and own and all(o.weight > 1 for o in probe.objectives)
+        climbs = space.layout.is_mostly_text and own and all(o.weight > 1 for o in probe.objectives)
         self.survey = Survey(
             self.program,
             inputs,
@@ -100,7 +100,7 @@ class Guide:
         )
 
         self.swapper = Swapper(space, probe.cost.work) if space.layout.texts else None
-        splits = self.swapper and not self.attacks
+        splits = space.layout.is_mostly_text and not self.attacks
         self._parts = [
             v.aval.size if splits and o.weight > 1 and v.aval.size <= _FEW_MARGINS else 1
             for o, v in own

@@ -19,6 +19,7 @@ _CANDIDATES = 8, 256  # For each token, in one execution.
 _WORK_PER_PAIR, _FREE_WORK = 16, 1 << 14
 _FEWEST_GROUPS = 32  # Of the candidates, over all tokens. Each token has at least one.
 _MOST_TABLES = 4
+_FEWEST_ROWS = 2 * UNUSUAL  # Plain draws soon try every row of a smaller table.
 # Where a token has much effect, a recurrent model's slope overshoots. Every other swap is therefore
 # charged this much for the square of that effect, and so comes from a place that has less.
 _CURVATURE = 10.0
@@ -84,6 +85,7 @@ class Swapper:
 
         The very ends come first.
         """
+        tables = [table for table in tables if min(len(table), self.size) > _FEWEST_ROWS]
         tables = sorted(tables, key=lambda table: -table.size)[:_MOST_TABLES]
         tables = lax.optimization_barrier(tables)  # XLA would sort a constant one, for minutes.
         measures = [m for table in tables for m in _measures(table[: self.size])]

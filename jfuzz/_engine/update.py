@@ -101,7 +101,7 @@ def _learnt(
     distances = xp.where(finished[:, None], sensed.distances, np.inf)
     pick = functools.partial(setup.placement.pick, points)
     learnt = goals.crown(learnt, pick, distances, sensed.crossed, ~failed, state.step)
-    if setup.table and setup.guides_tokens:
+    if setup.table and setup.layout.is_mostly_text:
         limit = _RETIREMENT[0] + _RETIREMENT[1] * state.width * state.step.astype(np.float32)
         learnt = goals.retire(learnt, setup.table.own & (learnt.idle > limit))
     return lanes, learnt

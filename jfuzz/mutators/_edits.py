@@ -53,21 +53,23 @@ def with_unusual_tokens(mutation: Mutation, ints: Array, share: float) -> Array:
     return xp.where((ids >= 0) & is_token & noise.chance("chosen", share, (1,)), ids, ints)
 
 
-def with_text_edited(mutation: Mutation, mutant: Code, share: float = 1.0) -> Code:
+def with_text_edited(
+    mutation: Mutation, mutant: Code, share: float = 1.0, pairs: float = 0.0
+) -> Code:
     """`mutant`, with one edit of the parent in place of whatever it did to tokens.
 
-    Only that `share` of the lanes get the edit.
+    Only that `share` of the lanes get the edit, and the share `pairs` of those a substitution too.
     """
     vector = mutation.vectors[1]
     if vector is None or not mutation.layout.texts:
         return mutant
     texts = mutation.layout.text_places
     is_edited = (vector.for_all(texts.row) >= 0) & vector.noise.chance("edits", share, (1,))
-    edited = vector.noise.xp.where(is_edited, _edited(mutation, vector, texts), mutant.ints)
+    edited = vector.noise.xp.where(is_edited, _edited(mutation, vector, texts, pairs), mutant.ints)
     return mutant._replace(ints=edited)
 
 
-def _edited(mutation: Mutation, v: Vector, texts: Texts) -> Array:
+def _edited(mutation: Mutation, v: Vector, texts: Texts, pairs: float) -> Array:
     noise, xp, is_padded = v.noise.within("edit"), v.noise.xp, texts.length_at.max() >= 0
     free = xp.broadcast_to((v.low < v.high) & v.for_all(texts.is_token), v.code.shape)
     if is_padded:
@@ -77,6 +79,10 @@ def _edited(mutation: Mutation, v: Vector, texts: Texts) -> Array:
     low, high = (along(xp.broadcast_to(end, v.code.shape), at) for end in (v.low, v.high))
     fresh = with_unusual_tokens(mutation, draw_between(noise, low, high), _UNUSUAL_TOKENS)
     edited = _with_token_edited(v, texts.row, free, at, fresh)
+    if pairs:
+        second = noise.weighted("second", free.astype(np.float32))[..., None]
+        is_second = (v.places == second) & free & noise.chance("pair", pairs, (1,))
+        edited = xp.where(is_second, v.drawn(), edited)
     if not is_padded:
         return edited
     length_at = xp.asarray(texts.length_at)[at]

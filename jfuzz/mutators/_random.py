@@ -17,6 +17,7 @@ _FINEST = 1e-4  # Of the range. Finer steps are left to the gradient.
 _COARSENESS = 0.7  # A power that leans the scales toward the larger ones.
 _REDRAWN_FLOATS, _REDRAWN_INTS = 0.3, 0.8  # Integers are often labels, which have no neighbours.
 _TEXT_EDITS = 0.8  # Of a block's mutants, those in which a text gets one edit in its place.
+_PAIRS = 0.3  # Of those edits. A second token leads on from a text that no single one improves.
 
 _SPECIAL = np.array([0, 0, 0, 0, 1, 1, -1, 2, 0.5], np.float32)  # Zero breaks the most code.
 _LISTED, _POWERS = 0.6, 0.75  # Running shares of floats. The rest become tiny.
@@ -32,7 +33,7 @@ _FARTHEST_INT = 1.3  # So that about one integer in four moves by two.
 
 
 def _in_block(change: Callable[[Vector, Block], Array]) -> Mutator:
-    return BuiltInMutator(lambda m: with_text_edited(m, m.in_block(change), _TEXT_EDITS))
+    return BuiltInMutator(lambda m: with_text_edited(m, m.in_block(change), _TEXT_EDITS, _PAIRS))
 
 
 def gaussian(*, sigma: float = 0.1) -> Mutator:
@@ -58,7 +59,7 @@ def uniform() -> Mutator:
 def block_noise() -> Mutator:
     """Noise on a random block, at any scale, or a fresh draw of that block.
 
-    Tokens mostly get one substitution, insertion or deletion.
+    Tokens mostly get a substitution, an insertion or a deletion, or two.
     """
 
     def change(v: Vector, block: Block) -> Array:
@@ -101,7 +102,7 @@ def special_values() -> Mutator:
 
     def mutate(mutation: Mutation) -> Code:
         mutant = mutation.in_block(functools.partial(change, mutation))
-        return with_text_edited(mutation, mutant, _TEXT_EDITS / 2)
+        return with_text_edited(mutation, mutant, _TEXT_EDITS / 2, _PAIRS)
 
     return BuiltInMutator(mutate)
 

@@ -62,8 +62,8 @@ _NARROW_ATTACKS = 0.2  # After the first, those at a single margin: the least ma
 # which tries many of them briefly; and for a search that is late, and so must climb further.
 _TEXT_EXECUTIONS = 0, 768, 30_000
 _TEXT_EXPLORERS = 0.7, 0.3, 0.15
-_TEXT_WALKERS = 0.1, 0.12, 0.4
 _TEXT_SHARPNESS = 3, 3, 1  # The power by which closeness and recent progress rank the margins.
+_TEXT_WALKERS = 0.125  # Of the lanes. They do the work where the model is smooth.
 _CLOSEST_TEXTS = 0.85  # Of the goals, those drawn by that rank.
 _TEXT_DRAWS, _TEXTS_FROM_CHAMPION = 0.9, 0.6
 
@@ -152,22 +152,25 @@ def _usual_shares(lane: Lane) -> _Shares:
 
 def _climbs_text(lane: Lane) -> bool:
     assert lane.guidance
-    return bool(lane.layout.texts and lane.guidance.table.own.any() and not lane.guidance.attacks)
+    return bool(
+        lane.layout.is_mostly_text and lane.guidance.table.own.any() and not lane.guidance.attacks
+    )
 
 
 def _text_shares(lane: Lane) -> _Shares:
     assert lane.guidance
     xp, (_, goals, table, *_) = lane.noise.xp, lane.guidance
     executions = lane.step.astype(np.float32) * lane.batch_size
-    explorers, walking, sharpness = (
+    explorers, sharpness = (
         xp.interp(executions, np.float32(_TEXT_EXECUTIONS), np.float32(values)).astype(np.float32)
-        for values in (_TEXT_EXPLORERS, _TEXT_WALKERS, _TEXT_SHARPNESS)
+        for values in (_TEXT_EXPLORERS, _TEXT_SHARPNESS)
     )
     distance = xp.where(table.own & (goals.distance > 0), goals.distance, np.inf)
     cost = xp.minimum(distance, 1 / walkers.TINY) * (1 + goals.idle / IDLE_SCALE)
     closest, usual = table.own * (cost.min() / cost) ** sharpness, _usual_shares(lane).goals
     weights = _between((usual / usual.sum(), closest / closest.sum()), _CLOSEST_TEXTS)
-    return _Shares(1 - walking - explorers, explorers, _TEXT_DRAWS, _TEXTS_FROM_CHAMPION, weights)
+    followers = 1 - _TEXT_WALKERS - explorers
+    return _Shares(followers, explorers, _TEXT_DRAWS, _TEXTS_FROM_CHAMPION, weights)
 
 
 def guided(uses_corpus: bool) -> Schedule:
