@@ -239,7 +239,7 @@ class Guide:
             mixture = jnp.zeros((len(swapper.at), len(candidates) + 1), jnp.float32)
 
         def margins_at(nudge: Code | None, mixture: Array | None) -> tuple[Array, Outcome]:
-            lookups = swapper and Lookups(candidates, mixture, self.survey.varying_values)
+            lookups = Lookups(candidates, mixture, self.survey.varying_values) if swapper else None
             return self._margins(arrays, code, seed, baselines, nudge, fuel, gaze, lookups)
 
         gradient = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), code)

@@ -42,7 +42,7 @@ class Swapper:
         self.size = max(vocabulary.size for vocabulary in vocabularies)
         affordable = max(work, _FREE_WORK) / (_WORK_PER_PAIR * len(self.at))
         self.count = int(np.clip(affordable, *_CANDIDATES))
-        self.reserved = np.int32([n for vocabulary in vocabularies for n in vocabulary.reserved])
+        self.reserved = np.array([n for words in vocabularies for n in words.reserved], np.int32)
 
     def candidates(self, code: Code, salt: Array) -> Array:
         """From a large vocabulary, others for each text and each `salt`."""
@@ -95,7 +95,7 @@ class Swapper:
         signed = [sign * measure for measure in measures for sign in (1, -1)]
         ends = jnp.stack([jnp.pad(a, (0, size - len(a)), constant_values=-np.inf) for a in signed])
         ends = ends.at[:, self.reserved[(self.reserved >= 0) & (self.reserved < size)]].set(-np.inf)
-        return jnp.resize(lax.top_k(ends, min(UNUSUAL // len(ends), size))[1].T, UNUSUAL)
+        return jnp.resize(lax.top_k(ends, min(UNUSUAL // len(ends), size))[1].T, (UNUSUAL,))
 
 
 def _measures(rows: Array) -> list[Array]:

@@ -123,7 +123,7 @@ class Lookups:
         if jnp.ndim(tokens.value) != hot.ndim or tokens.value.size * ids.value.size != hot.size:
             return
         axis = int(np.argmax(jnp.shape(ids.value)))
-        weights = self._weights(tokens.place.squeeze(axis))
+        weights = self._weights(_place(tokens).squeeze(axis))
         identity = self.candidates[:, None] == jnp.ravel(ids.value).astype(jnp.int32)
         mixed = weights[..., :-1] @ identity.astype(jnp.float32)
         mixed += weights[..., -1:] * jnp.moveaxis(hot, axis, -1)

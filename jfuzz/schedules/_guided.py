@@ -162,7 +162,7 @@ def _text_shares(lane: Lane) -> _Shares:
     xp, (_, goals, table, *_) = lane.noise.xp, lane.guidance
     executions = lane.step.astype(np.float32) * lane.batch_size
     explorers, sharpness = (
-        xp.interp(executions, np.float32(_TEXT_EXECUTIONS), np.float32(values)).astype(np.float32)
+        xp.interp(executions, np.array(_TEXT_EXECUTIONS), np.array(values)).astype(np.float32)
         for values in (_TEXT_EXPLORERS, _TEXT_SHARPNESS)
     )
     distance = xp.where(table.own & (goals.distance > 0), goals.distance, np.inf)
