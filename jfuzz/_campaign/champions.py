@@ -42,7 +42,7 @@ def examine_champions(collector: Collector, state: State) -> None:
     if best is None:
         return
     casebook.findings, casebook.failures = [], {}
-    origin = best.origin._replace(baselines=[np.float32([bar * _BATCH_SLACK])])
+    origin = best.origin._replace(baselines=[np.full(1, bar * _BATCH_SLACK, np.float32)])
     casebook.examiner = _judging(usual, objective.at_least(bar))
     try:
         casebook.examine(best._replace(origin=origin), locate=True)

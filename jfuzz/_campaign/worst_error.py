@@ -42,5 +42,5 @@ def worst_error(
             "collect inputs beyond a tolerance, use jfuzz.run with objectives.differs_from."
         )
     strategy = climbing(strategies.guided().mutators)
-    own = {"objective": accuracy(fn, reference, measure), "strategy": strategy}
-    return run(fn, seeds, **run_options | own)
+    run_options.update(objective=accuracy(fn, reference, measure), strategy=strategy)
+    return run(fn, seeds, **run_options)

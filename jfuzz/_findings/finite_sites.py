@@ -128,8 +128,8 @@ class FiniteSites:
             return site
         rule = Frame(*place, linecache.getline(*place).strip())
         chain = (dataclasses.replace(site.chain[0], file=rule.file, line=rule.line),)
-        where = {"file": rule.file, "line": rule.line, "source": rule.source}
-        return dataclasses.replace(site, **where, chain=chain, stack=(*site.stack, rule))
+        site = dataclasses.replace(site, file=rule.file, line=rule.line, source=rule.source)
+        return dataclasses.replace(site, chain=chain, stack=(*site.stack, rule))
 
     def _by_filler(self, symptom: Symptom) -> Site | None:
         return self._fillers.site(symptom)

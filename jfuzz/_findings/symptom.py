@@ -20,10 +20,10 @@ class Element(NamedTuple):
     """One element of the output."""
 
     leaf: int
-    index: int
+    place: int  # In the flattened leaf.
 
     def of(self, leaves: Sequence[Array]) -> complex:
-        return complex(np.ravel(leaves[self.leaf])[self.index])
+        return complex(np.ravel(leaves[self.leaf])[self.place])
 
 
 class Symptom:
@@ -68,7 +68,7 @@ class Symptom:
     def passes(self, result: Sequence[Array]) -> bool:
         leaves, structure = jax.tree.flatten(self.trial.output)
         typed = [b if is_key(b) else np.asarray(a).astype(b.dtype) for a, b in zip(result, leaves)]
-        return bool(self._passes(self.trial._replace(output=structure.unflatten(typed))))
+        return bool(self._passes(self.trial._replace(output=jax.tree.unflatten(structure, typed))))
 
     def gaps(self, result: Sequence[Array], other: Sequence[Array] | None = None) -> list[Array]:
         """From `other`, or else from the expected result, in units of the tolerance."""

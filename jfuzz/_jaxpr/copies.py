@@ -90,9 +90,8 @@ def _split(a: Array) -> Split:
         return Split(lax.complex(real.near, imag.near), lax.complex(real.rest, imag.rest), bits)
     near = lax.reduce_precision(a, 8, 23)  # XLA may drop a cast there and back, but never this.
     rest = jnp.where(jnp.isfinite(near), a - near, 0)
-    return Split(
-        *(cast(b, np.float32) for b in (near, rest)), lax.bitcast_convert_type(a, "uint32")
-    )
+    bits = lax.bitcast_convert_type(a, "uint32")
+    return Split(cast(near, np.float32), cast(rest, np.float32), bits)
 
 
 def _padded(a: Array) -> Split:

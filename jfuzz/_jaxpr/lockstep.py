@@ -143,7 +143,7 @@ def _relative_error(pair: Pair, is_pooled: bool) -> Array:
 def _healed(heals: Array, result: Pair, operands: list[Pair], mixes: bool) -> tuple[Array, ...]:
     """The own result, then the largest gain in relative error and the two values there."""
     dtypes = [pair.own.dtype for pair in (result, *operands) if is_inexact(pair.own)]
-    given = max((float(jnp.finfo(dtype).eps) / 2 for dtype in dtypes), default=1.0)
+    given: Array = max((float(jnp.finfo(dtype).eps) / 2 for dtype in dtypes), default=1.0)
     for pair in operands:
         is_pooled = mixes or pair.own.shape != result.own.shape
         given = jnp.maximum(given, _relative_error(pair, is_pooled))

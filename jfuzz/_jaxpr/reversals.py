@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import Array, PyTree, is_float, is_integer
+from jfuzz._core.types import Array, is_float, is_integer
 from jfuzz._jaxpr.iterating import Iterating, loop_depth
 from jfuzz._jaxpr.precision import draws_randomly
 from jfuzz._jaxpr.primitives.facts import Role, with_role
@@ -144,8 +144,8 @@ class Witness(Iterating):
         def first(a: Array) -> Array:
             return jnp.broadcast_to(a, result.shape).ravel()[where.argmax()]
 
-        picked: PyTree = jax.tree.map(first, (args, result, other))
-        new = Reversed(old.total, *picked, self.iteration(self.depth))
+        operands, iteration = list(map(first, args)), self.iteration(self.depth)
+        new = Reversed(old.total, operands, first(result), first(other), iteration)
         seen = jax.tree.map(lambda a, b: jnp.where(old.total == 0, a, b), new, old)
         total = old.total + where.sum(dtype=np.int32)
         self.kept = _counted(made, min(other.size, MOST_LISTED + 1)), seen._replace(total=total)

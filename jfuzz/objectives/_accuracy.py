@@ -144,7 +144,7 @@ def _compared(trial: Trial) -> Iterator[tuple[Array, Array, Array]]:
     """For each leaf: the output, and the reference's as a sum of two parts."""
     leaves, structure = jax.tree.flatten(trial.observed, _is_split)
     parts = [a[:2] if isinstance(a, Split) else (a, 0) for a in leaves]
-    require_same_shapes(trial.output, structure.unflatten([near for near, _ in parts]))
+    require_same_shapes(trial.output, jax.tree.unflatten(structure, [near for near, _ in parts]))
     return ((y, *two) for y, two in zip(jax.tree.leaves(trial.output), parts) if not is_key(y))
 
 
