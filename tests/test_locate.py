@@ -144,7 +144,7 @@ def test_a_silent_error_is_named_and_a_plain_disagreement_is_not():
 
 @pytest.mark.parametrize(
     "fn, primitive",
-    [(jnp.log, "log"), (lambda x: 1e-30 / (x + 1e-30), "div"), (lambda x: x / (x + 0.0), "div")],
+    [(jnp.log, "log"), (lambda x: 1e-30 / (x * x), "div"), (lambda x: x / (x + 0.0), "div")],
 )
 def test_a_transposed_operation_is_named_for_the_one_it_differentiates(fn, primitive):
     guarded = lambda x: jnp.where(x > 0, fn(x), 0)

@@ -133,11 +133,11 @@ def test_work_on_a_finding_ends_with_its_allowance_and_leaves_the_search_its_tim
     def decay(x):
         return jax.lax.scan(lambda y, _: (jnp.sqrt(y), None), x - 0.6, length=5000)[0]
 
-    # Only locating takes time on this clock: a hundredth of a second for each iteration.
+    # Only locating takes time on this clock: the whole allowance for each tape.
     now, record = [0.0], jfuzz._jaxpr.tape.Recorder.record
 
     def slow(*args):
-        now[0] += 0.01
+        now[0] += clock.FINDING_SECONDS
         return record(*args)
 
     monkeypatch.setattr(jfuzz._jaxpr.tape.Recorder, "record", slow)

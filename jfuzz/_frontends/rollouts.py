@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import operator
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -160,7 +161,7 @@ class Run:
             return a
         if jax.typeof(a).weak_type and not a.shape:
             return jnp.full(after.shape, a, after.dtype)
-        path = jax.tree.leaves_with_path(self.structure.unflatten(self.leaves))[leaf][0]
+        path = jax.tree.leaves_with_path(jax.tree.unflatten(self.structure, self.leaves))[leaf][0]
         raise InputError(
             f"The step turns state{jax.tree_util.keystr(path[bool(self.graph) :])} from "
             f"{a.dtype}{list(a.shape)} into {after.dtype}{list(after.shape)}. Give the first "
@@ -184,11 +185,11 @@ class Run:
 
     def _leaves_of(self, state: PyTree) -> list[object] | None:
         leaves, structure = jax.tree.flatten(_split(state)[1])
-        return leaves if structure == self.structure else None
+        return leaves if operator.eq(structure, self.structure) else None
 
     def _state(self, others: list[object], arrays: list[Array]) -> PyTree:
         leaves = dict(enumerate(others)) | dict(zip(self.moving, arrays))
-        state = self.structure.unflatten(leaves.values())
+        state = jax.tree.unflatten(self.structure, leaves.values())
         return state if self.graph is None else sys.modules["flax.nnx"].merge(self.graph, state)[0]
 
     def returned(self, arrays: list[Array], output: PyTree) -> PyTree:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jfuzz._findings.rewrites.graph import Graph, Operand, Rewrite, axis_arguments, tiny
 from jfuzz._findings.rewrites.source import name_called
-from jfuzz._jaxpr.program import Node, Value
+from jfuzz._jaxpr.program import Node, Value, body_of
 
 Rewrites = Iterator[Rewrite]
 Pattern = Callable[[Graph, Node], Rewrites]
@@ -69,6 +69,10 @@ def _tanh(graph: Graph, root: Node) -> Rewrites:
 
 def _logits(graph: Graph, quotient: Node | None) -> tuple[Operand, str] | None:
     """If it is a softmax: its operand, and the text for its axis."""
+    if quotient and quotient.name == "custom_jvp_call":  # `jax.nn.softmax`, since JAX 0.12.
+        body = body_of(quotient)
+        found = _logits(inside := Graph(body), inside.maker(body.outputs[0], "div"))
+        return (Operand(quotient), found[1]) if found and len(quotient.inputs) == 1 else None
     exp = quotient and graph.maker(quotient.inputs[0], "exp")
     total = quotient and graph.maker(quotient.inputs[1], "reduce_sum")
     if not (exp and total and graph.same(exp.outputs[0], total.inputs[0])):
@@ -99,7 +103,7 @@ def _shifted(graph: Graph, root: Node) -> Rewrites:
 
 
 def _log_of_probability(graph: Graph, root: Node) -> Rewrites:
-    if found := _logits(graph, graph.maker(root.inputs[0], "div")):
+    if found := _logits(graph, graph.maker(root.inputs[0], "div", "custom_jvp_call")):
         new = f"jax.nn.log_softmax(x{found[1]})"
         yield Rewrite(root, "jnp.log(jax.nn.softmax(x))", new, {"x": found[0]})
     if sigmoid := graph.maker(root.inputs[0], "logistic"):

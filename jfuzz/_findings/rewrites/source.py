@@ -37,6 +37,7 @@ _SPELLINGS = {
     "neg": "negative",
     "mul": "multiply norm",
     "sub": "subtract softmax",
+    "custom_jvp_call": "softmax",
     "sqrt": "norm",
 }
 
