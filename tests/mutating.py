@@ -9,6 +9,7 @@ from jfuzz._core.codes import clipped, region_of
 from jfuzz._core.noise import HostNoise
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import choose, take
+from jfuzz._jaxpr import lapack
 from jfuzz.domains._space import Space
 
 _NAMES = "uniform", "block_noise", "bounds", "special_values", "copies", "jitter", "gaussian"
@@ -29,7 +30,8 @@ def mutants(domain, seeds, lanes=256, rounds=6):
         code = space.project(code, region)
         return code, space.decode(code, seed)
 
-    run = compiling.jit(jax.vmap(valid), compiling.HASTY)
+    work = lapack.work_in(valid, *take((region.home, region, own), 0))
+    run = compiling.jit(lambda *args: lapack.over_rows(valid, work, *args), compiling.HASTY)
     code, noise, found = region.home, HostNoise(np.random.default_rng(0), lanes), []
     jax.tree.map(np.testing.assert_array_equal, run(code, region, own)[1], own)
     for _ in range(rounds):

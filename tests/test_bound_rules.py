@@ -158,6 +158,7 @@ def test_intervals_and_planes_hold_at_sampled_points(group, drawn):
 
 
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.slow
 def test_bounds_close_in_on_a_small_box(group):
     problem, fn = prepared(group)
     point = np.float64([[0.3, 1.2, 0.7, 1.9]])

@@ -45,9 +45,9 @@ def campaign(operation, directory, *flags):
     [
         ("expm1", "numpy"),
         ("sinh", "jit"),
-        ("floor", "vmap"),
-        ("flip", "derivative"),
-        ("arctan", "slope"),
+        pytest.param("floor", "vmap", marks=pytest.mark.slow),
+        pytest.param("flip", "derivative", marks=pytest.mark.slow),
+        pytest.param("arctan", "slope", marks=pytest.mark.slow),
     ],
 )
 def test_wrong_rules_are_caught_and_reduced(operation, check, tmp_path):

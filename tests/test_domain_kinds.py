@@ -116,6 +116,7 @@ def test_the_simplex_is_sampled_evenly_and_its_faces_are_reached():
 
 
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.slow
 def test_a_rare_draw_is_found(make, tmp_path):
     def fn(x):
         return jnp.log(jax.random.uniform(x["key"]) - x["floor"])

@@ -1,5 +1,8 @@
 """The engine is one definition, on the host and fused, at any width."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +51,7 @@ def test_steps_on_the_host_keep_the_types_of_fused_ones_and_the_domain(strategy,
     assert types(state) == types(traced)
 
 
+@pytest.mark.slow
 def test_a_search_that_widens_and_fuses_resumes_as_if_unbroken(tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "_SMALL_CODE_EXECUTIONS", 8192)
 
@@ -106,3 +110,18 @@ def test_an_attack_crosses_dead_units():
     result = jfuzz.run(scores, np.zeros((20, 100)), max_executions=1280, **options)
     assert result.failed_seeds.all()
     assert (np.maximum(result.failures.inputs @ signs.T - 60, 0).sum(1) > 1).all()
+
+
+@pytest.mark.slow
+def test_several_factorizations_at_once_do_not_deadlock():
+    """Under a plain `vmap`, jaxlib 0.10 hangs on this with two cores."""
+    script = """
+import jax.numpy as jnp, numpy as np, jfuzz
+def fn(x):
+    return [jnp.linalg.qr(x + n)[0] + jnp.linalg.eigh(x * n)[1] for n in (1, 2)]
+box = jfuzz.domains.box(-1, 1)
+options = dict(strategy=jfuzz.strategies.uniform(), batch_size=256, max_executions=256 * 40)
+print(jfuzz.run(fn, np.ones((1, 16, 16)), domain=box, **options).executions)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
+    assert printed.split() == [str(256 * 40)]

@@ -59,6 +59,7 @@ def test_a_step_lowers_for_accelerators_under_strict_promotion(strategy):
 
 
 @pytest.mark.parametrize("strategy", [strategies.guided, strategies.tensorfuzz])
+@pytest.mark.slow
 def test_temporary_memory_does_not_grow_with_the_corpus(strategy):
     def temporary_bytes(capacity):
         fuzzer = jfuzz.Fuzzer(

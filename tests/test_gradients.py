@@ -80,6 +80,7 @@ def test_each_cause_of_a_wrong_gradient_is_named():
     assert "on_host" in judge(with_rule(on_host, jnp.abs), objectives.wrong_gradient())(2).remedy
 
 
+@pytest.mark.slow
 def test_weights_are_checked_too():
     def fn(w, x):
         return x @ lax.stop_gradient(w)
@@ -93,6 +94,7 @@ def huber(r):
     return jnp.where(jnp.abs(r) < 5, r * r / 2, 5 * jnp.abs(r) - 12.5)
 
 
+@pytest.mark.slow
 def test_a_rule_that_is_wrong_in_one_branch_is_found_saved_and_replayed(tmp_path):
     wrong = with_rule(huber, lambda r: jnp.minimum(r, 5))
     options = dict(objective=objectives.wrong_gradient(), domain=domains.box(-1, 1))

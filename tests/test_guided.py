@@ -19,8 +19,8 @@ CASES = {case.name: case for case in [*faults.CASES, *unseen.CASES]}
     [
         "all_masked_attention",
         "nested_conditions",
-        "integer_conjunction",
-        "leave_one_out_std",
+        pytest.param("integer_conjunction", marks=pytest.mark.slow),
+        pytest.param("leave_one_out_std", marks=pytest.mark.slow),
     ],
 )
 def test_hard_faults_are_found(name):

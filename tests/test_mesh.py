@@ -43,7 +43,9 @@ def output_of(devices, *arguments):
     return out
 
 
-@pytest.mark.parametrize("scenario", ["shares", "sharded_params"])
+@pytest.mark.parametrize(
+    "scenario", ["shares", pytest.param("sharded_params", marks=pytest.mark.slow)]
+)
 def test_on_four_devices(scenario):
     assert output_of(4, scenario) == ""
 

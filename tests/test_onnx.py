@@ -121,6 +121,10 @@ def test_external_data_must_lie_beside_the_model(tmp_path):
         jfuzz.load_onnx(path)
 
 
+def as_arrays(values):
+    return [onnx.numpy_helper.to_array(a) if isinstance(a, onnx.TensorProto) else a for a in values]
+
+
 # Its expected output differs from onnxruntime's, with which jfuzz agrees.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
@@ -135,7 +139,7 @@ def test_onnxs_own_node_tests():
         ]
     passed = set()
     for case in cases:
-        graph, (inputs, outputs) = case.model.graph, case.data_sets[0]
+        graph, (inputs, outputs) = case.model.graph, map(as_arrays, case.data_sets[0])
         if not all(
             getattr(a, "dtype", np.dtype(object)).kind in "fiub" for a in (*inputs, *outputs)
         ):

@@ -67,6 +67,7 @@ def with_mask(ids):
     return {"ids": ids, "mask": np.int32(ids != PAD), "last": np.int32((ids != PAD).sum(-1) - 1)}
 
 
+@pytest.mark.slow
 def test_left_padding_breaks_a_model_that_reads_its_last_token_by_count(tmp_path):
     table = np.float32(np.random.default_rng(0).normal(size=(12, 4)))
 

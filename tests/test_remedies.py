@@ -140,6 +140,19 @@ def test_a_name_that_was_reassigned_is_not_used():
     assert "jnp.log(jax.nn.softmax(x))" in text
 
 
+def test_a_remedy_leaves_no_line_of_its_own_in_jaxs_caches():
+    def first(x):
+        y = jnp.log(x)
+        return jnp.where(x > 0, y, 0)
+
+    def second(x):
+        return jax.nn.softmax(jnp.where(x > 0, x, -jnp.inf))
+
+    x = np.float32([[0] * 7, range(1, 8)])  # A shape that nothing else has traced.
+    assert "jnp.where(x > 0, x, 1.0)" in jfuzz.explain(first, x).findings[0].site.remedy
+    assert "softmax" in jfuzz.explain(second, x).findings[0].site.source
+
+
 def test_advice_needs_its_evidence():
     out_of_range = jfuzz.explain(lambda i: jnp.take(jnp.ones(3), i), np.int32(5)).findings[0]
     assert "out of bounds" in str(out_of_range) and "(Not checked.)" in str(out_of_range)

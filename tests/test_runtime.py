@@ -213,6 +213,7 @@ def binned(x, fixed=False):
     return masked + TABLE[jnp.minimum(index, 4) if fixed else index]
 
 
+@pytest.mark.slow
 def test_rare_errors_are_found_behind_a_harmless_one(tmp_path):
     seeds = np.float32(np.random.default_rng(0).uniform(-0.5, 0.5, (4, 16)))
     options = dict(objective=objectives.runtime_error(), domain=domains.box(-1, 1))

@@ -214,6 +214,7 @@ def on_four_devices():
         assert step > 0 and np.max(finding.input["x"].sum(1)) * (0.5 + step / 4) >= 3.999
 
 
+@pytest.mark.slow
 def test_sharded_training_compiles_once():
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     done = subprocess.run(

@@ -46,7 +46,9 @@ def random_box(rng, size):
     return low, low + widths
 
 
-@pytest.mark.parametrize("kind", ["normal", "ties", "scaled"])
+@pytest.mark.parametrize(
+    "kind", ["ties", *(pytest.param(k, marks=pytest.mark.slow) for k in ("normal", "scaled"))]
+)
 @pytest.mark.parametrize("widths", [FEW, MANY], ids=["few", "many"])
 @random_cases(3)
 def test_verdicts_turn_at_the_minimum_that_a_milp_finds(widths, kind, rng):

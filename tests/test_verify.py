@@ -45,6 +45,7 @@ class Residual(nn.Module):
         return nn.softmax(nn.Dense(2)(x.reshape(len(x), -1)))
 
 
+@pytest.mark.slow
 def test_a_linen_convolution_on_masked_pixels_agrees_with_brute_force(no_fuzzer):
     rng, model = np.random.default_rng(1), Residual()
     images = np.float32(rng.random((12, 4, 4, 1)))

@@ -24,6 +24,7 @@ from jfuzz._engine import suspects
 from jfuzz._engine.sizing import Sizes
 from jfuzz._engine.state import Info, State
 from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._jaxpr import lapack
 from jfuzz._results.result import Result
 from jfuzz.domains._shapes import Shapes
 from jfuzz.domains._space import Space, require_room
@@ -170,7 +171,8 @@ class Fuzzer:
         seeds = take(state.inputs, slice(len(found)))
         first = suspects.FAULT_SLOTS
         codes = take(state.suspects.code, slice(first, first + len(found)))
-        return choose(found, jax.vmap(space.decode)(codes, seeds), seeds), found
+        work = lapack.work_in(space.decode, *take((codes, seeds), 0))
+        return choose(found, lapack.over_rows(space.decode, work, codes, seeds), seeds), found
 
     def result(self, state: State, params: PyTree = None) -> Result:
         """Confirms, locates and shrinks, on the host. Pass the parameters that were searched."""

@@ -21,6 +21,7 @@ from jfuzz._engine.coverage import Coverage, Measured, Observation
 from jfuzz._engine.guide import Gaze, Guide, Sensed, idle_gaze
 from jfuzz._engine.probe import Outcome, Probe
 from jfuzz._engine.tokens import no_unusual
+from jfuzz._jaxpr import lapack
 from jfuzz._jaxpr.activations import Network
 from jfuzz._jaxpr.evaluate import with_fast_convolutions
 from jfuzz._jaxpr.raising import caught
@@ -101,8 +102,11 @@ class Executor:
 
     def execute(self, arrays: list[Array], fuel: Array, batch: Batch) -> Reading:
         probe = self.probe
-        codes, xs, outcomes, sensed, coverage = probe.over_lanes(
-            lambda lane: self._run(arrays, fuel, lane), batch
+        run = functools.partial(self._run, arrays, fuel)
+        codes, xs, outcomes, sensed, coverage = (
+            lax.map(run, batch)
+            if probe.unbatchable
+            else lapack.over_rows(run, self._lapack_work(batch), batch)
         )
         outcomes = probe.with_screens(arrays, xs, outcomes)
         outputs = [a for a in jax.tree.leaves(outcomes.output) if not is_key(a)]
@@ -119,6 +123,22 @@ class Executor:
             self._unusual(arrays, batch.gaze),
         )
 
+    def _lapack_work(self, batch: Batch) -> int:
+        work = lapack.work_of(self.probe.full_program)
+        if batch.region or jax.tree.leaves(batch.seed):  # Other domains only unpack their codes.
+            lane = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), batch)
+            work = max(work, lapack.work_in(self._decoded, lane))
+        return work
+
+    def _decoded(self, lane: Batch) -> tuple[Code, list[Array], PyTree]:
+        space, code = self.space, lane.code
+        if lane.region:
+            at_home = ~any_of(jax.tree.leaves(jax.tree.map(jnp.not_equal, code, lane.region.home)))
+            code = choose(at_home, code, space.project(code, lane.region))
+        given = zip(lane.seed, space.leaves)
+        seed = [np.zeros((), leaf.dtype) if a is None else a for a, leaf in given]
+        return code, seed, space.decode(code, seed)
+
     def _unusual(self, arrays: list[Array], gaze: Gaze | None) -> Array | None:
         if not (gaze and self.guide and self.guide.swapper):
             return None
@@ -129,13 +149,7 @@ class Executor:
     def _run(
         self, arrays: list[Array], fuel: Array, lane: Batch
     ) -> tuple[Code, PyTree, Outcome, Sensed | None, Measured | None]:
-        space, code, sensed = self.space, lane.code, None
-        if lane.region:
-            at_home = ~any_of(jax.tree.leaves(jax.tree.map(jnp.not_equal, code, lane.region.home)))
-            code = choose(at_home, code, space.project(code, lane.region))
-        given = zip(lane.seed, space.leaves)
-        seed = [np.zeros((), leaf.dtype) if a is None else a for a, leaf in given]
-        x = space.decode(code, seed)
+        (code, seed, x), sensed = self._decoded(lane), None
         if self.guide and lane.gaze:
             operands = arrays, code, lane.region, seed, lane.baselines, lane.gaze, fuel
             if self.probe.program.uses("conv_general_dilated"):

@@ -131,9 +131,6 @@ class Probe:
     def n_arrays(self) -> int:
         return sum(leaf is None for leaf in self.target.static_leaves)
 
-    def over_lanes(self, fn: Callable[..., Any], *args: PyTree) -> PyTree:
-        return lax.map(lambda row: fn(*row), args) if self.unbatchable else jax.vmap(fn)(*args)
-
     def outcome(self, values: Sequence[Array], fuel: Array) -> Outcome:
         """From the outputs of `program`."""
         failed, tested, *rest = jax.tree.unflatten(jax.tree.structure(self.shapes[:4]), values)

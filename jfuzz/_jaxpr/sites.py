@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -16,6 +17,7 @@ from jax.extend import source_info_util
 
 from jfuzz._core.types import Frame, Site
 from jfuzz._jaxpr import stated_modes
+from jfuzz._jaxpr.borrowed_lines import borrowing
 from jfuzz._jaxpr.libraries import (
     framework_module,
     installed_package,
@@ -105,7 +107,7 @@ class Origin:
         if self.parent:
             yield from self.parent._traceback()
 
-    def as_source(self) -> Any:
+    def as_source(self) -> contextlib.AbstractContextManager[None]:
         """A context in which new operations seem to come from this one's line and scope."""
         origin = self
         while origin.parent and origin.user_frames == origin.parent.user_frames:
@@ -113,7 +115,7 @@ class Origin:
         stack = source_info_util.current_name_stack()
         for name in filter(None, self.scope.split("/")):
             stack = stack.extend(name)
-        return source_info_util.user_context(origin.info.traceback, name_stack=stack)
+        return borrowing(origin.info.traceback, stack)
 
     def _stacks(self) -> Iterator[str]:
         if self.parent:

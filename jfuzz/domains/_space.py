@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from jfuzz._core.types import (
     shapes_of,
     take,
 )
+from jfuzz._jaxpr import lapack
 from jfuzz.domains._base import Constraint, Leaf
 from jfuzz.domains._derived import DerivedChart, Scope, in_order
 
@@ -177,6 +179,5 @@ def _draw(domain: PyTree, like: PyTree, n: int, key: Any, ordinary: bool) -> PyT
         code = space.layout.pack([chart.spread_evenly(part) for chart, part in parts])
         return space.decode(space.project(code, region), centre)
 
-    return compiling.jit(jax.vmap(draw), compiling.HASTY if ordinary else compiling.USUAL)(
-        np.arange(n)
-    )
+    draws = functools.partial(lapack.over_rows, draw, lapack.work_in(draw, np.int32(0)))
+    return compiling.jit(draws, compiling.HASTY if ordinary else compiling.USUAL)(np.arange(n))

@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import onnx
 from jax import lax
 
-from jfuzz._core.types import Array, is_integer
+from jfuzz._core.types import Array, InputError, is_integer
 from jfuzz._frontends.onnx.calls import OPERATORS, Call, Operator, operator, widened
 
 Function = Callable[..., Array]
@@ -85,7 +86,7 @@ _enter(_position, ArgMax=jnp.argmax, ArgMin=jnp.argmin)
 _enter(_normalized, Softmax=jax.nn.softmax, LogSoftmax=jax.nn.log_softmax)
 
 _WITH_ATTRIBUTES: dict[str, Operator] = {
-    "CastLike": lambda c: jnp.asarray(c[0]).astype(jax.dtypes.canonicalize_dtype(c[1].dtype)),
+    "CastLike": lambda c: _cast_to(c[1].dtype, c),
     "Celu": lambda c: jax.nn.celu(c[0], c.get("alpha", 1.0)),
     "Einsum": lambda c: jnp.einsum(c.get("equation", ""), *c.inputs),
     "Elu": lambda c: jax.nn.elu(c[0], c.get("alpha", 1.0)),
@@ -101,8 +102,17 @@ OPERATORS |= _WITH_ATTRIBUTES
 
 @operator("Cast")
 def _cast(call: Call) -> Array:
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(call.get("to", 0))
-    return jnp.asarray(call[0]).astype(jax.dtypes.canonicalize_dtype(dtype))
+    return _cast_to(onnx.helper.tensor_dtype_to_np_dtype(call.get("to", 0)), call)
+
+
+def _cast_to(dtype: np.dtype, call: Call) -> Array:
+    x = jnp.asarray(call[0])
+    if dtype == jnp.float8_e8m0fnu:
+        raise InputError("a cast to float8e8m0 is not supported")
+    if dtype.name.startswith("float8") and call.get("saturate", 1):
+        largest = float(jnp.finfo(dtype).max)
+        x = jnp.clip(x.astype(float), -largest, largest)
+    return x.astype(jax.dtypes.canonicalize_dtype(dtype))
 
 
 @operator("Clip")

@@ -10,6 +10,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jfuzz._core.types import Array, PyTree
+from jfuzz._jaxpr.borrowed_lines import borrowing
 
 Apply = Callable[[Any, list[Any]], Sequence[Any]]
 # The outputs of a body and the state after it, from its arguments and the state before.
@@ -54,7 +55,7 @@ def run(closed: Any, args: Sequence[Any], apply: Apply, consts: Any = None) -> l
 
     for eqn in jaxpr.eqns:
         stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack):
+        with borrowing(eqn.source_info.traceback, stack):
             values.update(zip(eqn.outvars, apply(eqn, [*map(read, eqn.invars)])))
     return [*map(read, jaxpr.outvars)]
 
