@@ -150,6 +150,8 @@ def test_onnxs_own_node_tests():
                 graph.initializer.append(
                     onnx.numpy_helper.from_array(np.asarray(given.pop(port)), port)
                 )
+        if name == "Not":  # Its tests have opset 1, since it never changed.
+            case.model.opset_import[0].version = 8
         try:
             require_supported(case.model, case.name)
             with jax.enable_x64(True):
