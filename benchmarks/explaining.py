@@ -116,9 +116,8 @@ def main():
     for fault in ("value", "gradient")[args.quick :]:
         for method in ["explain"] if args.quick else METHODS:
             command = [sys.executable, "-m", "benchmarks.explaining", "--only", method, fault]
-            wall, cpu, peak, said = json.loads(
-                subprocess.check_output(command + ["--quick"] * args.quick)
-            )
+            printed = subprocess.check_output(command + ["--quick"] * args.quick)
+            wall, cpu, peak, said = json.loads(printed.splitlines()[-1])  # JAX prints too.
             rows.append((fault, method, f"{wall:.1f}", f"{cpu:.1f}", f"{peak:.0f}", said))
     common.print_table(["fault", "method", "seconds", "CPU seconds", "MB", "says"], rows)
 

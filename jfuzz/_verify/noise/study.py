@@ -18,6 +18,8 @@ from jfuzz._core.examples import one_example
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import Array, is_float
 from jfuzz._frontends.target import Target
+from jfuzz._jaxpr.cost import cost_of
+from jfuzz._jaxpr.program import trace
 from jfuzz._verify.grid import Grid
 from jfuzz._verify.noise.radii import Radii
 from jfuzz._verify.reals import counting
@@ -30,6 +32,7 @@ from jfuzz.objectives._base import Trial, Verdict
 from jfuzz.objectives._changes import class_scores, label_changes
 
 _ONE_BY_ONE = 1024  # A call for each of more inputs would take longer than a compilation.
+_BATCH_WORK = 2**28  # As in `Cost`. Well under a second, so that Ctrl-C and time limits are felt.
 
 
 class Classifier:
@@ -58,6 +61,11 @@ class Classifier:
             scores[row] = self.scores(inputs[row])
         return scores
 
+    @own_settings()
+    def work(self, x: Array) -> float:
+        program, _ = trace(lambda arrays, x: self.target(arrays, x), self.arrays, x)
+        return max(cost_of(program, program.inputs[-1:]).work, 1)
+
     def label(self, x: Any) -> int:
         return int(np.argmax(self.scores(x)))
 
@@ -74,7 +82,8 @@ class Study:
         self.features = np.flatnonzero(self.grid.parts[0].free)  # Of each dimension of the grid.
         self.radii = Radii(self.grid, self._flips, np.zeros(len(inputs)), most)
         self.reason = ""
-        self._batch = int(np.clip(2**21 // noisy.size, SMALL_BOX, 64 * SMALL_BOX))
+        fitting = np.clip(2**21 // noisy.size, SMALL_BOX, 64 * SMALL_BOX)
+        self._batch = int(np.clip(_BATCH_WORK // model.work(inputs[0]), 1, fitting))
         self._run_points, self._run_boxes = jax.jit(self._flipped), jax.jit(self._tally_boxes)
         self._tallies: dict[tuple[int, int], Tally] = {}
         self._alone = np.full(noisy.size, np.inf), 0
@@ -153,7 +162,7 @@ class Study:
         strides = np.cumprod(np.column_stack([np.ones(len(low)), high - low + 1]), 1)
         given, size = (
             (self.model.arrays, self.inputs[seed], self.labels[seed]),
-            min(self._batch // SMALL_BOX, 16),
+            int(np.clip(self._batch // SMALL_BOX, 1, 16)),
         )
         groups = (
             np.minimum(start + np.arange(size), len(low) - 1) for start in range(0, len(low), size)
