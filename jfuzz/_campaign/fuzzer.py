@@ -65,6 +65,8 @@ class Fuzzer:
 
     The arguments are those of `jfuzz.run`. Nothing is donated, so an old state stays valid.
 
+    >>> import jax.numpy as jnp
+    >>> from jfuzz import domains, strategies
     >>> fuzzer = Fuzzer(jnp.log, domain=domains.box(-1, 2), strategy=strategies.uniform())
     >>> state = fuzzer.init(0, jnp.ones((1, 3)))
     >>> state, info = fuzzer.step(state)
