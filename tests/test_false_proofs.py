@@ -66,6 +66,17 @@ def test_intervals_doubt_what_fails_under_jit(fn, low, high, witness):
     assert "can't clear" in doubt(fn, witness, low, high)
 
 
+@pytest.mark.parametrize(
+    "factor, edge",
+    [(lambda x: x * 0.5 + x * 0.5, 11.5), (lambda x: x * 0.01, 100), (lambda x: -(x / 64), 100)],
+)
+def test_a_product_may_be_regrouped_with_the_factors_of_its_terms(factor, edge):
+    """The constants can be multiplied last, after the other factors have overflowed."""
+    fn = lambda x: jnp.prod(factor(x), dtype=half)
+    assert "can't clear" in doubt(fn, np.ones(4, half), 1, edge)
+    assert doubt(fn, np.ones(4, half), 1, 4) == ""
+
+
 def test_a_rewrite_is_named_with_its_line():
     fn, low, high, witness = NOT_FINITE["constants fold"]
     skip_if_finite(fn, witness)

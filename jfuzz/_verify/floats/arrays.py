@@ -14,6 +14,7 @@ from jfuzz._core import compiling
 from jfuzz._core.types import is_bool, is_float
 from jfuzz._jaxpr.primitives.moves import NUMPY_MOVES
 from jfuzz._jaxpr.program import Node
+from jfuzz._verify.floats.fusing import largest_regrouping
 from jfuzz._verify.floats.ranges import Range, between, eps_of, rounded, union
 from jfuzz._verify.reals.problem import wide
 
@@ -270,8 +271,10 @@ def _reduce_prod(node: Node, a: Range) -> Range:
     keep = node.name == "cumprod"
     most = np.maximum(a.magnitude, 1).prod(axes, keepdims=keep)
     least = np.clip(a.low, 0, 1).prod(axes, keepdims=keep)
-    low = np.where((a.low >= 0).all(axes, keepdims=keep), least, -most)
     terms = math.prod(a.shape[n] for n in axes)
+    if factor := largest_regrouping(a):
+        least, most = 0 * least, np.maximum(most, np.float64(factor) ** terms)
+    low = np.where((a.low >= 0).all(axes, keepdims=keep), least, -most)
     out = rounded(low, most, a.nan.any(axes, keepdims=keep), a.dtype, terms)
     out.nan = out.nan | out.infinite & is_float(a)
     return _spread(node, out, ()) if keep else out

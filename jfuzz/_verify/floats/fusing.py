@@ -6,6 +6,7 @@ product may pass a test in its rounded form and enter a sum in its exact one.
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -18,6 +19,7 @@ from jfuzz._verify.floats.ranges import Range, eps_of
 _SUMS = ("add", "add_any", "sub")
 _PRODUCTS = ("mul", "div", "square", "integer_pow")  # LLVM turns some quotients into products.
 _PASSES_ON = (*MOVES, *with_role(Role.JOINS), "neg", "select_n", "convert_element_type")
+_DEEPEST_FACTOR = 100  # Beyond it nothing is claimed, which keeps the recursion short.
 _NO_STEEPER = (*_PASSES_ON, "max", "min", "abs", "clamp", "reduce_max", "reduce_min")
 _FEW_ROUNDINGS = 8  # By which copies differ where nothing cancels.
 
@@ -32,6 +34,34 @@ def _products_in(a: Range) -> list[Range]:
         seen |= sources
         stack += sources
     return found
+
+
+def largest_regrouping(a: Range) -> float:
+    """A bound on any product of some of the factors of `a`, or 0 if `a` is no product.
+
+    A product over an axis may be regrouped with the multiplications that are fused into it.
+    """
+
+    @functools.cache
+    def bound(part: Range, depth: int = 0) -> np.float64:
+        if depth == _DEEPEST_FACTOR:
+            return np.float64(np.inf)
+        inner = functools.partial(bound, depth=depth + 1)
+        sizes = [part.magnitude.max(initial=1), *map(inner, _products_in(part) * _passes_on(part))]
+        if factors := part.made_by("mul"):
+            sizes.append(inner(factors[0]) * inner(factors[1]))
+        elif sides := part.made_by("div"):
+            least = np.maximum(sides[1].low, -sides[1].high).clip(0).min(initial=1)
+            sizes.append(inner(sides[0]) / least)
+        elif part.node and (base := part.made_by("square", "integer_pow")):
+            sizes.append(inner(base[0]) ** abs(part.node.params.get("y", 2)))
+        return np.max(sizes)
+
+    return float(bound(a)) if is_float(a) and _products_in(a) else 0.0
+
+
+def _passes_on(a: Range) -> bool:
+    return bool(a.made_by(*_PASSES_ON))
 
 
 def _size(a: Range) -> float:
