@@ -47,8 +47,10 @@ def largest_regrouping(a: Range) -> float:
         if depth == _DEEPEST_FACTOR:
             return np.float64(np.inf)
         inner = functools.partial(bound, depth=depth + 1)
-        sizes = [part.magnitude.max(initial=1), *map(inner, _products_in(part) * _passes_on(part))]
-        if factors := part.made_by("mul"):
+        sizes = [part.magnitude.max(initial=1)]
+        if part.made_by(*_PASSES_ON):
+            sizes += map(inner, _products_in(part))
+        elif factors := part.made_by("mul"):
             sizes.append(inner(factors[0]) * inner(factors[1]))
         elif sides := part.made_by("div"):
             least = np.maximum(sides[1].low, -sides[1].high).clip(0).min(initial=1)
@@ -58,10 +60,6 @@ def largest_regrouping(a: Range) -> float:
         return np.max(sizes)
 
     return float(bound(a)) if is_float(a) and _products_in(a) else 0.0
-
-
-def _passes_on(a: Range) -> bool:
-    return bool(a.made_by(*_PASSES_ON))
 
 
 def _size(a: Range) -> float:
