@@ -17,7 +17,7 @@ DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 def in_dtype(fn: Callable[..., Any], dtype: Any) -> Callable[..., Any]:
-    """`fn` with every float operation in `dtype`, whatever casts it has inside.
+    """Returns a copy of `fn` that runs every float operation in `dtype`, whatever casts it has.
 
     It takes the same arguments, and returns its floats as float32, or as float64 where the
     program has that switched on. Nothing needs to be switched on for a float64 copy.

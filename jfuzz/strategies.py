@@ -1,7 +1,9 @@
-"""How to search. Each strategy only picks mutators, a schedule and a coverage measure.
+"""A strategy says how to search. Pass one as `strategy=`; the default is `guided()`.
 
-Every factory takes the same options, which replace its own choices:
+A strategy is a choice of mutators, a schedule and a coverage measure. Every function here takes
+the same keyword options, which replace its own choices.
 
+Keyword Args:
     mutators: A list from `jfuzz.mutators`, or your own.
     schedule: One from `jfuzz.schedules`, or your own.
     coverage: One from `jfuzz.coverage`, or your own; None keeps no corpus.
@@ -67,9 +69,10 @@ def _configured(defaults: Strategy, options: Options) -> Strategy:
 
 
 def guided(**options: Unpack[Options]) -> Strategy:
-    """Reads the function's hazards from its jaxpr and walks toward them. The default.
+    """The default strategy, which follows gradients toward the operations that can fail.
 
-    Its corpus is a record of the search. With a `coverage` of your choice, walks also start there.
+    It reads those hazards from the function's jaxpr. Its corpus is only a record of the search,
+    unless you choose a `coverage` measure: then new walks also start from corpus entries.
     """
     parts = [
         mutators.descent(),
@@ -109,15 +112,15 @@ def deephunter(**options: Unpack[Options]) -> Strategy:
 
 
 def uniform(**options: Unpack[Options]) -> Strategy:
-    """A baseline: independent uniform draws from the domain."""
+    """A baseline that draws each input uniformly from the domain."""
     return _configured(Strategy("uniform", [mutators.uniform()], schedules.seeds()), options)
 
 
 def seed_noise(**options: Unpack[Options]) -> Strategy:
-    """A baseline: Gaussian noise, added once to a seed."""
+    """A baseline that adds Gaussian noise once to a seed."""
     return _configured(Strategy("seed_noise", [mutators.gaussian()], schedules.seeds()), options)
 
 
 def random_walk(**options: Unpack[Options]) -> Strategy:
-    """A baseline: Gaussian noise piled up, with every move accepted."""
+    """A baseline that adds Gaussian noise again and again, and accepts every move."""
     return _configured(Strategy("random_walk", [mutators.gaussian()], schedules.walk()), options)

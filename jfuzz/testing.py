@@ -63,7 +63,9 @@ def assert_no_findings(
 def fuzz(
     domain: Mapping[str, PyTree], **run_options: Any
 ) -> Callable[[Callable[..., PyTree]], Callable[..., None]]:
-    """Makes a test of a function: it fails if any arguments in `domain` break what it returns.
+    """Decorates a pytest test, so that jfuzz searches its arguments for a failure.
+
+    The test returns a value instead of asserting. By default, that value must be finite.
 
     The function's other parameters are pytest's, so they may be fixtures or parametrized. A
     failure is remembered in `.jfuzz` beside the test's file, and is tried first the next time.

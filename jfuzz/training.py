@@ -54,7 +54,11 @@ class Sighting(NamedTuple):
 
 
 class Monitor:
-    """Now and then fuzzes the current parameters from the current batch. It changes neither.
+    """Fuzzes a model now and then while it trains, to warn of a NaN before it happens.
+
+    Call it once per training step, as `monitor(model, batch)`. On some steps it runs a round,
+    which is a short search that starts from the batch, and returns a dict of metrics. On the
+    others it returns `{}`. It changes neither the model nor the batch.
 
     Args:
         fn: The loss, called as `fn(model, batch)`. It may return `(loss, aux)`.
@@ -315,7 +319,7 @@ class _Pace:
 
 
 def with_failures(batch: PyTree, failures: Failures) -> PyTree:
-    """`batch`, with a failing example in place of each row that it was found from.
+    """Returns `batch` with each failing example in place of the row that it was found from.
 
     The shapes stay, so the training step doesn't compile again.
 

@@ -61,9 +61,11 @@ class _Pure:
 
 
 class Fuzzer:
-    """`init`, `step`, `refresh` and `metrics` are pure, and work under `jit`, `scan` and `cond`.
+    """A search that you step yourself, for example inside a jitted train step.
 
-    The arguments are those of `jfuzz.run`. Nothing is donated, so an old state stays valid.
+    The arguments are those of `jfuzz.run`. All methods but `result` and `upgrade` are pure
+    functions, which work under `jit`, `scan` and `cond`. No buffer is donated, so an old state
+    stays valid.
 
     >>> import jax.numpy as jnp
     >>> from jfuzz import domains, strategies
@@ -90,10 +92,10 @@ class Fuzzer:
         self._engines: list[tuple[Hashable, _Pure]] = []
 
     def init(self, key: Any, seeds: PyTree = None, params: PyTree = None) -> State:
-        """A fresh state: a pytree of arrays whose shapes depend only on those of the seeds.
+        """Returns the state of a new search, which is a pytree of arrays with fixed shapes.
 
-        Without seeds, they are drawn from a domain that knows its shapes. A state has one shape:
-        where sizes vary, that of the seeds.
+        Without seeds, they are drawn from a domain that knows its shapes. A state holds inputs of
+        one shape, so if the domain's sizes vary, pass seeds of the shape to search.
         """
         if seeds is None:
             with own_settings(), jax.ensure_compile_time_eval():
@@ -121,17 +123,20 @@ class Fuzzer:
         return state
 
     def step(self, state: State, params: PyTree = None) -> tuple[State, Info]:
-        """Tries one batch. `info.failed` and `info.novel` count its inputs."""
+        """Tries one batch of inputs, and returns `(state, info)`.
+
+        `info.failed` counts the inputs that failed, and `info.novel` those with new coverage.
+        """
         with own_settings():
             return self._for(_seed_shapes(state), params).step(state, arrays_of(params))
 
     def refresh(self, state: State, params: PyTree) -> State:
-        """Evaluates what is stored again, after the parameters have changed."""
+        """Evaluates the stored inputs again. Call it after the parameters have changed."""
         with own_settings():
             return self._for(_seed_shapes(state), params).refresh(state, arrays_of(params))
 
     def upgrade(self, saved: PyTree, params: PyTree = None, *, like: PyTree = None) -> State:
-        """The state in a checkpoint of an earlier release, with its counts, suspects and corpus.
+        """Converts the checkpoint of an earlier release, keeping its counts, suspects and corpus.
 
         Args:
             saved: What Orbax restores of that state without a target.
@@ -156,7 +161,7 @@ class Fuzzer:
             return state  # The function needs its parameters.
 
     def metrics(self, state: State) -> dict[str, Array]:
-        """Scalars for a logger. Failures are not yet confirmed; `result` does that."""
+        """Returns scalars for a logger. The failures that they count are not yet confirmed."""
         return {
             "steps": state.step,
             "executions": jnp.float32(state.step) * state.width,
@@ -167,7 +172,10 @@ class Fuzzer:
         }
 
     def suspects(self, state: State) -> tuple[PyTree, Array]:
-        """Per seed, a failing input from it or else the seed, and which of the two. It is pure."""
+        """Returns one input for each seed, and a bool for each that says whether it failed.
+
+        Where no failure came from a seed, the input is the seed. Failures are not yet confirmed.
+        """
         space = Space(self._search.domain, examples.one_example(state.inputs))
         found = state.suspects.waiting > 0
         seeds = take(state.inputs, slice(len(found)))
@@ -177,7 +185,10 @@ class Fuzzer:
         return choose(found, lapack.over_rows(space.decode, work, codes, seeds), seeds), found
 
     def result(self, state: State, params: PyTree = None) -> Result:
-        """Confirms, locates and shrinks, on the host. Pass the parameters that were searched."""
+        """Confirms, locates and shrinks the failures so far, and returns a `Result`.
+
+        It runs on the host, outside `jit`. Pass the parameters that were searched.
+        """
         if is_traced(state):
             raise InputError("result() runs on the host. Return the state from jit, then call it.")
         placement = Placement.of(None, arrays_of(params))

@@ -26,7 +26,10 @@ _ROW_TOLERANCE = 1e-4  # Of a row's largest value. Rows that don't mix agree to 
 
 
 class HealthWarning(UserWarning):
-    """The search may have tested less than intended. The text starts with the check's name."""
+    """Warns that a search may have tested less than you intended.
+
+    The message starts with the name of the health check, such as `tested_nothing`.
+    """
 
 
 def seeds_fail(failed_at_start: np.ndarray) -> Iterator[str]:

@@ -21,7 +21,7 @@ _NUMPY = np.ndarray, np.generic
 
 
 class InputError(ValueError):
-    """Something given to jfuzz can't be used. The message has the cause and the fix."""
+    """Raised when an argument can't be used. The message gives the cause and the fix."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ _SKETCH = 1021  # A prime, so that it doesn't line up with an image's columns.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Observation:
-    """One execution.
+    """What a coverage measure sees of one execution.
 
     Attributes:
         input, output: Those of the function.

@@ -49,7 +49,7 @@ class Guidance(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lane:
-    """One lane about to be given a parent. A schedule returns a point, such as `lane.seed()`.
+    """What a schedule gets for one lane. It returns the parent to mutate, such as `lane.seed()`.
 
     Attributes:
         previous: The lane's last mutant.

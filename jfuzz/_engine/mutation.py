@@ -27,7 +27,7 @@ _FLOATS_BELOW, _INTS_ABOVE = 0.7, 0.5  # Where there are both, one block in five
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mutation:
-    """One lane's parent. A mutator returns a new `Code`, which is then put inside the domain.
+    """What a mutator gets for one lane. It returns a new code, which is put inside the domain.
 
     Attributes:
         code: The parent: `code.floats` and `code.ints` are flat vectors, or None.

@@ -45,7 +45,9 @@ def replay(
     params: PyTree = None,
     batched: bool = False,
 ) -> Result:
-    """What still fails of the findings and failures in `result`. Nothing is searched.
+    """Runs the failing inputs of an earlier result on `fn`, to see which of them still fail.
+
+    Use it to check a fix. It doesn't search for new failures.
 
     Args:
         result: A result, or the directory that it was saved to.

@@ -21,7 +21,7 @@ _MOST_STEPS = 2**31 - 1
 
 
 def rollout(step: Step, *, steps: int | None = None) -> Rollout:
-    """Makes `fn(state, xs)`, which takes a step for each item of `xs`, as `lax.scan` does.
+    """Turns a step into `fn(state, xs)`, which steps through `xs` as `lax.scan` does.
 
     Give the first state to `jfuzz.run` as `params`, and sequences as seeds. A finding's
     `site.iteration[0]` is the step that failed, counted from 0.

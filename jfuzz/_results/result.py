@@ -19,11 +19,15 @@ __all__ = ["Approach", "Failures", "Finding", "Lineage", "Result", "Tried"]
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Finding(FindingFields):
-    """An input that failed alone, on the unmodified function under `jax.jit`.
+    """One fault that jfuzz found: a failing input, and the operation at fault.
+
+    Every finding was confirmed by running its input alone through the unmodified function under
+    `jax.jit`. `print(finding)` shows its report.
 
     Attributes:
         input: The failing input, shrunk toward its seed and inside the domain.
-        seed: The seed that it came from, which is row `seed_index` of the seeds.
+        seed: The seed that it came from.
+        seed_index: Which row of the seeds that is.
         output: What the function returns for `input`.
         objective: The name of the objective that it fails.
         execution: How many executions it took to find; 0 for a seed that fails as given.
@@ -60,7 +64,7 @@ class Finding(FindingFields):
         like: str | None = None,
         **functions: str | Callable[..., Any],
     ) -> str:
-        """The text of a pytest file that fails until the fault is fixed, and needs no jfuzz.
+        """Returns the text of a pytest file that fails until the fault is fixed.
 
         The arguments say where the test imports things from: `"module:name"`, or
         `"module:name()"` for what a function returns. Functions at the top level of a module
@@ -95,18 +99,21 @@ class Finding(FindingFields):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Result(ResultFields):
-    """The outcome of a campaign.
+    """The outcome of a search: its findings, its cost, and any warnings.
+
+    `print(result)` shows the report, and a notebook shows it as HTML.
 
     Attributes:
         findings: One for each objective and site, in the order found.
         failures: A failing example, as found, from each seed that gave one; or `per_seed` of them.
             Where shapes vary, these are of the shape that gave the most.
-        failed_seeds: Per seed: it passed, and a failure was confirmed from it.
-        failed_at_start: Per seed: it failed as given.
+        failed_seeds: For each seed, whether it passed and a failure was confirmed from it.
+        failed_at_start: For each seed, whether it failed as given.
         executions: Inputs evaluated by the search, with or without a gradient.
-        seconds: Wall time, less `compile_seconds`.
+        seconds: Wall time, without compilation.
+        compile_seconds: The time spent compiling.
         warnings: The health checks that fired, each as `"name: explanation"`.
-        unconfirmed: Suspects that failed in a batch but not alone.
+        unconfirmed: How many inputs failed in a batch but not alone.
         stop_reason: `"max_executions"`, `"max_seconds"`, `"max_findings"`, `"seeds_done"` or
             `"interrupted"`. The last also marks a campaign that is still going on.
         function, objectives, domain, strategy: What was searched and how, in words.
@@ -122,20 +129,24 @@ class Result(ResultFields):
     findings: list[Finding]
 
     def plot(self) -> Figure:
-        """Draws the corpus, and the least margins over time. Needs matplotlib."""
+        """Draws how the first findings came about, and how close the search came to each hazard.
+
+        For a result of `jfuzz.explain`, it draws the largest magnitude in each layer. It needs
+        matplotlib, and returns a `Figure`.
+        """
         from jfuzz._results.report import figures, outline, result_plot
 
         title = outline.headline_of(self)
         return figures.shown(lambda figure: result_plot.draw_result(figure, self), title)
 
     def to_json(self) -> str:
-        """The findings and the statistics as standard JSON."""
+        """Returns the findings and the statistics as a string of standard JSON."""
         from jfuzz._results.report import data
 
         return data.to_json(self)
 
     def to_html(self) -> str:
-        """The report as one self-contained page, with plots if matplotlib is installed."""
+        """Returns the report as one self-contained page, with plots if matplotlib is installed."""
         from jfuzz._results.report import html
 
         return html.page(self)

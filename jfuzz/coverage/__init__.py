@@ -1,4 +1,8 @@
-"""Coverage measures: functions of an `Observation` that say what makes an execution novel."""
+"""Measures what a set of inputs reaches in a model, and which inputs behave in a new way.
+
+`measure` reports on a test set. The other functions return a coverage measure, which a strategy
+takes as `coverage=`.
+"""
 
 from jfuzz._engine.coverage import Observation
 from jfuzz.coverage._base import layers, margins, output

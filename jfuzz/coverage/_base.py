@@ -11,7 +11,7 @@ from jfuzz._engine.coverage import Coverage, Observation
 
 
 def output(pick: Callable[[PyTree], PyTree] | None = None) -> Coverage:
-    """The function's output, or `pick(output)`.
+    """Measures novelty by the function's output, or by `pick(output)`.
 
     >>> measure = output(lambda logits: jnp.abs(logits).sum())
     """
@@ -19,7 +19,10 @@ def output(pick: Callable[[PyTree], PyTree] | None = None) -> Coverage:
 
 
 def layers(names: Sequence[str] | None = None) -> Coverage:
-    """The activations of the named layers; by default, of all. `measure` lists the names."""
+    """Measures novelty by the activations of the named layers, or by default of all layers.
+
+    The report of `measure` lists the names.
+    """
     return lambda seen: list(chosen_layers(seen.activations, names).values())
 
 
@@ -33,7 +36,7 @@ def chosen_layers(activations: dict[str, Array], names: Sequence[str] | None) ->
 
 
 def margins() -> Coverage:
-    """Which hazards are crossed, and roughly how far off the others are. For `guided()`."""
+    """Measures novelty by which hazards are crossed and how near the rest are, for `guided()`."""
 
     def measure(seen: Observation) -> Array:
         if seen.margins is None:

@@ -47,7 +47,7 @@ def _reached(is_reached: Array) -> Array:
 def neurons(
     *, threshold: float = 0.75, scaled: bool = True, layers: Sequence[str] | None = None
 ) -> Criterion:
-    """Neuron coverage: a cell for each unit, reached when it exceeds `threshold`.
+    """Neuron coverage: whether each unit exceeds `threshold`.
 
     With `scaled`, each layer's activations are first stretched to [0, 1], as DeepXplore does.
     """
@@ -61,7 +61,7 @@ def neurons(
 
 
 def top_k(*, k: int = 1, layers: Sequence[str] | None = None) -> Criterion:
-    """A cell for each unit, reached when it is among the `k` most active of its layer."""
+    """Top-k coverage: whether each unit is ever among the `k` most active of its layer."""
     k = require_count("k", k)
 
     def cell(name: str, units: Array) -> Array:
@@ -72,7 +72,10 @@ def top_k(*, k: int = 1, layers: Sequence[str] | None = None) -> Criterion:
 
 
 def multisection(profile: Any, *, k: int = 10, layers: Sequence[str] | None = None) -> Criterion:
-    """`k` cells for each unit, which divide its range in `profile`, a report from `measure`."""
+    """Multisection coverage: which of `k` equal sections of its range each unit reaches.
+
+    The ranges come from `profile`, which is the report of `measure` on the training inputs.
+    """
     k, ends = require_count("k", k), _ends_in(profile)
 
     def cell(name: str, units: Array) -> Array:
@@ -84,7 +87,7 @@ def multisection(profile: Any, *, k: int = 10, layers: Sequence[str] | None = No
 
 
 def boundary(profile: Any, *, layers: Sequence[str] | None = None) -> Criterion:
-    """Two cells for each unit: below and above its range in `profile`."""
+    """Boundary coverage: whether each unit goes below, and above, its range in `profile`."""
     ends = _ends_in(profile)
 
     def cell(name: str, units: Array) -> Array:
@@ -95,7 +98,7 @@ def boundary(profile: Any, *, layers: Sequence[str] | None = None) -> Criterion:
 
 
 def strong_activation(profile: Any, *, layers: Sequence[str] | None = None) -> Criterion:
-    """A cell for each unit, reached above its range in `profile`."""
+    """Strong activation coverage: whether each unit goes above its range in `profile`."""
     ends = _ends_in(profile)
 
     def cell(name: str, units: Array) -> Array:

@@ -28,7 +28,7 @@ _MOST_LISTED = 12
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What a set of inputs reaches.
+    """The coverage of a set of inputs, as `measure` returns it.
 
     Attributes:
         inputs: How many inputs were measured.

@@ -1,4 +1,7 @@
-"""Which inputs are valid. A pytree of domains gives one to each part of the example."""
+"""A domain says which inputs are valid. jfuzz tries no input outside it.
+
+Pass one as `domain=`. A pytree of domains gives each part of the example its own.
+"""
 
 from jfuzz.domains._arrays import arrays, size
 from jfuzz.domains._basic import ball, box, fixed, from_seeds, masked, relative

@@ -78,7 +78,7 @@ class Arrays(Domain):
 
 
 def size(low: int, high: int) -> Size:
-    """The length of an axis in `arrays`, from `low` to `high`, inclusive.
+    """An axis length for `arrays` that varies from `low` to `high`, inclusive.
 
     Axes that are given the same object always have the same length.
     """
@@ -91,7 +91,9 @@ def size(low: int, high: int) -> Size:
 def arrays(
     shape: int | Size | Sequence[int | Size], values: PyTree, *, dtype: DTypeLike | None = None
 ) -> Domain:
-    """Arrays of that shape with elements in `values`, which is any domain. It needs no seeds.
+    """Arrays of a given shape, whose elements lie in the domain `values`.
+
+    This domain knows its shapes, so a search in it needs no seeds.
 
     Args:
         shape: Of one example. An axis that is a `size` varies.

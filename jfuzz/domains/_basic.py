@@ -160,18 +160,22 @@ class MaskedDomain(Domain):
 
 
 def from_seeds(*, per_element: bool = False) -> Domain:
-    """Each leaf between the least and greatest value that it has in the seeds.
+    """The default domain: each leaf stays between its least and greatest value in the seeds.
 
-    With `per_element`, each element gets its own range, which suits tables in mixed units.
+    Args:
+        per_element: Whether each element gets its own range, which suits tables in mixed units.
     """
     return FromSeeds(per_element)
 
 
 def box(low: PyTree, high: PyTree, *, step: PyTree = None) -> Domain:
-    """Every element from `low` to `high`, inclusive; with `step`, only `low + k * step`.
+    """Inputs whose elements all lie between `low` and `high`, inclusive.
 
     Each argument is a scalar, an array or a pytree like one example. For a complex leaf, real
     bounds hold for both parts, and complex ones are the corners of a rectangle.
+
+    Args:
+        step: If given, only the values `low + k * step` are valid, for whole numbers `k`.
     """
     return Box(low, high, step)
 
@@ -179,9 +183,13 @@ def box(low: PyTree, high: PyTree, *, step: PyTree = None) -> Domain:
 def ball(
     radius: PyTree, *, norm: str | float = "inf", within: PyTree = None, step: PyTree = None
 ) -> Domain:
-    """Within `radius` of a seed in the `"inf"` or the `2` norm, the latter over all leaves.
+    """Inputs that lie within `radius` of a seed.
 
-    `within` is a `box` or `from_seeds()` that holds too. With `step`, only `seed + k * step`.
+    Args:
+        norm: With `"inf"`, each element may move by `radius`. With `2`, the Euclidean distance
+            over all leaves together is at most `radius`.
+        within: A `box` or `from_seeds()` that the inputs must lie in too, such as a pixel range.
+        step: If given, only the values `seed + k * step` are valid, for whole numbers `k`.
     """
     euclidean = norm in (2, "2", "l2", "L2")
     if not euclidean and norm not in ("inf", math.inf):
@@ -192,17 +200,23 @@ def ball(
 
 
 def relative(fraction: PyTree, *, within: PyTree = None, step: PyTree = None) -> Domain:
-    """`seed * (1 + n)` for `|n| <= fraction` per element; with `step`, `n` is a multiple of it."""
+    """Inputs whose elements are `seed * (1 + n)`, each with its own `n` of at most `fraction`.
+
+    Args:
+        fraction: The largest `abs(n)`, so 0.1 allows an error of 10 % either way.
+        within: A `box` or `from_seeds()` that the inputs must lie in too.
+        step: If given, `n` is a multiple of it.
+    """
     return Neighbourhood(fraction, True, False, as_box(within), step)
 
 
 def fixed() -> Domain:
-    """The leaf stays as it is in its seed. For labels and masks, in a pytree of domains."""
+    """Keeps a leaf as it is in its seed. Use it for labels and masks, in a pytree of domains."""
     return Fixed()
 
 
 def masked(domain: PyTree, where: PyTree) -> Domain:
-    """`domain` for the elements where the bool mask is true; the others stay as in the seed."""
+    """Applies `domain` where the bool mask `where` is true. The rest stays as in the seed."""
     return MaskedDomain(domain, where)
 
 

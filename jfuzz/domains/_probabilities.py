@@ -62,5 +62,5 @@ class SimplexChart(Chart):
 
 
 def simplex() -> Domain:
-    """Probabilities: none is negative, and they sum to 1 over the last axis, up to rounding."""
+    """Probability vectors on the last axis: non-negative, and summing to 1 up to rounding."""
     return Simplex()

@@ -113,7 +113,7 @@ def _same(a: Array, b: Array, slack: float = 1) -> Array:
 
 
 def custom(project: Callable[[PyTree], PyTree], *, within: PyTree = None) -> Domain:
-    """The inputs inside `within` that `project` leaves as they are, up to rounding.
+    """A domain of your own: the inputs in `within` that `project` keeps as is, up to rounding.
 
     Args:
         project: Maps any input to a valid one, and a valid one to itself. It is traced by JAX,

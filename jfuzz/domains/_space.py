@@ -136,9 +136,12 @@ def require_room(regions: Region) -> None:
 
 @own_settings()
 def sample(domain: PyTree, like: PyTree, n: int, *, key: Any = 0) -> PyTree:
-    """`n` seeds drawn uniformly from `domain`.
+    """Draws `n` examples from `domain`, stacked on a leading axis, for use as seeds.
 
-    `like` is one example, or `jax.ShapeDtypeStruct`s. A ball lies around it.
+    Args:
+        like: One example, or a pytree of `jax.ShapeDtypeStruct`, which gives the shapes and
+            dtypes. A `ball` is centred on it.
+        key: An int or a JAX key.
 
     >>> from jfuzz.domains import box
     >>> sample(box(0, 1), jnp.zeros(3), 8).shape

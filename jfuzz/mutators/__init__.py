@@ -1,4 +1,7 @@
-"""Mutators: functions from a `Mutation` to a new code."""
+"""A mutator makes a new input from a parent. Pass a list of them to a strategy as `mutators=`.
+
+Many of them change only a block, which is a part of the input that is chosen at random.
+"""
 
 from jfuzz._engine.mutation import Mutation
 from jfuzz.mutators._gradient import descent, newton

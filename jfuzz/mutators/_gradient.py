@@ -49,7 +49,10 @@ def _unit(mutation: Mutation, slope: Code) -> tuple[Code, Array]:
 
 
 def descent() -> Mutator:
-    """A step along the momentum, anywhere between its direction and its signs."""
+    """Steps down the gradient of a margin, with momentum. It works only in `guided()`.
+
+    The direction lies anywhere between that of the momentum and that of its signs.
+    """
 
     def uphill(mutation: Mutation, walker: Walker) -> tuple[Code, Array]:
         xp, (unit, _) = mutation.noise.xp, _unit(mutation, walker.momentum)
@@ -62,7 +65,10 @@ def descent() -> Mutator:
 
 
 def newton() -> Mutator:
-    """The shortest step to where a linear margin would be 0, or a little beyond."""
+    """Steps to where the margin would be 0 if it were linear, or a little beyond.
+
+    It works only in `guided()`.
+    """
 
     def uphill(mutation: Mutation, walker: Walker) -> tuple[Code, Array]:
         xp, (unit, steepest) = mutation.noise.xp, _unit(mutation, walker.gradient)

@@ -37,7 +37,7 @@ def _in_block(change: Callable[[Vector, Block], Array]) -> Mutator:
 
 
 def gaussian(*, sigma: float = 0.1) -> Mutator:
-    """Gaussian noise on every element; `sigma` is a share of the element's range.
+    """Adds Gaussian noise to every element. `sigma` is a share of the element's range.
 
     The default is TensorFuzz's 0.2 on [-1, 1]. Narrow integer ranges move now and then.
     Tokens get one substitution, insertion or deletion.
@@ -52,12 +52,12 @@ def gaussian(*, sigma: float = 0.1) -> Mutator:
 
 
 def uniform() -> Mutator:
-    """A fresh draw from the whole domain."""
+    """Draws a fresh input from the whole domain."""
     return BuiltInMutator(lambda m: m.everywhere(Vector.drawn))
 
 
 def block_noise() -> Mutator:
-    """Noise on a random block, at any scale, or a fresh draw of that block.
+    """Adds noise of any scale to a random block, or draws that block afresh.
 
     Tokens mostly get a substitution, an insertion or a deletion, or two.
     """
@@ -73,7 +73,7 @@ def block_noise() -> Mutator:
 
 
 def bounds() -> Mutator:
-    """A random block goes to its bounds: all low, all high, or each its own way."""
+    """Moves a random block to its bounds: all to the low one, all to the high one, or mixed."""
 
     def change(v: Vector, block: Block) -> Array:
         share = 3 * v.noise.uniform("high share", (1,)) - 1
@@ -83,7 +83,7 @@ def bounds() -> Mutator:
 
 
 def special_values() -> Mutator:
-    """A random block becomes 0, ±1, a half, a power of two, or tiny; or an unusual token."""
+    """Sets a random block to 0, ±1, a half, a power of two, a tiny value or an unusual token."""
 
     def change(mutation: Mutation, v: Vector, block: Block) -> Array:
         noise, xp, kind = v.noise, v.noise.xp, v.noise.uniform("special kind")
@@ -108,7 +108,7 @@ def special_values() -> Mutator:
 
 
 def copies() -> Mutator:
-    """A random block repeats one element, one row, or the same place in another leaf."""
+    """Fills a random block with copies of one element, one row, or that place in another leaf."""
 
     def change(v: Vector, block: Block) -> Array:
         noise, xp, kind = v.noise, v.noise.xp, v.noise.uniform("copy kind", (1,))
@@ -127,12 +127,15 @@ def copies() -> Mutator:
 
 
 def crossover() -> Mutator:
-    """A random block comes from another lane."""
+    """Takes a random block from the input of another lane."""
     return _in_block(lambda v, block: v.mate)
 
 
 def jitter() -> Mutator:
-    """A random block moves by a few last bits; integers, by one or two; tokens, by an edit."""
+    """Moves a random block a little: floats by a few last bits, and integers by one or two.
+
+    Tokens get an edit.
+    """
 
     def change(v: Vector, block: Block) -> Array:
         xp, spread = v.noise.xp, 2 * v.each() - 1

@@ -1,4 +1,4 @@
-"""What counts as a failure. Pass one objective, or a list of them."""
+"""An objective says what counts as a failure. Pass one as `objective=`, or a list of them."""
 
 from jfuzz.objectives._changes import label_changes, output_changes
 from jfuzz.objectives._finite import non_finite, non_finite_grad

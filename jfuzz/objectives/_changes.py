@@ -35,7 +35,13 @@ def label_changes(*, scores: Callable[[PyTree], Array] | None = None) -> Objecti
 
 
 def output_changes(*, atol: float = 1e-5, rtol: float = 1e-3) -> Objective:
-    """Fails where `numpy.isclose(y, seed_y, rtol, atol, equal_nan=True)` is false."""
+    """Fails where the output is not close to the output for the seed.
+
+    Use it with a domain that stays near the seed, such as `ball`.
+
+    Args:
+        atol, rtol: The tolerances of `numpy.isclose(y, seed_y, rtol, atol, equal_nan=True)`.
+    """
     if not (atol >= 0 and rtol >= 0):
         raise InputError(f"atol and rtol must not be negative, but are {atol} and {rtol}.")
 

@@ -17,10 +17,13 @@ from jfuzz.objectives._steps import at_every_step
 
 
 def violates(prop: Callable[..., Any], *, name: str | None = None) -> Objective:
-    """Fails where `prop(x, y)` doesn't hold.
+    """Fails where a property of your own doesn't hold.
 
-    `prop` returns bools (True holds) or margins (all above 0 holds; zero and NaN fail).
-    For a function of several arguments it may also be `prop(a, b, y)`.
+    Args:
+        prop: Called as `prop(x, y)` with the input and the output, and traced by JAX. It returns
+            either bools, which must all be true, or numbers, which must all be above 0; zero and
+            NaN fail. For a function of several arguments it may also be `prop(a, b, y)`.
+        name: What the report calls this objective.
 
     >>> violates(lambda x, y: 1 - y.max(), name="below one").name
     'below one'
@@ -42,9 +45,11 @@ def violates(prop: Callable[..., Any], *, name: str | None = None) -> Objective:
 def differs_from(
     reference: Callable[..., PyTree], *, atol: float = 1e-5, rtol: float = 1e-3
 ) -> Objective:
-    """Fails where `numpy.isclose(y, reference_y, rtol, atol, equal_nan=True)` is false.
+    """Fails where the output is not close to that of a reference implementation.
 
-    `reference` is called exactly as the function is, with the same `params` and `batched`.
+    Args:
+        reference: Called exactly as the function is, with the same `params` and `batched`.
+        atol, rtol: The tolerances of `numpy.isclose(y, reference_y, rtol, atol, equal_nan=True)`.
     """
     if not callable(reference):
         raise InputError(f"differs_from needs a reference function, not {reference!r}.")

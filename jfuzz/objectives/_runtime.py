@@ -88,7 +88,7 @@ def checked_program(target: Target, arrays: list[Any], x: PyTree, checks: bool) 
 
 
 def too_many_iterations(limit: int) -> Objective:
-    """Fails where the function's `while_loop`s take more than `limit` iterations in all.
+    """Fails where the function's while loops take more than `limit` iterations in all.
 
     Loops inside JAX's solvers count, and so does one that never ends. A `scan`, or a `fori_loop`
     with fixed bounds, takes as long on every input and doesn't count.

@@ -1,4 +1,4 @@
-"""Schedules: functions from a `Lane` to the parent of its next mutant."""
+"""A schedule chooses which input to mutate next. Pass one to a strategy as `schedule=`."""
 
 from jfuzz._engine.lane import Lane
 from jfuzz.schedules._parents import recent, seeds, seldom_fuzzed, uniform, walk

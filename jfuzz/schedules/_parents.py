@@ -26,22 +26,22 @@ def _corpus(lane: Lane) -> Corpus:
 
 
 def seeds() -> Schedule:
-    """Always a random seed."""
+    """Always chooses a random seed."""
     return BuiltInSchedule(Lane.seed)
 
 
 def walk() -> Schedule:
-    """Each lane goes on from its last mutant, whatever came of it."""
+    """Chooses each lane's last mutant, whatever came of it."""
     return BuiltInSchedule(lambda lane: lane.or_seed(lane.previous))
 
 
 def uniform() -> Schedule:
-    """Any corpus entry, all equally likely."""
+    """Chooses any corpus entry, all with the same probability."""
     return BuiltInSchedule(lambda lane: lane.entry(_any_age(lane)))
 
 
 def recent(*, last: int = 5) -> Schedule:
-    """One of the `last` newest corpus entries or one random entry, as in TensorFuzz."""
+    """Chooses one of the `last` newest corpus entries or one random entry, as TensorFuzz does."""
     last = require_count("last", last)
 
     def schedule(lane: Lane) -> Points:

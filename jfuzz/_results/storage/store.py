@@ -96,7 +96,7 @@ class Store:
 
 
 def load(path: Path, *, like: PyTree = None) -> Result:
-    """The result in a directory that `jfuzz.run(..., save_to=path)` wrote, or is still writing.
+    """Reads the `Result` that `jfuzz.run(..., save_to=path)` wrote, or is still writing.
 
     Loading runs no code from the file, so custom pytree nodes come back as dicts of their
     children. To get their classes back, pass one example or the seeds as `like`, or

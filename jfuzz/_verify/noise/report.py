@@ -76,7 +76,7 @@ class Sensitivity(SensitivityFields, _Shown):
 
 
 class NoiseReport(NoiseFields, _Shown):
-    """How much noise a classifier tolerates. A noise of 0.11 is 11 %.
+    """How much noise a classifier tolerates, as `analyze_noise` returns it. 0.11 means 11 %.
 
     Arrays have a row for each input, which is NaN if it is misclassified without noise.
 
@@ -113,7 +113,7 @@ class NoiseReport(NoiseFields, _Shown):
         self.witnesses = witnesses.reshape(len(labels), *setting.noisy.shape)
 
     def count(self, noise: float, *, max_seconds: float | None = None) -> int:
-        """The exact number of noise vectors up to `noise` that flip an input, over all inputs.
+        """Counts exactly the noise vectors up to `noise` that flip a class, over all inputs.
 
         Raises `TimeoutError` if it can't finish.
         """
@@ -130,7 +130,7 @@ class NoiseReport(NoiseFields, _Shown):
         return tally.total
 
     def bias(self, noise: float, *, max_seconds: float | None = None) -> Bias:
-        """Which classes flip into which with at most `noise`, and from what noise on."""
+        """Finds which classes flip into which with at most `noise`, and the least noise needed."""
         radius, classes = self._steps(noise), self.setting.classes
         steps, labels, complete = np.zeros((0, classes)), np.zeros(0, int), True
         if self._study:
@@ -145,7 +145,11 @@ class NoiseReport(NoiseFields, _Shown):
         )
 
     def sensitivity(self, noise: float, *, max_seconds: float | None = None) -> Sensitivity:
-        """Per feature, the signs of its noise in all flips, and the first flip by it alone."""
+        """Finds how much each feature matters to the flips with at most `noise`.
+
+        For each feature, the answer counts the flips in which its noise is positive and those in
+        which it is negative, and has the least noise on that feature alone that flips an input.
+        """
         radius, deadline, setting = self._steps(noise), self._deadline(max_seconds), self.setting
         alone, tried = np.full(setting.noisy.size, np.inf), True
         if self._study:
