@@ -1,11 +1,10 @@
-"""Changes that a camera could make. The code holds their strengths, so they never pile up."""
+"""Changes by a camera or the weather. The code holds their strengths, so they never pile up."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,7 @@ from jfuzz.domains import _intervals as intervals
 from jfuzz.domains._base import Chart, Domain, Leaf, leaves_of
 from jfuzz.domains._basic import as_box
 from jfuzz.domains._resolving import charts_of
+from jfuzz.domains._weather import WEATHER, veils
 
 MILD = {
     "brightness": 0.1,
@@ -32,9 +32,12 @@ MILD = {
 }
 _BELOW = {"contrast": 1.0, "scale": 1.0, "shift": 1.0, "shear": 90.0}
 _KNOBS = {"shift": ("shift down", "shift right"), "noise": ("noise", "pattern")}
-_ONE_SIDED = ("blur", "noise", "pattern")
+_KNOBS |= {name: (name, *weather.knobs) for name, weather in WEATHER.items()}
+_ONE_SIDED = ("blur", "noise", "pattern", *WEATHER)
 _UNITS = {"blur": " px", "shear": " degrees", "rotation": " degrees"}
-_PATTERNS = 1024
+_PATTERNS = 1024  # Of noise.
+# Knobs that only arrange a transform, and their ranges, which no limit changes.
+_ARRANGING = {"pattern": _PATTERNS} | {k: 1 for weather in WEATHER.values() for k in weather.knobs}
 _MOST_CHANNELS = 4
 
 
@@ -63,7 +66,7 @@ class ImageChart(Chart):
 
     is_maskable = False
 
-    def __init__(self, leaf: Leaf, domain: ImageTransforms, box: Any) -> None:
+    def __init__(self, leaf: Leaf, domain: ImageTransforms, box: intervals.Bounded | None) -> None:
         self.leaf, self.box, self.shape = leaf, box, domain.shape or leaf.shape
         if not (is_float(leaf) or is_integer(leaf)) or len(self.shape) not in (2, 3):
             raise InputError(
@@ -73,10 +76,12 @@ class ImageChart(Chart):
             )
         if math.prod(self.shape) != math.prod(leaf.shape):
             raise InputError(f"shape={self.shape} doesn't fit {leaf.name} of shape {leaf.shape}.")
+        if box and WEATHER.keys() & domain.limits and not np.isfinite(box.given).all():
+            raise InputError("Weather needs a finite range of pixels: within=box(black, white).")
         first = len(self.shape) == 3 and self.shape[0] <= _MOST_CHANNELS < self.shape[2]
         self.channel_axis = 0 if first else 2
         self.limits = {
-            knob: _PATTERNS if knob == "pattern" else limit
+            knob: _ARRANGING.get(knob, limit)
             for name, limit in domain.limits.items()
             for knob in _KNOBS.get(name, (name,))
         }
@@ -103,7 +108,16 @@ class ImageChart(Chart):
             image = _warped(image, by)
         if "blur" in by:
             image = _blurred(image, by["blur"], math.ceil(3 * self.limits["blur"]))
-        image = jnp.moveaxis(image, 0, self.channel_axis).reshape(seed.shape)
+        planes = image.shape
+
+        def as_leaf(a: Array) -> Array:
+            return jnp.moveaxis(jnp.broadcast_to(a, planes), 0, self.channel_axis).reshape(
+                seed.shape
+            )
+
+        image = as_leaf(image)
+        for cover, grey in veils(by, planes[1], planes[2], image.dtype):
+            image += as_leaf(cover) * (low + grey * (high - low) - image)
         if "contrast" in by:
             image += by["contrast"] * (image - image.mean())
         if "brightness" in by:
@@ -118,15 +132,19 @@ class ImageChart(Chart):
             k: share * limit for (k, limit), share in zip(self.limits.items(), code.tolist())
         }
         return ", ".join(
-            f"{knob} {amount:.3g}{_UNITS[knob]}"
-            if knob in _UNITS
-            else f"{knob} {100 * amount:.3g}%"
-            for knob, amount in amounts.items()
-            if amount and knob != "pattern"
+            _said(knob, amounts) for knob in amounts if amounts[knob] and knob not in _ARRANGING
         )
 
     def check(self, seeds: np.ndarray) -> None:
         (self.box or intervals.Interval(self.leaf)).check(seeds)
+
+
+def _said(knob: str, amounts: dict[str, float]) -> str:
+    if knob in _UNITS:
+        return f"{knob} {amounts[knob]:.3g}{_UNITS[knob]}"
+    weather = WEATHER.get(knob)
+    how = weather.say(*(amounts[k] for k in weather.knobs)) if weather else ""
+    return f"{knob} {100 * amounts[knob]:.3g}%{how}"
 
 
 def _warped(image: Array, by: dict[str, Array]) -> Array:
@@ -168,12 +186,16 @@ def image_transforms(
     scale: float | None = None,
     shear: float | None = None,
     rotation: float | None = None,
+    fog: float | None = None,
+    rain: float | None = None,
+    glare: float | None = None,
     within: PyTree = None,
     shape: tuple[int, ...] | None = None,
 ) -> Domain:
     """The seed image under each named transform, applied once, up to the given limit either way.
 
-    With none named, all apply at mild limits. An image is `[H, W]`, `[H, W, C]` or `[C, H, W]`.
+    With none named, all but the weather apply at mild limits. An image is `[H, W]`, `[H, W, C]` or
+    `[C, H, W]`.
 
     Args:
         brightness: Added to every pixel, as a share of the pixel range.
@@ -183,6 +205,9 @@ def image_transforms(
         shift: A share of the height and of the width.
         scale: The image grows or shrinks by this share.
         shear, rotation: In degrees.
+        fog: From 0 to 1, the share of a typical pixel that patchy fog hides.
+        rain: From 0 to 1, for none to a downpour, which slants by up to 30 degrees.
+        glare: From 0 to 1, for none to a dazzling sun anywhere in the frame.
         within: The pixel range, as `box(low, high)`. By default, that of each seed.
         shape: The image's shape, if the leaf is flat.
 
@@ -190,8 +215,13 @@ def image_transforms(
     image_transforms(brightness=0.2, rotation=15)
     """
     given = dict(zip(MILD, (brightness, contrast, blur, noise, shift, scale, shear, rotation)))
+    given |= {"fog": fog, "rain": rain, "glare": glare}
     limits = {name: limit for name, limit in given.items() if limit is not None} or MILD
     for name, limit in limits.items():
+        if name in WEATHER and not (isinstance(limit, numbers.Real) and 0 <= float(limit) <= 1):
+            raise InputError(
+                f"{name} must be one number, its greatest strength: from 0 to 1, not {limit!r}."
+            )
         below = _BELOW.get(name, math.inf)
         if not (isinstance(limit, numbers.Real) and 0 <= float(limit) < below):
             raise InputError(
