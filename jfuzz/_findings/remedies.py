@@ -46,8 +46,6 @@ BY_KIND = {
 }
 _BAD_DATA = "Find where it got into the data. To mask it, use jnp.where first, as 0 * NaN is NaN."
 _BAD_WEIGHTS = "The harm was done earlier. Go back to a sound checkpoint, and explain a later step."
-PRECISION = "Do this step in float32, and cast afterwards."
-CANCELLATION = "Rounding adds up here: avoid a difference of large, nearly equal values."
 WRONG_RULE = "Correct the derivative rule of {} for these operands."
 STOPPED = "If that is meant, check the parts around it by themselves, or pick others with of=."
 TIE = "At the tie, JAX follows a branch that lacks the slope. Use one smooth formula, or a rule."

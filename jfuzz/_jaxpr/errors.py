@@ -18,7 +18,7 @@ from jfuzz._core.types import Array, choose, is_bool, is_float, is_inexact, is_i
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS, Evaluator
 from jfuzz._jaxpr.hazards import Op, index_room
 from jfuzz._jaxpr.precision import draws_randomly
-from jfuzz._jaxpr.primitives.facts import WRAPPING
+from jfuzz._jaxpr.primitives.facts import COMBINING_SCATTERS, WRAPPING
 from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.shadows import untyped_params
 
@@ -26,11 +26,6 @@ KINDS = ("index", "overflow", "division", "check")
 
 _PUSHES = np.array([0, 1, -1], np.int32)
 _MODES = lax.GatherScatterMode
-_SCATTERS: dict[str, Callable[..., Array]] = {
-    "scatter-add": lax.scatter_add,
-    "scatter-sub": lax.scatter_sub,
-    "scatter-mul": lax.scatter_mul,
-}
 _SUBTRACTING = {"sub", "neg", "scatter-sub"}
 _MIXING = {"mul", "xor", "shift_left", "shift_right_logical"}  # What hashes do to their words.
 # JAX's own functions that drop or fill on purpose.
@@ -130,9 +125,9 @@ def unwrapped(node: Node, args: Sequence[Any]) -> Array:
     floats = [jnp.asarray(a).astype(float) for a in args]
     if node.name == "convert_element_type":
         return floats[0]
-    if node.name in _SCATTERS:
+    if node.name in COMBINING_SCATTERS:
         numbers, mode = node.params["dimension_numbers"], node.params["mode"]
-        return _SCATTERS[node.name](floats[0], args[1], floats[2], numbers, mode=mode)
+        return COMBINING_SCATTERS[node.name](floats[0], args[1], floats[2], numbers, mode=mode)
     if node.name == "shift_left":  # A negative count shifts every bit out, as a large one does.
         return floats[0] * 2 ** jnp.where(floats[1] < 0, 64, floats[1])
     if node.name == "div":  # A divisor of 0 is another kind of error.

@@ -14,13 +14,11 @@ from jax import lax
 
 from jfuzz._core.compiling import on_cpu
 from jfuzz._core.types import PyTree, is_complex
+from jfuzz._jaxpr.primitives.facts import LAPACK
 from jfuzz._jaxpr.program import Program, trace
 
 _FIXED_IN = (0, 12, 1)  # The first version that we saw get through.
-_CALLS = frozenset(
-    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
-    triangular_solve tridiagonal tridiagonal_solve custom_linear_solve""".split()
-)
+_CALLS = LAPACK | {"custom_linear_solve"}
 _SHARED_FROM = 200_000  # Estimated operations in a batch. jaxlib keeps less in one thread.
 _FACTOR = 32  # Above jaxlib's estimates, as a multiple of rows * columns * the lesser of them.
 

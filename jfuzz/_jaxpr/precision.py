@@ -14,23 +14,18 @@ from jax import lax
 from jfuzz._core.types import is_float, is_inexact, is_traced
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS, Evaluator, run_node
 from jfuzz._jaxpr.libraries import is_in
+from jfuzz._jaxpr.primitives.facts import COMBINING_SCATTERS, LAPACK
 from jfuzz._jaxpr.program import RULES, Node, Program, Value, body_of, interpret
 from jfuzz._jaxpr.wide import tangents_of
 
 _DTYPE_PARAMS = ("new_dtype", "dtype", "preferred_element_type", "out_dtype")
 _BITWISE = {"bitcast_convert_type", "nextafter", "rng_uniform", "rng_bit_generator"}
-_SCATTERS = {
-    f"scatter-{name}": getattr(lax, f"scatter_{name}") for name in "add sub mul min max".split()
-}
-_NO_HALF_KERNEL = {
-    *"""cholesky eig eigh fft geqrf geqp3 hessenberg householder_product lu ormqr qr schur svd
-    triangular_solve tridiagonal tridiagonal_solve complex""".split()
-}
+_NO_HALF_KERNEL = LAPACK | {"fft", "complex"}
 
 
 def is_opaque(node: Node) -> bool:
     """Whether the operation is tied to its dtypes, as a callback or a kernel is."""
-    if node.bodies or node.name in RULES or node.name in _SCATTERS:
+    if node.bodies or node.name in RULES or node.name in COMBINING_SCATTERS:
         return False
     typed = any("jaxpr" in name and value is not None for name, value in node.params.items())
     return typed or "call" in node.name or node.name in _BITWISE
@@ -116,9 +111,9 @@ def _retyped(node: Node, args: list[Any], dtype: Any) -> list[Any]:
     args, params = [cast(a, dtype) for a in args], dict(node.params)
     if node.name == "reduce_precision":
         return args
-    if node.name in _SCATTERS:  # Their parameters hold a typed program.
+    if node.name in COMBINING_SCATTERS:
         options = {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
-        return [_SCATTERS[node.name](*args, params["dimension_numbers"], **options)]
+        return [COMBINING_SCATTERS[node.name](*args, params["dimension_numbers"], **options)]
     out = node.outputs[0].aval
     for name in _DTYPE_PARAMS:
         if params.get(name) is not None and is_inexact(out):

@@ -64,6 +64,15 @@ class Facts:
 
 
 FACTS: dict[str, Facts] = {}
+# On the CPU, each of these is a call of LAPACK.
+LAPACK = frozenset(
+    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
+    triangular_solve tridiagonal tridiagonal_solve""".split()
+)
+# Their parameters hold a typed program, so for another dtype they are made anew by these functions.
+COMBINING_SCATTERS: dict[str, Callable[..., Array]] = {
+    f"scatter-{name}": getattr(lax, f"scatter_{name}") for name in "add sub mul min max".split()
+}
 
 
 def _enter(role: Role, rounding: Rounding, slope: Slope, names: str, params: str = "") -> None:
@@ -124,11 +133,11 @@ for _role, _rounding, _slope, _rows in [
     (Role.COMPUTES, Rounding.APPROXIMATES, Slope.UNSURE, {
         "lgamma digamma sinpi cospi tanpi atan2pi": ""}),
     (Role.COMPUTES, Rounding.UNKNOWN, Slope.UNSURE, {
+        " ".join(LAPACK): "",
         """polygamma zeta igamma igammac igamma_grad_a regularized_incomplete_beta bessel_i0e
         bessel_i1e cumlogsumexp fft reduce reduce_window select_and_gather_add select_and_scatter
-        approx_top_k ragged_dot_general scaled_dot cholesky cholesky_update eig eigh geqp3 geqrf
-        hessenberg householder_product lu ormqr qr schur svd symmetric_product triangular_solve
-        tridiagonal tridiagonal_solve custom_linear_solve empty empty2 random_bits random_clone
+        approx_top_k ragged_dot_general scaled_dot cholesky_update symmetric_product
+        custom_linear_solve empty empty2 random_bits random_clone
         random_fold_in random_gamma random_gamma_grad random_poisson random_seed random_split
         random_unwrap random_wrap rng_bit_generator rng_uniform threefry2x32 iota_2x32_shape
         pure_callback io_callback ffi_call""": ""}),
