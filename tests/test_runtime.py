@@ -41,6 +41,7 @@ ERRORS = {
     "140 doesn't fit int8, and becomes -116": lambda i: i.astype(jnp.int8) * 20,
     "-1 doesn't fit uint32": lambda i: i.astype(jnp.uint32) - 8,
     "700 doesn't fit uint8": lambda i: (100.0 * i).astype(jnp.uint8),
+    "exponent 70 is outside 0 to 63, and becomes 6": lambda i: 2 ** (10 * i),
     "divisor is 0": lambda i: 3 % (i - 7),
     "the integer divisor": lambda i: lax.scan(
         lambda c, d: (c + 9 // d, None), 0, i - TABLE.astype(int) - 4
@@ -139,7 +140,12 @@ def test_every_integer_operation_that_wraps_is_seen():
 
 def test_a_power_wraps_only_if_its_result_does():
     power = lambda a: a[0] ** a[1]
-    assert [happened(power, np.int8([5, n])) for n in (3, 4)] == [set(), {"overflow"}]
+    program = checked_program(Target.of(power, None, False), [], np.int8([0, 0]), False)
+    risks = errors.risks_of(program, errors.KINDS)
+    changed = lambda a: errors.watch(program, [a], risks, np.ones(len(risks), bool)).changed
+    pairs = [(a, n) for a in (-3, -2, -1, 0, 1, 2, 4, 5) for n in (0, 1, 3, 4, 63, 64, 65, 66, 127)]
+    found = jax.jit(jax.vmap(changed))(np.int8(pairs))
+    assert found.tolist() == [not -128 <= a**n < 128 for a, n in pairs]
 
 
 PADDED = functools.partial(jnp.take, mode="fill")

@@ -66,7 +66,7 @@ def _site(node: Node, kind: str, cause: str, operands: list[Any], **fields: Any)
         raised = getattr(_error_of(node, operands).get_exception(), "traceback_info", None)
         info = types.SimpleNamespace(traceback=raised, name_stack="")
         node = dataclasses.replace(node, origin=Origin(info, None, node.name))
-    primitive = "rem" if node.name == "eq" else node.name
+    primitive = "pow" if errors.halves_exponent(node) else "rem" if node.name == "eq" else node.name
     return site_of(node, cause or f"{kind} error", remedies.BY_KIND[kind], primitive, **fields)
 
 
@@ -103,11 +103,20 @@ def _bad_index(node: Node, operands: list[Any], result: Any) -> str:
 
 
 def _overflow(node: Node, operands: list[Any], result: Any) -> str:
+    if errors.halves_exponent(node):
+        return _bad_exponent(np.asarray(operands[0]))
     bad = np.asarray(errors.overflows(node, operands, jnp.asarray(result)))
     if not bad.any():
         return ""
     exact = np.asarray(errors.unwrapped(node, operands))[bad][0]
     return f"{brief(exact)} doesn't fit {result.dtype}, and becomes {result[bad][0]}"
+
+
+def _bad_exponent(exponents: np.ndarray) -> str:
+    if not (bad := errors.is_cut_short(exponents)).any():
+        return ""
+    given, count = int(exponents[bad][0]), 2**errors.EXPONENT_BITS
+    return f"the integer exponent {given} is outside 0 to {count - 1}, and becomes {given % count}"
 
 
 def _division(node: Node, operands: list[Any], result: Any) -> str:

@@ -24,6 +24,8 @@ from jfuzz._jaxpr.shadows import untyped_params
 
 KINDS = ("index", "overflow", "division", "check")
 
+EXPONENT_BITS = 6  # All that `jnp.power` reads of an integer exponent.
+
 _PUSHES = np.array([0, 1, -1], np.int32)
 _MODES = lax.GatherScatterMode
 _SUBTRACTING = {"sub", "neg", "scatter-sub"}
@@ -45,11 +47,14 @@ class Risk(NamedTuple):
 def risks_of(program: Program, kinds: Sequence[str]) -> list[Risk]:
     mixing = [n for n in program.walk() if n.name in _MIXING and _is_word(n.outputs[0].aval.dtype)]
     hashed = {value for node in mixing for value in (*node.inputs, *node.outputs)}
-    found = (Risk(node, kind) for node in program.walk() for kind in _kinds_of(node, hashed))
+    halved = {node.outputs[0] for node in program.walk() if halves_exponent(node)}
+    found = (
+        Risk(node, kind) for node in program.walk() for kind in _kinds_of(node, hashed, halved)
+    )
     return [risk for risk in found if risk.kind in kinds and not draws_randomly(risk.node)]
 
 
-def _kinds_of(node: Node, hashed: set[Value]) -> Iterator[str]:
+def _kinds_of(node: Node, hashed: set[Value], halved: set[Value]) -> Iterator[str]:
     name = node.name
     if name == "check":
         yield "check"
@@ -69,9 +74,21 @@ def _kinds_of(node: Node, hashed: set[Value]) -> Iterator[str]:
         is_hash = is_integer(first) and not hashed.isdisjoint([*node.inputs, *node.outputs])
         if _narrows(first.dtype, out.dtype) and not is_hash:
             yield "overflow"
+    elif halves_exponent(node):
+        if node.inputs[0] not in halved:
+            yield "overflow"
     elif (name := _arithmetic(node)) in WRAPPING:
         if name in _SUBTRACTING or not _is_word(out.dtype):
             yield "overflow"
+
+
+def halves_exponent(node: Node) -> bool:
+    """An integer power is traced as a chain of squarings, one for each of `EXPONENT_BITS`."""
+    return node.name == "shift_right_logical" and "power" in node.origin.library_calls
+
+
+def is_cut_short(exponent: Array) -> Array:
+    return exponent >> EXPONENT_BITS != 0
 
 
 def _arithmetic(node: Node) -> str:
@@ -151,6 +168,9 @@ def overflows(node: Node, args: Sequence[Any], result: Array) -> Array:
 
 
 def _overflow(node: Node, args: list[Any], result: Array, push: Array) -> tuple[Array, Array]:
+    if halves_exponent(node):  # The lowest bit is kept, so powers of 0, 1 and -1 are spared.
+        largest, least = (np.array(end, result.dtype) for end in (2 ** (EXPONENT_BITS - 1) - 1, 1))
+        return is_cut_short(args[0]), jnp.where(push > 0, largest, least)
     bad, limits = overflows(node, args, result), jnp.iinfo(result.dtype)
     # The low bits are right even after a wrap, so code that keeps only those is spared.
     low = (1 << limits.bits // 2) - 1
