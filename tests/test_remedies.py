@@ -12,6 +12,8 @@ import jfuzz
 from jfuzz import domains, objectives
 from jfuzz._findings.rewrites import trying
 from jfuzz._findings.rewrites.applying import edits_for
+from jfuzz._findings.rewrites.graph import Graph
+from jfuzz._findings.rewrites.patterns import PATTERNS
 from jfuzz._findings.rewrites.source import in_words
 from jfuzz._jaxpr.program import trace
 
@@ -158,3 +160,15 @@ def test_advice_needs_its_evidence():
     assert "out of bounds" in str(out_of_range) and "(Not checked.)" in str(out_of_range)
     no_where = lambda x: jax.nn.sigmoid(jnp.reciprocal(x) + jax.scipy.special.logit(x))
     assert "outer where" not in str(jfuzz.explain(no_where, np.float32([1])))
+
+
+def test_a_custom_function_is_not_taken_for_the_softmax_that_it_ends_in():
+    def suggested(inner):
+        ending = jax.custom_jvp(inner)
+        ending.defjvp(lambda x, dx: jax.jvp(inner, x, dx))
+        program = trace(lambda x: jnp.log(ending(x)), np.float32([200, 0]), rules=True)[0]
+        rewrites = (r for p in PATTERNS["log"] for r in p(Graph(program), program.nodes[-1]))
+        return [rewrite.new for rewrite in rewrites]
+
+    assert suggested(lambda x: jax.nn.softmax(x)) == ["jax.nn.log_softmax(x)"]
+    assert suggested(lambda x: jax.nn.softmax(2 * x)) == []

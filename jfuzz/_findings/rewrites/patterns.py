@@ -72,7 +72,8 @@ def _logits(graph: Graph, quotient: Node | None) -> tuple[Operand, str] | None:
     if quotient and quotient.name == "custom_jvp_call":  # `jax.nn.softmax`, since JAX 0.12.
         body = body_of(quotient)
         found = _logits(inside := Graph(body), inside.maker(body.outputs[0], "div"))
-        return (Operand(quotient), found[1]) if found and len(quotient.inputs) == 1 else None
+        is_all = found and [inside.plain(found[0].value)] == list(body.inputs)
+        return (Operand(quotient), found[1]) if found and is_all else None
     exp = quotient and graph.maker(quotient.inputs[0], "exp")
     total = quotient and graph.maker(quotient.inputs[1], "reduce_sum")
     if not (exp and total and graph.same(exp.outputs[0], total.inputs[0])):
