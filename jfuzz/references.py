@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jfuzz._core.types import InputError
+from jfuzz._core.types import InputError, PyTree
 from jfuzz._jaxpr.copies import Copy
 
 __all__ = ["in_dtype"]
@@ -16,7 +16,7 @@ __all__ = ["in_dtype"]
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
-def in_dtype(fn: Callable[..., Any], dtype: Any) -> Callable[..., Any]:
+def in_dtype(fn: Callable[..., PyTree], dtype: DTypeLike) -> Callable[..., PyTree]:
     """Returns a copy of `fn` that runs every float operation in `dtype`, whatever casts it has.
 
     It takes the same arguments, and returns its floats as float32, or as float64 where the
@@ -38,7 +38,7 @@ def in_dtype(fn: Callable[..., Any], dtype: Any) -> Callable[..., Any]:
     return Copy(fn, _float_dtype(dtype))
 
 
-def _float_dtype(dtype: Any) -> np.dtype:
+def _float_dtype(dtype: DTypeLike) -> np.dtype:
     try:
         if dtype is not None and jnp.dtype(dtype).name in DTYPES:
             return jnp.dtype(dtype)

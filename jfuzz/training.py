@@ -91,7 +91,7 @@ class Monitor:
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., PyTree],
         *,
         batched: bool = False,
         objective: Any = None,

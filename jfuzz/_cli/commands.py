@@ -190,7 +190,7 @@ def _built_in_objective(name: str) -> Any:
     return getattr(objectives, name)()
 
 
-def _domain(args: argparse.Namespace) -> Any:
+def _domain(args: argparse.Namespace) -> PyTree:
     text = {"tokens", "pad", "pad_side", "min_length", "keep", "max_changes"}
     flags = ("domain", "box", "per_element", "ball", "relative", "norm", "step", *text)
     given = {flag for flag in flags if all(getattr(args, flag) is not no for no in (None, False))}

@@ -12,6 +12,8 @@ import optax
 from sklearn.datasets import load_digits
 
 import jfuzz
+from jfuzz._core.types import PyTree
+from jfuzz._engine.strategy import Strategy
 
 BUDGET = 200_000
 
@@ -23,17 +25,17 @@ class Classifier(nn.Module):
         return nn.Dense(10)(nn.relu(nn.Dense(64)(hidden)))
 
 
-def loss(params: Any, example: dict[str, jax.Array]) -> jax.Array:
+def loss(params: PyTree, example: dict[str, jax.Array]) -> jax.Array:
     logits: Any = Classifier().apply(params, example["image"])
     probabilities = jnp.exp(logits) / jnp.sum(jnp.exp(logits))
     return -jnp.sum(jax.nn.one_hot(example["label"], 10) * jnp.log(probabilities))
 
 
 @jax.jit
-def train(data: dict[str, jax.Array], batches: jax.Array) -> Any:
+def train(data: dict[str, jax.Array], batches: jax.Array) -> PyTree:
     optimizer = optax.adam(3e-3)
 
-    def step(state: Any, rows: jax.Array) -> Any:
+    def step(state: PyTree, rows: jax.Array) -> PyTree:
         params, moments = state
         batch = jax.tree.map(lambda a: a[rows], data)
         grads = jax.grad(lambda p: jax.vmap(loss, (None, 0))(p, batch).mean())(params)
@@ -58,7 +60,7 @@ def main() -> None:
         flush=True,
     )
 
-    def search(strategy: Any) -> jfuzz.Result:
+    def search(strategy: Strategy) -> jfuzz.Result:
         return jfuzz.run(
             loss,
             jax.tree.map(lambda a: a[:16], unseen),

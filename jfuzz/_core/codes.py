@@ -76,7 +76,7 @@ def to_ordered(a: Array) -> Array:
     return a.astype(int_dtype())
 
 
-def from_ordered(a: Array, dtype: Any) -> Array:
+def from_ordered(a: Array, dtype: np.dtype) -> Array:
     if dtype.kind == "u" and dtype.itemsize == a.dtype.itemsize:
         return lax.bitcast_convert_type(a ^ np.iinfo(a.dtype).min, dtype)
     return a.astype(dtype)

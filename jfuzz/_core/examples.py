@@ -18,7 +18,7 @@ _STACK = (
 )
 
 
-def is_array_like(node: Any) -> bool:
+def is_array_like(node: object) -> bool:
     """Whether `node` is a (nested) list of numbers, which is an array and not a pytree."""
     return isinstance(node, list) and all(
         isinstance(item, numbers.Number | np.generic) or is_array_like(item) for item in node

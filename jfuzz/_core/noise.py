@@ -167,6 +167,7 @@ class Noise(Draws):
         return centred * factor
 
 
+# The normal quantile of (1 + u) / 2, over u, as a polynomial in -log2(1 - u^2).
 _QUANTILE = (-5.865127e-07, 3.776931e-05, -0.0008204699, 0.003484131, 0.2397331, 1.246213)
 
 

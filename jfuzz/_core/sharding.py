@@ -63,7 +63,7 @@ class Placement:
             return jax.set_mesh(None)
         return jax.set_mesh(self.mesh or _automatic(jax.sharding.get_mesh()))
 
-    def _constrained(self, tree: PyTree, spec: Any) -> PyTree:
+    def _constrained(self, tree: PyTree, spec: P) -> PyTree:
         if self.mesh is None or not is_traced(tree):  # The host has no shares.
             return tree
         return lax.with_sharding_constraint(tree, NamedSharding(self.mesh, spec))

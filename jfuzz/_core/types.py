@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jfuzz._core.on_demand import OnDemand
 from jfuzz._core.readings import Readings
@@ -101,27 +102,27 @@ class Site:
         return f"{self.primitive}{' (backward)' * self.backward} at {self.file}:{self.line}"
 
 
-def is_float(a: Any) -> bool:
+def is_float(a: object) -> bool:
     return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.floating))
 
 
-def is_inexact(a: Any) -> bool:
+def is_inexact(a: object) -> bool:
     return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.inexact))
 
 
-def is_complex(a: Any) -> bool:
+def is_complex(a: object) -> bool:
     return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.complexfloating))
 
 
-def is_integer(a: Any) -> bool:
+def is_integer(a: object) -> bool:
     return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.integer))
 
 
-def is_bool(a: Any) -> bool:
+def is_bool(a: object) -> bool:
     return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jnp.bool_))
 
 
-def is_key(a: Any) -> bool:
+def is_key(a: object) -> bool:
     return hasattr(a, "dtype") and bool(jnp.issubdtype(a.dtype, jax.dtypes.prng_key))
 
 
@@ -133,7 +134,7 @@ def shapes_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, _canonical(a.dtype)), tree)
 
 
-def _canonical(dtype: Any) -> Any:
+def _canonical(dtype: DTypeLike) -> Any:
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 

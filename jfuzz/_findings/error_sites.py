@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core import compiling
-from jfuzz._core.types import PyTree, Site
+from jfuzz._core.types import Array, PyTree, Site
 from jfuzz._findings import remedies
 from jfuzz._findings.steps import brief, executed, site_of
 from jfuzz._frontends.target import Target
@@ -26,7 +26,9 @@ from jfuzz.objectives._runtime import checked_program, looping_program
 
 
 class ErrorSites:
-    def __init__(self, target: Target, objective: Objective, arrays: list[Any], x: PyTree) -> None:
+    def __init__(
+        self, target: Target, objective: Objective, arrays: list[Array], x: PyTree
+    ) -> None:
         kinds = [k for k in errors.KINDS if k not in objective.options["ignore"].split()]
         with module_scopes():
             self.program = checked_program(target, arrays, x, "check" in kinds)
@@ -37,7 +39,7 @@ class ErrorSites:
         )
         self.recorder = Recorder(fused=True)
 
-    def __call__(self, args: list[Any], varies: list[bool], observed: PyTree) -> Site | None:
+    def __call__(self, args: list[Array], varies: list[bool], observed: PyTree) -> Site | None:
         """The first error that matters by itself; failing that, the first that happened."""
         went_wrong, held = observed
         checks = [risk for risk in self.risks if risk.kind == "check"]
@@ -61,7 +63,7 @@ class ErrorSites:
         return _site(*culprits[0], "", [])
 
 
-def _site(node: Node, kind: str, cause: str, operands: list[Any], **fields: Any) -> Site:
+def _site(node: Node, kind: str, cause: str, operands: list[Array], **fields: Any) -> Site:
     if kind == "check" and operands and not node.origin.frames:  # The function returned it.
         raised = getattr(_error_of(node, operands).get_exception(), "traceback_info", None)
         info = types.SimpleNamespace(traceback=raised, name_stack="")
@@ -70,17 +72,17 @@ def _site(node: Node, kind: str, cause: str, operands: list[Any], **fields: Any)
     return site_of(node, cause or f"{kind} error", remedies.BY_KIND[kind], primitive, **fields)
 
 
-def _error_of(node: Node, operands: list[Any]) -> Any:
+def _error_of(node: Node, operands: list[Array]) -> Any:
     return jax.tree.unflatten(node.params["err_tree"], operands)
 
 
-def _failed_check(node: Node, operands: list[Any]) -> str:
+def _failed_check(node: Node, operands: list[Array]) -> str:
     if not errors.failed_check(node, operands):
         return ""
     return str(_error_of(node, operands).get()).strip().partition("\n")[0]
 
 
-def _bad_index(node: Node, operands: list[Any], result: Any) -> str:
+def _bad_index(node: Node, operands: list[Array], result: Array) -> str:
     bad = np.asarray(errors.out_of_bounds(node, operands))
     if not bad.any():
         return ""
@@ -102,7 +104,7 @@ def _bad_index(node: Node, operands: list[Any], result: Any) -> str:
     return f"index {shown} is out of bounds for shape {shape}, and is {fate}"
 
 
-def _overflow(node: Node, operands: list[Any], result: Any) -> str:
+def _overflow(node: Node, operands: list[Array], result: Array) -> str:
     if errors.halves_exponent(node):
         return _bad_exponent(np.asarray(operands[0]))
     bad = np.asarray(errors.overflows(node, operands, jnp.asarray(result)))
@@ -119,7 +121,7 @@ def _bad_exponent(exponents: np.ndarray) -> str:
     return f"the integer exponent {given} is outside 0 to {count - 1}, and becomes {given % count}"
 
 
-def _division(node: Node, operands: list[Any], result: Any) -> str:
+def _division(node: Node, operands: list[Array], result: Array) -> str:
     divisor = operands[0 if node.name == "eq" else 1]
     return "the integer divisor is 0" if (divisor == 0).any() else ""
 
@@ -133,11 +135,13 @@ _CAUSES: dict[str, Any] = {
 
 
 class LoopSites:
-    def __init__(self, target: Target, objective: Objective, arrays: list[Any], x: PyTree) -> None:
+    def __init__(
+        self, target: Target, objective: Objective, arrays: list[Array], x: PyTree
+    ) -> None:
         with module_scopes():
             self.loops = loops_of(looping_program(target, arrays, x))
 
-    def __call__(self, args: list[Any], varies: list[bool], observed: PyTree) -> Site | None:
+    def __call__(self, args: list[Array], varies: list[bool], observed: PyTree) -> Site | None:
         """The loop that took the most iterations."""
         counts = np.asarray(observed["iterations"])
         cause = f"{counts.max():,.0f} iterations" + ", and still going" * (not observed["ended"])

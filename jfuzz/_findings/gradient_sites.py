@@ -30,7 +30,9 @@ _CHOICES = ("eq", "ne", "lt", "le", "gt", "ge", "max", "min", "abs")
 class RuleSites:
     """Checks each custom rule by itself, on the operands that it got."""
 
-    def __init__(self, target: Target, objective: Objective, arrays: list[Any], x: PyTree) -> None:
+    def __init__(
+        self, target: Target, objective: Objective, arrays: list[Array], x: PyTree
+    ) -> None:
         wrt, of = objective.options["wrt"], objective.options["of"]
         fn, args, self.moving = flattened(objective.name, target, arrays, x, wrt, of)
         with module_scopes():
@@ -38,7 +40,7 @@ class RuleSites:
         self.rtol, self.recorder = objective.tolerance[1], Recorder(fused=True)
         self._checks: dict[Node, Any] = {}
 
-    def __call__(self, args: list[Any], varies: list[bool], observed: PyTree) -> Site | None:
+    def __call__(self, args: list[Array], varies: list[bool], observed: PyTree) -> Site | None:
         tape = self.recorder.record(
             self.program, args, [n in self.moving for n in range(len(args))]
         )
@@ -105,7 +107,9 @@ def _tied(tape: Tape, node: Node) -> Site | None:
 class StallSites:
     """Finds the operation across which the gradient falls the most."""
 
-    def __init__(self, target: Target, objective: Objective, arrays: list[Any], x: PyTree) -> None:
+    def __init__(
+        self, target: Target, objective: Objective, arrays: list[Array], x: PyTree
+    ) -> None:
         wrt, of = objective.options["wrt"], objective.options["of"]
         loss, args, moving = stalling_loss(target, arrays, x, wrt, of)
         with module_scopes():
@@ -114,16 +118,16 @@ class StallSites:
         self.max_norm = objective.options["max_norm"]
         self._measure = compiling.jit(self._norms_and_values, compiling.HASTY)
 
-    def _norms_and_values(self, args: list[Any]) -> tuple[list[Array], list[Array]]:
+    def _norms_and_values(self, args: list[Array]) -> tuple[list[Array], list[Array]]:
         def loss(nudges: list[Array]) -> tuple[Array, list[Array]]:
             pending = dict(zip(self.values, nudges))
             seen: dict[Value, Array] = {}
 
-            def nudged(values: Sequence[Value], arrays: Sequence[Any]) -> list[Any]:
+            def nudged(values: Sequence[Value], arrays: Sequence[Array]) -> list[Array]:
                 seen.update((v, a + pending[v]) for v, a in zip(values, arrays) if v in pending)
                 return [seen.get(v, a) for v, a in zip(values, arrays)]
 
-            def apply(node: Node, operands: list[Any]) -> list[Any]:
+            def apply(node: Node, operands: list[Array]) -> list[Array]:
                 return nudged(node.outputs, Evaluator().apply(node, operands))
 
             (total,) = interpret(self.program, nudged(self.program.inputs, args), apply)
@@ -133,7 +137,7 @@ class StallSites:
         gradients, values = jax.grad(loss, has_aux=True)(zeros)
         return list(map(norm_of, gradients)), values
 
-    def __call__(self, args: list[Any], varies: list[bool], observed: PyTree) -> Site | None:
+    def __call__(self, args: list[Array], varies: list[bool], observed: PyTree) -> Site | None:
         norms, values = (dict(zip(self.values, a)) for a in jax.device_get(self._measure(args)))
 
         def across(node: Node) -> tuple[float, float]:

@@ -20,7 +20,7 @@ import numpy as np
 from jfuzz._core.clock import compiling_time
 from jfuzz._core.types import Array, Operation, PyTree, Site, is_inexact, is_key
 from jfuzz._findings.filler_sites import FillerSites
-from jfuzz._findings.steps import brief, site_of
+from jfuzz._findings.steps import MOST_REPLAYED, brief, site_of
 from jfuzz._findings.symptom import Element
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.held import run_holding_tests
@@ -30,7 +30,6 @@ from jfuzz._jaxpr.tape import Recorder, Tape
 from jfuzz.objectives._base import Objective
 
 _ROUNDING = 1e-6  # Of a value. A change this small is not the leak.
-_MOST_ITERATIONS = 2000
 _MOST_LISTED = 4
 _REMEDIES = {
     "rows_mix": "Keep the batch axis out of this operation, or put the layer in evaluation mode.",
@@ -203,7 +202,7 @@ class _Comparison:
             bodies = [self.recorder.iterations(tape, node) for tape in self.tapes]  # type: ignore[misc]
         else:
             return None
-        for usual, changed in itertools.islice(zip(*bodies), _MOST_ITERATIONS):
+        for usual, changed in itertools.islice(zip(*bodies), MOST_REPLAYED):
             inner = _Comparison(self.recorder, (usual, changed), self.patterns)
             if loose := [v for v in usual.program.outputs if not inner.is_confined(v)]:
                 return inner.mixing(max(loose, key=inner.share))

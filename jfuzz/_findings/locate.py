@@ -49,14 +49,14 @@ class Locator:
         self._specialists: dict[int, Any] = {}
         self._hidden: HiddenSites | None = None
 
-    def site(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
+    def site(self, number: int, arrays: list[Array], trial: Trial, seed: PyTree) -> Site | None:
         """The site at which `trial` fails objective `number`; None if no operation is at fault."""
         if trial.raised:
             return trial.raised
         site = self._site(number, arrays, trial, seed)
         return with_step(site, self.target, self.objectives[number], trial)
 
-    def hidden_nan(self, arrays: list[Any], x: PyTree) -> Site | None:
+    def hidden_nan(self, arrays: list[Array], x: PyTree) -> Site | None:
         """Where a NaN began that decides something and vanishes, if `x` has one."""
 
         def blame(program: Program) -> Site | None:
@@ -67,7 +67,7 @@ class Locator:
         self._hidden = self._hidden or HiddenSites(self.target, arrays, x)
         return self._hidden.site(arrays, x, blame)
 
-    def _site(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
+    def _site(self, number: int, arrays: list[Array], trial: Trial, seed: PyTree) -> Site | None:
         objective, x = self.objectives[number], trial.input
         if objective.blame == "decision":
             return self.hidden_nan(arrays, x)
@@ -90,14 +90,14 @@ class Locator:
                 return site
         return self._finite(number, arrays, trial, seed)
 
-    def _finite(self, number: int, arrays: list[Any], trial: Trial, seed: PyTree) -> Site | None:
+    def _finite(self, number: int, arrays: list[Array], trial: Trial, seed: PyTree) -> Site | None:
         if number not in self._specialists:
             self._specialists[number] = FiniteSites(
                 self.target, self.objectives[number], self.hidden_nan
             )
         return self._specialists[number].site(arrays, trial, seed)
 
-    def program(self, number: int | None, arrays: list[Any], x: PyTree) -> Program:
+    def program(self, number: int | None, arrays: list[Array], x: PyTree) -> Program:
         """Of the function, or of what objective `number` observes."""
         if number not in self._programs:
             observe = None if number is None else self.objectives[number].observe
@@ -112,7 +112,9 @@ class Locator:
     def record(self, number: int | None, arrays: list[Array], x: PyTree) -> Tape:
         return self._record(self.recorder, number, arrays, x)
 
-    def _record(self, recorder: Recorder, number: int | None, arrays: list[Any], x: PyTree) -> Tape:
+    def _record(
+        self, recorder: Recorder, number: int | None, arrays: list[Array], x: PyTree
+    ) -> Tape:
         return recorder.record(self.program(number, arrays, x), *_operands(arrays, x))
 
     def _non_finite(
@@ -159,7 +161,7 @@ def _cheapest(program: Program, outputs: list[Value]) -> Value:
     return min(outputs, key=lambda value: needs.get(value, 0).bit_count())
 
 
-def _operands(arrays: list[Any], x: PyTree) -> tuple[list[Any], list[bool]]:
+def _operands(arrays: list[Array], x: PyTree) -> tuple[list[Any], list[bool]]:
     """A program's inputs, and which of them vary."""
     leaves = jax.tree.leaves(x)
     return [*arrays, *leaves], [False] * len(arrays) + [True] * len(leaves)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from jfuzz._core.types import Operation, Site, is_key
+from jfuzz._core.types import Array, Operation, Site, is_key
 from jfuzz._jaxpr.program import Node
 from jfuzz._jaxpr.tape import Recorder, Tape
 
-_MOST_ITERATIONS = 2000
+MOST_REPLAYED = 2000  # Iterations of one loop. Each is run again from the host.
 
 
 def executed(
@@ -28,7 +28,7 @@ def executed(
         if node.name == "cond":
             bodies: Any = [recorder.branch(tape, node)]
         else:
-            bodies = itertools.islice(recorder.iterations(tape, node), _MOST_ITERATIONS)
+            bodies = itertools.islice(recorder.iterations(tape, node), MOST_REPLAYED)
         for body in bodies:
             yield from executed(recorder, body, wanted)
 
@@ -40,7 +40,7 @@ def site_of(node: Node, cause: str, remedy: str, primitive: str = "", **fields: 
     return dataclasses.replace(site, chain=(step,), remedy=remedy, **fields)
 
 
-def brief(a: Any) -> str:
+def brief(a: Array) -> str:
     if is_key(a) or not np.size(a):
         return f"{a.dtype}{list(a.shape)}"
     if np.size(a) > 1:

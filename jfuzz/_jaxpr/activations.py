@@ -27,7 +27,7 @@ Sums = dict[int, tuple[Array, Array]]  # Per reader, the sum of its readings and
 
 
 class Network:
-    def __init__(self, target: Target, arrays: list[Any], like: PyTree) -> None:
+    def __init__(self, target: Target, arrays: list[Array], like: PyTree) -> None:
         with module_scopes():
             self.program, _ = trace(lambda arrays, x: target(arrays, x), arrays, like)
         self.unbatchable = unbatchable(self.program)
@@ -84,7 +84,7 @@ class Network:
         """Whether each iteration has weights of its own, and so is a layer of its own."""
         return any(v in self._fixed_rows and v.aval.ndim > 1 for v in scan.bodies[0].inputs)
 
-    def reading(self, node: Node, args: list[Any]) -> Array:
+    def reading(self, node: Node, args: list[Array]) -> Array:
         if node in self._forks:
             branches = np.arange(len(node.bodies) or len(args) - 1, dtype=np.int32)
             index = jnp.ravel(args[0]).astype(jnp.int32)
@@ -94,7 +94,9 @@ class Network:
         positions = [axis for axis in range(args[side].ndim) if axis not in features]
         return jnp.mean(jnp.real(args[side]).astype(jnp.float32), positions).ravel()
 
-    def read(self, arrays: list[Any], x: PyTree, fuel: Any = None) -> tuple[list[Any], list[Any]]:
+    def read(
+        self, arrays: list[Array], x: PyTree, fuel: Array = None
+    ) -> tuple[list[Array], list[Any]]:
         """The units of each of `names`, NaN if it didn't run, and the branches of each fork."""
         fuel = np.int32(MOST_ITERATIONS) if fuel is None else fuel
         out, _, sums = _record(self, self.program, jax.tree.leaves((arrays, x)), fuel)
@@ -122,7 +124,7 @@ def _names(producers: Sequence[Node]) -> list[str]:
     return names
 
 
-def _record(network: Network, program: Program, args: Sequence[Any], fuel: Any) -> Any:
+def _record(network: Network, program: Program, args: Sequence[Array], fuel: Array) -> Any:
     recorder = _Recorder(network, fuel)
     return recorder.run(program, args), recorder.fuel, recorder.sums
 
@@ -132,12 +134,12 @@ def _zeros(fn: Callable[[], Sums]) -> Sums:
 
 
 class _Recorder(Evaluator):
-    def __init__(self, network: Network, fuel: Any) -> None:
+    def __init__(self, network: Network, fuel: Array) -> None:
         super().__init__(fuel)
         self.network = network
         self.sums: Sums = {}
 
-    def apply(self, node: Node, args: list[Any]) -> list[Any]:
+    def apply(self, node: Node, args: list[Array]) -> list[Array]:
         if node in self.network.numbers:
             reading = self.network.reading(node, args)
             self.sums[self.network.numbers[node]] = reading, jnp.ones(1, jnp.float32)
@@ -148,10 +150,10 @@ class _Recorder(Evaluator):
         self.sums |= sums
         return out
 
-    def _each_row(self, node: Node, args: list[Any]) -> Any:
+    def _each_row(self, node: Node, args: list[Array]) -> Any:
         constants, carry, scanned = node.scan_operands(args)
 
-        def step(state: Any, row: list[Any]) -> Any:
+        def step(state: PyTree, row: list[Array]) -> PyTree:
             operands = [*constants, *state[0], *row]
             out, fuel, sums = _record(self.network, node.bodies[0], operands, state[1])
             return (out[: len(carry)], fuel), (out[len(carry) :], sums)
@@ -161,19 +163,19 @@ class _Recorder(Evaluator):
             sums = jax.tree.map(lambda a: a.sum(0), sums)
         return [*last, *rows], fuel, sums
 
-    def _each_turn(self, node: Node, args: list[Any]) -> Any:
+    def _each_turn(self, node: Node, args: list[Array]) -> Any:
         test_constants, constants, carry = node.while_operands(args)
 
-        def wanted(state: Any) -> Array:
+        def wanted(state: PyTree) -> Array:
             return Evaluator(state[1]).run(node.bodies[0], [*test_constants, *state[0]])[0]
 
-        def goes_on(state: Any) -> Array:
+        def goes_on(state: PyTree) -> Array:
             return jnp.any(wanted(state)) & (state[1] > 0)
 
-        def turn(carry: Any, fuel: Any) -> Any:
+        def turn(carry: PyTree, fuel: Array) -> PyTree:
             return _record(self.network, node.bodies[1], [*constants, *carry], fuel - 1)
 
-        def step(state: Any) -> Any:
+        def step(state: PyTree) -> PyTree:
             out, fuel, sums = turn(*state[:2])
             if node.bodies[0].outputs[0].aval.ndim:  # Under vmap, rows that are done stand still.
                 out = choose(wanted(state), out, state[0])
@@ -182,7 +184,7 @@ class _Recorder(Evaluator):
         nothing = _zeros(lambda: turn(carry, self.fuel)[2])
         return lax.while_loop(goes_on, step, (carry, self.fuel, nothing))
 
-    def _one_branch(self, node: Node, args: list[Any]) -> Any:
+    def _one_branch(self, node: Node, args: list[Array]) -> Any:
         def run(number: int) -> Any:
             fuel = jnp.where(args[0] == number, self.fuel, 0)
             return _record(self.network, node.bodies[number], args[1:], fuel)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core import compiling
-from jfuzz._core.types import is_inexact
+from jfuzz._core.types import Array, is_inexact
 from jfuzz._jaxpr.compact import any_of, core, each, first, nans, non_finite, summed_to
 from jfuzz._jaxpr.element_maps import is_elementwise
 from jfuzz._jaxpr.program import Node
@@ -26,7 +26,7 @@ _LINEAR = {
 
 
 def culprits(
-    node: Node, operands: list[Any], result: Any, mask: np.ndarray, number: int
+    node: Node, operands: list[Array], result: Any, mask: np.ndarray, number: int
 ) -> list[np.ndarray]:
     """For each operand, its bad elements that the masked results depend on."""
     bad = [non_finite(a) for a in operands]
@@ -55,7 +55,7 @@ def culprits(
 
 
 def _dependencies(
-    node: Node, operands: list[Any], mask: np.ndarray, number: int
+    node: Node, operands: list[Array], mask: np.ndarray, number: int
 ) -> list[Any] | None:
     """Which operand elements feed the masked results: the derivative's support at all ones."""
     if node.name.startswith("reduce_") and "axes" in node.params:
@@ -72,7 +72,7 @@ def _dependencies(
 
 @functools.lru_cache(64)
 def _support(node: Node, number: int) -> Any:
-    def support(operands: list[Any], mask: Any) -> list[Any]:
+    def support(operands: list[Array], mask: Any) -> list[Any]:
         ones = [jnp.ones_like(a) if is_inexact(a) else a for a in operands]
         out, backward = jax.vjp(lambda args: node.bind(*args)[number], ones)
         slopes = backward(mask.astype(out.dtype))[0]

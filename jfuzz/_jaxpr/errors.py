@@ -7,12 +7,13 @@ value spoiled, once upward and once downward: a value that is masked out changes
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jfuzz._core.types import Array, choose, is_bool, is_float, is_inexact, is_integer, is_key
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS, Evaluator
@@ -100,12 +101,12 @@ def _arithmetic(node: Node) -> str:
     return steps[0] if steps in (["add"], ["mul"]) and len(node.outputs) == 1 else node.name
 
 
-def _is_word(dtype: Any) -> bool:
+def _is_word(dtype: DTypeLike) -> bool:
     """Hashes and random generators wrap these around on purpose."""
     return dtype in (np.uint32, np.uint64)
 
 
-def _narrows(old: Any, new: Any) -> bool:
+def _narrows(old: DTypeLike, new: DTypeLike) -> bool:
     if not jnp.issubdtype(old, jnp.integer):
         return bool(jnp.issubdtype(old, jnp.floating))
     before, after = jnp.iinfo(old), jnp.iinfo(new)
@@ -122,7 +123,7 @@ def _is_meant(node: Node) -> bool:
     return node.params.get("mode") is _MODES.CLIP and not is_sliced
 
 
-def out_of_bounds(node: Node, args: Sequence[Any]) -> Array:
+def out_of_bounds(node: Node, args: Sequence[Array]) -> Array:
     """For each index of a gather or a scatter, or for a dynamic slice as a whole."""
     sliced = {"dynamic_slice": 1, "dynamic_update_slice": 2}.get(node.name)
     indices = range(sliced, len(args)) if sliced else [1]
@@ -137,7 +138,7 @@ def out_of_bounds(node: Node, args: Sequence[Any]) -> Array:
     return bad
 
 
-def unwrapped(node: Node, args: Sequence[Any]) -> Array:
+def unwrapped(node: Node, args: Sequence[Array]) -> Array:
     """An integer operation's result as a float, which doesn't wrap around."""
     floats = [jnp.asarray(a).astype(float) for a in args]
     if node.name == "convert_element_type":
@@ -159,7 +160,7 @@ def unwrapped(node: Node, args: Sequence[Any]) -> Array:
     return node.bind(*floats, **untyped_params(node))[0]
 
 
-def overflows(node: Node, args: Sequence[Any], result: Array) -> Array:
+def overflows(node: Node, args: Sequence[Array], result: Array) -> Array:
     limits, exact = jnp.iinfo(result.dtype), unwrapped(node, args)
     if is_float(node.inputs[0].aval):
         whole = jnp.trunc(exact)
@@ -167,7 +168,7 @@ def overflows(node: Node, args: Sequence[Any], result: Array) -> Array:
     return jnp.abs(exact - result.astype(exact.dtype)) > 2.0 ** (limits.bits - 1)
 
 
-def _overflow(node: Node, args: list[Any], result: Array, push: Array) -> tuple[Array, Array]:
+def _overflow(node: Node, args: list[Array], result: Array, push: Array) -> tuple[Array, Array]:
     if halves_exponent(node):  # The lowest bit is kept, so powers of 0, 1 and -1 are spared.
         largest, least = (np.array(end, result.dtype) for end in (2 ** (EXPONENT_BITS - 1) - 1, 1))
         return is_cut_short(args[0]), jnp.where(push > 0, largest, least)
@@ -178,11 +179,11 @@ def _overflow(node: Node, args: list[Any], result: Array, push: Array) -> tuple[
     return bad, (result & np.array(low, result.dtype)) | jnp.where(push > 0, *ends)
 
 
-def _division(node: Node, args: list[Any], result: Array, push: Array) -> tuple[Array, Array]:
+def _division(node: Node, args: list[Array], result: Array, push: Array) -> tuple[Array, Array]:
     return result if node.name == "eq" else args[1] == 0, _spoiled(result, push)
 
 
-def _index(node: Node, args: list[Any], result: Array, push: Array) -> tuple[Array, Array]:
+def _index(node: Node, args: list[Array], result: Array, push: Array) -> tuple[Array, Array]:
     bad = out_of_bounds(node, args)
     if node.name == "gather":
         offsets = node.params["dimension_numbers"].offset_dims
@@ -197,7 +198,7 @@ def _index(node: Node, args: list[Any], result: Array, push: Array) -> tuple[Arr
     return bad.any(), _spoiled(result, push)
 
 
-def _nan(node: Node, args: list[Any], result: Array, push: Array) -> tuple[Array, Array]:
+def _nan(node: Node, args: list[Array], result: Array, push: Array) -> tuple[Array, Array]:
     if is_bool(result):
         return jnp.isnan(args[0]) | jnp.isnan(args[1]), ~result
     is_top = node.name == "top_k"
@@ -234,7 +235,7 @@ _RULES: dict[str, Callable[..., tuple[Array, Array]]] = {
 }
 
 
-def failed_check(node: Node, args: Sequence[Any]) -> Array:
+def failed_check(node: Node, args: Sequence[Array]) -> Array:
     """The operands of a check are the leaves of an error, whose flags come first."""
     failed = jnp.bool_(False)
     for flag in args[: node.params["err_tree"].children()[0].num_leaves]:
@@ -245,14 +246,14 @@ def failed_check(node: Node, args: Sequence[Any]) -> Array:
 class Watcher(Evaluator):
     """`notes` says which of `risks` happened. Their values are spoiled as `pushes` says."""
 
-    def __init__(self, risks: Sequence[Risk], pushes: Array, fuel: Any) -> None:
+    def __init__(self, risks: Sequence[Risk], pushes: Array, fuel: Array) -> None:
         super().__init__(fuel)
         self.pushes, self.notes = pushes, jnp.zeros(len(risks), bool)
         self.at: dict[Node, list[tuple[int, str]]] = {}
         for number, (node, kind) in enumerate(risks):
             self.at.setdefault(node, []).append((number, kind))
 
-    def apply(self, node: Node, args: list[Any]) -> list[Any]:
+    def apply(self, node: Node, args: list[Array]) -> list[Array]:
         results = super().apply(node, args)
         for number, kind in self.at.get(node, ()):
             bad, spoiled = _RULES[kind](node, args, results[-1], self.pushes[number])
@@ -264,7 +265,7 @@ class Watcher(Evaluator):
 
 def watch(
     program: Program,
-    args: Sequence[Any],
+    args: Sequence[Array],
     risks: Sequence[Risk],
     chosen: Array,
     counts_loops: bool = False,
@@ -316,7 +317,7 @@ class CheckWatcher(Evaluator):
         self.numbers = {node: number for number, node in enumerate(checks)}
         self.notes = [jnp.bool_(True)] * len(checks)
 
-    def apply(self, node: Node, args: list[Any]) -> list[Any]:
+    def apply(self, node: Node, args: list[Array]) -> list[Array]:
         if node.name != "check":
             return super().apply(node, args)
         here, holds = self.numbers[node], ~failed_check(node, args)

@@ -26,29 +26,29 @@ class Evaluator:
 
     notes: PyTree = None
 
-    def __init__(self, fuel: Any = UNLIMITED) -> None:
+    def __init__(self, fuel: Array = UNLIMITED) -> None:
         self.fuel = fuel
 
-    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
+    def run(self, program: Program, args: Sequence[Array]) -> list[Array]:
         return interpret(program, args, self.apply)
 
-    def apply(self, node: Node, args: list[Any]) -> list[Any]:
+    def apply(self, node: Node, args: list[Array]) -> list[Array]:
         if node.bodies:
             return {"scan": self._scan, "while": self._while, "cond": self._cond}[node.name](
                 node, args
             )
         return run_node(node, args)
 
-    def inside(self, body: Program, args: Sequence[Any], fuel: Any, notes: PyTree) -> Any:
+    def inside(self, body: Program, args: Sequence[Array], fuel: Array, notes: PyTree) -> Any:
         """The outputs of a body, and the fuel and notes after it."""
         inner = copy.copy(self)
         inner.fuel, inner.notes = fuel, notes
         return inner.run(body, args), inner.fuel, inner.notes
 
-    def _scan(self, node: Node, args: list[Any]) -> list[Any]:
+    def _scan(self, node: Node, args: list[Array]) -> list[Array]:
         constants, carry, scanned = node.scan_operands(args)
 
-        def step(state: Any, row: list[Any]) -> Any:
+        def step(state: PyTree, row: list[Array]) -> PyTree:
             out, *rest = self.inside(node.bodies[0], [*constants, *state[0], *row], *state[1:])
             return (out[: len(carry)], *rest), out[len(carry) :]
 
@@ -56,22 +56,22 @@ class Evaluator:
         (last, self.fuel, self.notes), rows = scan_like(node, step, start, scanned)
         return [*last, *rows]
 
-    def _while(self, node: Node, args: list[Any]) -> list[Any]:
+    def _while(self, node: Node, args: list[Array]) -> list[Array]:
         test_constants, body_constants, carry = node.while_operands(args)
 
-        def goes_on(state: Any) -> Array:
+        def goes_on(state: PyTree) -> Array:
             (wanted,), fuel, _ = self.inside(
                 node.bodies[0], [*test_constants, *state[0]], *state[1:]
             )
             return jnp.any(wanted) & (fuel > 0)
 
-        def with_test(carry: list[Any], fuel: Any, notes: PyTree) -> PyTree:
+        def with_test(carry: list[Array], fuel: Array, notes: PyTree) -> PyTree:
             """`goes_on` can return nothing but its answer, so the test runs again for notes."""
             if notes is None:
                 return None
             return self.inside(node.bodies[0], [*test_constants, *carry], fuel, notes)[2]
 
-        def step(state: Any) -> Any:
+        def step(state: PyTree) -> PyTree:
             old, fuel, notes = state[0], state[1], with_test(*state)
             new, *rest = self.inside(node.bodies[1], [*body_constants, *old], fuel - 1, notes)
             if node.bodies[0].outputs[0].aval.ndim:  # Under vmap, rows that are done stand still.
@@ -83,7 +83,7 @@ class Evaluator:
         self.fuel, self.notes = end[1], with_test(*end)
         return end[0]
 
-    def _cond(self, node: Node, args: list[Any]) -> list[Any]:
+    def _cond(self, node: Node, args: list[Array]) -> list[Array]:
         def branch(number: int) -> Callable[[], Any]:
             # Under vmap every lane runs every branch, but needn't run the loops of the others.
             return lambda: self.inside(
@@ -100,23 +100,25 @@ class Evaluator:
         return out
 
 
-def evaluate(program: Program, args: Sequence[Any], fuel: Any = UNLIMITED) -> tuple[list[Any], Any]:
+def evaluate(
+    program: Program, args: Sequence[Array], fuel: Array = UNLIMITED
+) -> tuple[list[Array], Any]:
     """The outputs and the fuel left. With none left, the outputs mean nothing."""
     evaluator = Evaluator(fuel)
     return evaluator.run(program, args), evaluator.fuel
 
 
-def scan_like(node: Node, step: Callable[..., Any], carry: PyTree, scanned: PyTree) -> Any:
+def scan_like(node: Node, step: Callable[..., PyTree], carry: PyTree, scanned: PyTree) -> Any:
     return lax.scan(step, carry, scanned, node.params["length"], node.params["reverse"])
 
 
-def run_node(node: Node, args: Sequence[Any]) -> list[Any]:
+def run_node(node: Node, args: Sequence[Array]) -> list[Array]:
     if node.name == "check":
         return []
     return _convolve(node, *args) if node.name == "conv_general_dilated" else node.bind(*args)
 
 
-def with_fast_convolutions(fn: Callable[..., Any], *args: PyTree) -> PyTree:
+def with_fast_convolutions(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`fn(*args)`, where `fn` differentiates and so makes convolutions in other layouts."""
     program, shapes = trace(fn, *args)
     out, _ = evaluate(program, jax.tree.leaves(args))

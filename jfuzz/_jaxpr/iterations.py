@@ -17,7 +17,7 @@ def loops_of(program: Program) -> list[Node]:
     return [node for node in program.walk() if node.name == "while"]
 
 
-def count_iterations(program: Program, args: Sequence[Any], most: int) -> Array:
+def count_iterations(program: Program, args: Sequence[Array], most: int) -> Array:
     """For each of `loops_of(program)`, as floats. All loops stop after `most` in total."""
     counter = _Counter(loops_of(program), most)
     counter.run(program, args)
@@ -30,12 +30,12 @@ class _Counter(Evaluator):
         self.loops, self.notes = loops, [jnp.float32(0)] * len(loops)
         self.tests: dict[Program, tuple[Node, list[Any]]] = {}
 
-    def apply(self, node: Node, args: list[Any]) -> list[Any]:
+    def apply(self, node: Node, args: list[Array]) -> list[Array]:
         if node.name == "while":
             self.tests[node.bodies[1]] = node, node.while_operands(args)[0]
         return super().apply(node, args)
 
-    def inside(self, body: Program, args: Sequence[Any], fuel: Any, notes: PyTree) -> Any:
+    def inside(self, body: Program, args: Sequence[Array], fuel: Array, notes: PyTree) -> Any:
         if body in self.tests:
             loop, constants = self.tests[body]
             # The test is true here. Adding it, not 1, gives guided search a slope: the count

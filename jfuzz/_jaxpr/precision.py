@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-from jfuzz._core.types import is_float, is_inexact, is_traced
+from jfuzz._core.types import Array, is_float, is_inexact, is_traced
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS, Evaluator, run_node
 from jfuzz._jaxpr.libraries import is_in
 from jfuzz._jaxpr.primitives.facts import COMBINING_SCATTERS, LAPACK
@@ -35,26 +36,26 @@ def draws_randomly(node: Node) -> bool:
     return any(is_in("jax._src.random", file) for file, _ in node.origin.frames)
 
 
-def cast(a: Any, dtype: Any) -> Any:
+def cast(a: Array, dtype: DTypeLike) -> Array:
     """A float in `dtype`, a complex number in its counterpart, and anything else as it is."""
     return lax.convert_element_type(a, _counterpart(a, dtype)) if is_inexact(a) else a
 
 
-def _counterpart(a: Any, dtype: Any) -> Any:
+def _counterpart(a: Array, dtype: DTypeLike) -> DTypeLike:
     return dtype if is_float(a) else np.complex128 if dtype == np.float64 else np.complex64
 
 
 class Retyper(Evaluator):
     """Random draws keep their dtype, so that they stay the same numbers."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: DTypeLike) -> None:
         super().__init__(np.int32(MOST_ITERATIONS))
         self.dtype = np.dtype(dtype)
 
-    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
+    def run(self, program: Program, args: Sequence[Array]) -> list[Array]:
         return [cast(a, self.dtype) for a in interpret(program, args, self.apply, self._constant)]
 
-    def _constant(self, value: Any) -> Any:
+    def _constant(self, value: Array) -> Array:
         if is_traced(value) or not is_float(value) or np.ndim(value):
             return value
         own, new = jnp.finfo(value.dtype), jnp.finfo(self.dtype)
@@ -64,7 +65,7 @@ class Retyper(Evaluator):
         limit = {float(own.max): new.max, float(own.tiny): new.tiny}.get(abs(float(value)))
         return value if limit is None else np.copysign(limit, value).astype(value.dtype)
 
-    def apply(self, node: Node, args: list[Any]) -> list[Any]:
+    def apply(self, node: Node, args: list[Array]) -> list[Array]:
         with node.origin.as_source():
             if node.name in RULES:
                 return self._with_rule(node, [cast(a, self.dtype) for a in args])
@@ -78,14 +79,14 @@ class Retyper(Evaluator):
                 return _retyped(node, [cast(a, self.dtype) for a in args], np.dtype(np.float32))
             return _retyped(node, args, self.dtype)
 
-    def _with_rule(self, node: Node, args: list[Any]) -> list[Any]:
+    def _with_rule(self, node: Node, args: list[Array]) -> list[Array]:
         """Keeps a custom derivative, which runs in the dtypes that it was written for."""
 
-        def original(*args: Any) -> list[Any]:
+        def original(*args: Array) -> list[Array]:
             return [cast(a, self.dtype) for a in node.bind(*_as_traced(args, node.inputs))]
 
         @jax.custom_jvp
-        def call(*args: Any) -> list[Any]:
+        def call(*args: Array) -> list[Array]:
             return Retyper(self.dtype).run(body_of(node), args)
 
         @functools.partial(call.defjvp, symbolic_zeros=True)
@@ -97,7 +98,7 @@ class Retyper(Evaluator):
         return call(*args)
 
 
-def _as_traced(args: Sequence[Any], values: Sequence[Value]) -> list[Any]:
+def _as_traced(args: Sequence[Array], values: Sequence[Value]) -> list[Array]:
     pairs = zip(args, (value.aval for value in values))
     return [lax.convert_element_type(a, v.dtype) if is_inexact(v) else a for a, v in pairs]
 
@@ -107,7 +108,7 @@ def _needs_single(node: Node) -> bool:
     return node.name in _NO_HALF_KERNEL or any(is_inexact(a) and not is_float(a) for a in avals)
 
 
-def _retyped(node: Node, args: list[Any], dtype: Any) -> list[Any]:
+def _retyped(node: Node, args: list[Array], dtype: DTypeLike) -> list[Array]:
     args, params = [cast(a, dtype) for a in args], dict(node.params)
     if node.name == "reduce_precision":
         return args

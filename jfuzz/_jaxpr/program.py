@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
-from jfuzz._core.types import PyTree, is_inexact, is_key
+from jfuzz._core.types import Array, PyTree, is_inexact, is_key
 from jfuzz._jaxpr.callbacks import always_raises, may_raise
 from jfuzz._jaxpr.plain.refs import without_refs
 from jfuzz._jaxpr.plain.retracing import CALLS, opened
@@ -71,14 +71,14 @@ class Node:
         pairs = zip(self.outputs, self.bodies[0].outputs)
         return sum(outer.aval.ndim == inner.aval.ndim for outer, inner in pairs)
 
-    def scan_operands(self, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    def scan_operands(self, args: Sequence[Array]) -> tuple[list[Any], list[Any], list[Any]]:
         """`args` as (constants, carry, scanned)."""
         pairs = zip(self.inputs, self.bodies[0].inputs)
         whole = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in pairs)
         constants = whole - self.n_carry
         return list(args[:constants]), list(args[constants:whole]), list(args[whole:])
 
-    def while_operands(self, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    def while_operands(self, args: Sequence[Array]) -> tuple[list[Any], list[Any], list[Any]]:
         """`args` as (constants of the condition, constants of the body, carry)."""
         first, second = (len(body.inputs) - len(self.outputs) for body in self.bodies)
         return list(args[:first]), list(args[first : first + second]), list(args[first + second :])
@@ -128,7 +128,7 @@ class Program:
 
 def interpret(
     program: Program,
-    args: Sequence[Any],
+    args: Sequence[Array],
     rule: Callable[[Node, list[Any]], Sequence[Any]],
     lift: Callable[[Any], Any] = lambda constant: constant,
 ) -> list[Any]:
@@ -153,7 +153,7 @@ class _Options(NamedTuple):
     raises: bool = False  # Each callback that may raise stays.
 
 
-def trace(fn: Callable[..., Any], *args: PyTree, **options: bool) -> tuple[Program, PyTree]:
+def trace(fn: Callable[..., PyTree], *args: PyTree, **options: bool) -> tuple[Program, PyTree]:
     """The program of `fn` over the leaves of `args`, and the shapes of its result."""
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     shared = _Shared()
@@ -215,7 +215,7 @@ class _Flattener:
                 values.update(zip(eqn.outvars, self.node(eqn, inputs, origin).outputs))
         return [read(var) for var in jaxpr.outvars]
 
-    def keeps(self, eqn: Any) -> bool:
+    def keeps(self, eqn: JaxprEqn) -> bool:
         name = eqn.primitive.name
         raises = may_raise(name, eqn.params)
         self.shared.may_raise |= raises
@@ -223,7 +223,7 @@ class _Flattener:
             return raises and self.options.raises
         return name != "check" or self.options.checks
 
-    def call(self, eqn: Any, inputs: list[Value]) -> tuple[Any, list[Value]] | None:
+    def call(self, eqn: JaxprEqn, inputs: list[Value]) -> tuple[Any, list[Value]] | None:
         """The jaxpr to put in the equation's place, and its operands."""
         name, params = eqn.primitive.name, eqn.params
         has_slope = name != HIGH_LEVEL or any(is_inexact(var.aval) for var in eqn.outvars)
@@ -255,7 +255,7 @@ class _Flattener:
         key = aval, np.asarray(constant).tobytes() if small else id(constant)
         return self.seen.setdefault(key, Value(aval, constant))
 
-    def node(self, eqn: Any, inputs: list[Value], origin: Origin) -> Node:
+    def node(self, eqn: JaxprEqn, inputs: list[Value], origin: Origin) -> Node:
         key = None
         if self.options.merge and not eqn.effects:
             try:
@@ -282,7 +282,7 @@ def _only_raises(closed: Any) -> bool:
     return any(always_raises(eqn.primitive.name, eqn.params) for eqn in opened(closed).eqns)
 
 
-def _bodies(eqn: Any) -> Sequence[Any]:
+def _bodies(eqn: JaxprEqn) -> Sequence[Any]:
     match eqn.primitive.name:
         case "scan":
             return [eqn.params["jaxpr"]]

@@ -19,6 +19,8 @@ from jfuzz._jaxpr.primitives.facts import MOVES, Role, with_role
 from jfuzz._jaxpr.program import Node
 from jfuzz._jaxpr.tangents import follow
 
+_TIED_INTEGERS = 0.01  # The distance of equal integers from flipping: small, but more than none.
+
 
 class Dual(NamedTuple):
     value: Any
@@ -83,7 +85,7 @@ def _compared(node: Node, a: Dual, b: Dual, holds: Array) -> Array:
             x, y = x.astype(jnp.int8), y.astype(jnp.int8)
         exact = lax.max(x, y) - lax.min(x, y)
         exact = lax.bitcast_convert_type(exact, np.dtype(f"u{exact.dtype.itemsize}"))
-        gap = follow(exact.astype(jnp.float32), gap) + 0.01
+        gap = follow(exact.astype(jnp.float32), gap) + _TIED_INTEGERS
     return jnp.where(holds, gap + 1e-30, -gap - 1e-30)
 
 
@@ -114,7 +116,7 @@ def soft_count(distance: Array) -> Array:
     return jax.nn.sigmoid(distance / scale)
 
 
-def shadows_of(node: Node, args: list[Dual], results: list[Any]) -> list[Any]:
+def shadows_of(node: Node, args: list[Dual], results: list[Array]) -> list[Any]:
     """For each integer or bool result its shadow, before any wrapping; None if there is none."""
     out, name = node.outputs[0].aval, node.name
     if not (is_bool(out) or is_integer(out)):
@@ -142,6 +144,6 @@ def shadows_of(node: Node, args: list[Dual], results: list[Any]) -> list[Any]:
     return [unit_shadow(result) for result in results]
 
 
-def unit_shadow(value: Any) -> Any:
+def unit_shadow(value: Array) -> Any:
     """For a bool that can flip at an unknown distance."""
     return jnp.where(value, np.float32(1), np.float32(-1)) if is_bool(value) else None

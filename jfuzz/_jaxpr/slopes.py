@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jfuzz._core.noise import Noise
 from jfuzz._core.types import Array, InputError, PyTree, is_float
@@ -54,13 +55,13 @@ class SlopeCheck:
     """Of `fn(*args)`, for the arguments that `shares` gives a share of each direction."""
 
     def __init__(
-        self, fn: Callable[..., PyTree], args: Sequence[Any], shares: dict[int, float]
+        self, fn: Callable[..., PyTree], args: Sequence[Array], shares: dict[int, float]
     ) -> None:
         self.fn, self.args, self.shares = fn, list(args), shares
         self.moving = [args[n] for n in shares]
         self.gradient = self._gradient(*args)
 
-    def _total(self, *args: Any) -> tuple[Array, Array]:
+    def _total(self, *args: Array) -> tuple[Array, Array]:
         """The outputs under random weights, as a softmax's plain sum has no slope; their size."""
         outputs = [a for a in jax.tree.leaves(self.fn(*args)) if is_float(a)]
         if not outputs:
@@ -71,10 +72,10 @@ class SlopeCheck:
             terms *= _pattern(0, "outputs", terms.shape).astype(terms.dtype)
         return terms.sum(), jnp.abs(terms).sum() / math.sqrt(max(terms.size, 1))
 
-    def _gradient(self, *args: Any) -> list[Array]:
+    def _gradient(self, *args: Array) -> list[Array]:
         return list(jax.grad(self._total, tuple(self.shares), has_aux=True)(*args)[0])
 
-    def _direction(self, number: Any, moving: Sequence[Array], dtype: Any) -> list[Array]:
+    def _direction(self, number: Any, moving: Sequence[Array], dtype: DTypeLike) -> list[Array]:
         return [
             _pattern(number, str(n), a.shape).astype(dtype)
             * (share * jnp.maximum(jnp.abs(a.astype(dtype)), 1))
@@ -109,7 +110,7 @@ class SlopeCheck:
         steps = steps if thorough else [steps[0], steps[max(len(steps) - 2, 1)]]
         operands, structure = jax.tree.flatten((self.args, captured, more, self.gradient))
 
-        def in_float64(*flat: Any) -> list[Array]:
+        def in_float64(*flat: Array) -> list[Array]:
             args, captured, more, narrow = jax.tree.unflatten(structure, flat)
             exact = Retyper(np.float64).run(slopes, [*args, *more])
             moving = [cast(args[n], np.float64) for n in self.shares]

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jfuzz._core.types import is_bool, is_complex, is_float, is_inexact, is_integer
+from jfuzz._core.types import Array, PyTree, is_bool, is_complex, is_float, is_inexact, is_integer
 from jfuzz._jaxpr.hazards import BY_PRIMITIVE, Hazard, Op, margins_of
 from jfuzz._jaxpr.primitives.facts import ORDINARY
 from jfuzz._jaxpr.program import Node, Program, Value, trace
@@ -118,8 +118,8 @@ def _chain_ends(program: Program, varying: set[Node]) -> Iterator[Node]:
             lengths[node.outputs[0]] = length
 
 
-def _margin_program(hazard: Hazard, node: Node, values: list[Any]) -> Program:
-    def margins(floats: list[Any]) -> list[Any]:
+def _margin_program(hazard: Hazard, node: Node, values: list[Value]) -> Program:
+    def margins(floats: list[Array]) -> list[Array]:
         split = len(node.inputs)
         return margins_of(hazard, Op(node, floats[:split], floats[split:]))
 
@@ -140,7 +140,7 @@ def _fewer(watches: list[Watch]) -> list[Watch]:
     return [watch for watch in watches if watch in kept]
 
 
-def _traces(transform: Callable[..., Any], node: Node) -> bool:
+def _traces(transform: Callable[..., PyTree], node: Node) -> bool:
     try:
         jax.eval_shape(
             transform, [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in node.inputs]
@@ -154,7 +154,7 @@ def _differentiable(node: Node) -> bool:
     if node.name in ORDINARY or not any(is_inexact(v.aval) for v in node.inputs):
         return True
 
-    def total(args: list[Any]) -> Any:
+    def total(args: list[Array]) -> Any:
         return sum(
             (jnp.abs(out).sum().astype(jnp.float32) for out in node.bind(*args) if is_inexact(out)),
             0.0,
@@ -169,7 +169,7 @@ def unbatchable(program: Program) -> Node | None:
         if node.name in ORDINARY or node.bodies or not node.inputs:
             continue
 
-        def batched(args: list[Any], node: Node = node) -> Any:
+        def batched(args: list[Array], node: Node = node) -> Any:
             return jax.vmap(node.bind)(*(jnp.stack([a, a]) for a in args))
 
         if node.has_effects or not _traces(batched, node):

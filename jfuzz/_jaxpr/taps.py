@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import Array, choose, is_bool, is_float, is_inexact, is_integer, take
+from jfuzz._core.types import Array, PyTree, choose, is_bool, is_float, is_inexact, is_integer, take
 from jfuzz._jaxpr import shadows
 from jfuzz._jaxpr.evaluate import Evaluator, run_node, scan_like
 from jfuzz._jaxpr.hazards import Op, margins_of
@@ -79,7 +79,7 @@ class Tapper:
     def __init__(
         self,
         survey: Survey,
-        fuel: Any,
+        fuel: Array,
         through: Array,
         widest: int = WIDEST,
         blur: Array | None = None,
@@ -128,7 +128,7 @@ class Tapper:
         ]
         return self.lookups.after(node, args, duals) if self.lookups and duals else duals
 
-    def _with_slope(self, node: Node, args: list[Dual], results: list[Any]) -> list[Any]:
+    def _with_slope(self, node: Node, args: list[Dual], results: list[Array]) -> list[Array]:
         if self.blur is not None and node.name in ("max", "min") and is_float(results[0]):
             return [
                 follow(results[0], _blurred(node.name, args[0].value, args[1].value, self.blur))
@@ -171,7 +171,7 @@ class Tapper:
         return list(map(Dual, results))
 
     def _body(
-        self, body: Program, args: list[Dual], fuel: Any, repeats: int = 1, frozen: bool = False
+        self, body: Program, args: list[Dual], fuel: Array, repeats: int = 1, frozen: bool = False
     ) -> tuple[list[Dual], Any, Taps]:
         widest = max(self.widest // max(repeats, 1), 4)
         inner = Tapper(self.survey, fuel, self.through, widest, self.blur, self.lookups)
@@ -190,7 +190,7 @@ class Tapper:
             return self._long_scan(node, args)
         constants, carry, scanned = node.scan_operands(args)
 
-        def step(state: Any, row: list[Dual]) -> Any:
+        def step(state: PyTree, row: list[Dual]) -> PyTree:
             operands = [*constants, *state[0], *row]
             out, fuel, taps = self._body(node.bodies[0], operands, state[1], length)
             return (carried(out, carry), fuel), (out[len(carry) :], taps)
@@ -205,10 +205,10 @@ class Tapper:
         constants, carry, scanned = node.scan_operands(lax.stop_gradient(args))
 
         @jax.jit
-        def iterate(carry: list[Dual], fuel: Array, row: list[Dual]) -> Any:
+        def iterate(carry: list[Dual], fuel: Array, row: list[Dual]) -> PyTree:
             return self._body(node.bodies[0], [*constants, *carry, *row], fuel, _FIRST_STEPS, True)
 
-        def step(state: Any, row: list[Dual]) -> Any:
+        def step(state: PyTree, row: list[Dual]) -> PyTree:
             out, fuel, taps = iterate(*state[:2], row)
             least = jax.tree.map(jnp.minimum, taps, state[2])
             return (carried(out, carry), fuel, least), out[len(carry) :]
@@ -232,14 +232,16 @@ class Tapper:
             return self._plain(node, args)  # A masked iteration would call out with stale values.
         first = DIFFERENTIATED_ITERATIONS
 
-        def wanted(args: list[Dual], carry: list[Dual], fuel: Any) -> Array:
+        def wanted(args: list[Dual], carry: list[Dual], fuel: Array) -> Array:
             values = lax.stop_gradient([a.value for a in (*node.while_operands(args)[0], *carry)])
             return Evaluator(fuel).run(node.bodies[0], values)[0]
 
-        def goes_on(args: list[Dual], carry: list[Dual], fuel: Any) -> Array:
+        def goes_on(args: list[Dual], carry: list[Dual], fuel: Array) -> Array:
             return jnp.any(wanted(args, carry, fuel)) & (fuel > 0)
 
-        def iterate(args: list[Dual], carry: list[Dual], fuel: Any, frozen: bool = False) -> Any:
+        def iterate(
+            args: list[Dual], carry: list[Dual], fuel: Array, frozen: bool = False
+        ) -> PyTree:
             operands = [*node.while_operands(args)[1], *carry]
             new, *rest = self._body(node.bodies[1], operands, fuel, first, frozen)
             new = carried(new, carry)
@@ -247,7 +249,7 @@ class Tapper:
                 new = choose(wanted(args, carry, fuel), new, carry)
             return new, *rest
 
-        def masked(state: Any, _: None) -> Any:
+        def masked(state: PyTree, _: None) -> PyTree:
             active = goes_on(args, *state)
             carry, fuel, taps = iterate(args, state[0], jnp.where(active, state[1] - 1, 0))
             state = jax.tree.map(lambda a, b: lax.select(active, a, b), (carry, fuel), state)
@@ -262,7 +264,7 @@ class Tapper:
         frozen = lax.stop_gradient(args)
         late = jax.jit(lambda carry, fuel: iterate(frozen, carry, fuel, True))
 
-        def rest(state: Any) -> Any:
+        def rest(state: PyTree) -> PyTree:
             carry, fuel, taps = late(state[0], state[1] - 1)
             return carry, fuel, jax.tree.map(jnp.minimum, taps, state[2])
 

@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jfuzz._core import fingerprints
+from jfuzz._core.types import Array
 
 Flat = Callable[..., Sequence[Any]]
 NAME = "call_in_x64"
@@ -26,7 +27,9 @@ _call.multiple_results = True
 _opened = contextvars.ContextVar("opened", default=False)
 
 
-def call_in_x64(fn: Flat, args: Sequence[Any], slope_of: Flat | None, label: str = "") -> list[Any]:
+def call_in_x64(
+    fn: Flat, args: Sequence[Array], slope_of: Flat | None, label: str = ""
+) -> list[Array]:
     """`fn(*args)` with 64-bit types on. It must take and return only narrower ones.
 
     Its derivative is that of `slope_of`, or zero. `label` tells two such calls apart.
@@ -48,18 +51,18 @@ def opened() -> Iterator[None]:
         _opened.reset(token)
 
 
-def tangents_of(fn: Flat, args: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+def tangents_of(fn: Flat, args: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
     """`jax.jvp` for the arguments whose tangent is not None."""
     moving = [n for n, tangent in enumerate(tangents) if tangent is not None]
 
-    def of_moving(*values: Any) -> list[Any]:
+    def of_moving(*values: Any) -> list[Array]:
         given = dict(zip(moving, values))
         return list(fn(*(given.get(n, a) for n, a in enumerate(args))))
 
     return jax.jvp(of_moving, [args[n] for n in moving], [tangents[n] for n in moving])[1]
 
 
-def _run(*args: Any, fn: Flat, **_: Any) -> Sequence[Any]:
+def _run(*args: Any, fn: Flat, **_: Any) -> Sequence[Array]:
     with jax.enable_x64(True):
         return fn(*args)
 

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jfuzz._core.types import PyTree
 from jfuzz._jaxpr.program import Program, trace
 from jfuzz._jaxtest import kernels, rounding
 from jfuzz._jaxtest.executing import Arrays, Mismatch, call
@@ -109,7 +110,7 @@ class Derivatives:
         return np.asarray(_contract(probe, results)[0] - slope)
 
 
-def _both_modes(fn: Callable[..., Any], example: Any, tangents: Any, cotangents: Any) -> Any:
+def _both_modes(fn: Callable[..., PyTree], example: Any, tangents: Any, cotangents: Any) -> Any:
     def of_floats(*floats: Any) -> list[Any]:
         return _floats(fn(*_with_floats(example, floats)))
 

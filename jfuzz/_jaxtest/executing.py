@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jfuzz._core.types import PyTree
+
 Arrays = list[np.ndarray]
 
 
@@ -24,11 +26,11 @@ class Mismatch:
     cotangents: Sequence[np.ndarray] = ()
 
 
-def call(fn: Callable[..., Any], args: Sequence[Any], backend: str) -> Arrays:
+def call(fn: Callable[..., PyTree], args: Sequence[Any], backend: str) -> Arrays:
     results = fn(*jax.device_put(args, jax.devices(backend)[0]))
     return [np.asarray(y) for y in jax.tree.leaves(results)]
 
 
-def op_by_op(fn: Callable[..., Any], example: Arrays) -> Arrays:
+def op_by_op(fn: Callable[..., PyTree], example: Arrays) -> Arrays:
     with jax.disable_jit():
         return [np.asarray(y) for y in fn(*map(jax.device_put, example))]

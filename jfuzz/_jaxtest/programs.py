@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 # Larger inputs repeat a pattern of this length, so that any input fits in a short script.
 # A prime, so that rows and columns don't repeat with it.
@@ -115,5 +116,5 @@ class Case:
         return names[self.program.name]
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))

@@ -23,6 +23,7 @@ from jfuzz._jaxtest.programs import LANES, Case
 
 OP_BY_OP = ("op_by_op", "cpu")  # The stage before the checks, in which inputs are found.
 _SECONDS_TO_START = 300
+_LOG_TAIL = 6000  # Characters that a report keeps.
 # Compiled kernels stay in memory, about 12 MB for each program.
 _REQUESTS_PER_PROCESS = 150
 
@@ -94,7 +95,7 @@ class Worker:
         self.process, log = None, pathlib.Path(self.log_path)
         text = log.read_text(errors="replace")
         log.unlink()
-        return text[-6000:]
+        return text[-_LOG_TAIL:]
 
     def close(self) -> None:
         """May be called from another thread, whose `run` then raises KeyboardInterrupt."""
@@ -182,7 +183,7 @@ def _serve(
             say("end", mismatch and ("mismatch", {"mismatch": mismatch}))
         except Exception as error:
             message = f"{type(error).__name__}: {error}".splitlines()[0][:300]
-            say("end", ("error", {"message": message, "log": traceback.format_exc()[-6000:]}))
+            say("end", ("error", {"message": message, "log": traceback.format_exc()[-_LOG_TAIL:]}))
 
 
 def _examine(

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 
 from jfuzz._core.types import is_inexact, is_key, take
 from jfuzz._jaxpr.primitives.facts import is_known_dtype
@@ -131,7 +132,7 @@ def _doubts(
     return "intervals can't clear " + ("; ".join(shown) or "a value that is not finite as given")
 
 
-def _as_stored(a: Range, aval: Any) -> Range:
+def _as_stored(a: Range, aval: ShapedArray) -> Range:
     if not is_key(a):
         return a
     return (
@@ -139,14 +140,14 @@ def _as_stored(a: Range, aval: Any) -> Range:
     )
 
 
-def _hull(aval: Any, rows: Any) -> Range:
+def _hull(aval: ShapedArray, rows: Any) -> Range:
     if not is_known_dtype(aval):
         return ranges.anything(aval)
     wide = np.asarray(rows).astype(np.float64)
     return ranges.enclosing(wide.min(0), wide.max(0), aval.dtype)
 
 
-def _spanning(aval: Any, *values: Any) -> Range:
+def _spanning(aval: ShapedArray, *values: Any) -> Range:
     each = [ranges.exactly(value, aval) for value in values]
     return dataclasses.replace(ranges.union(*each), raw=each[0].raw)
 

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from jfuzz._core.types import Array, InputError, PyTree
 from jfuzz._engine.coverage import Coverage, Observation
 
+_MARGINS = 1e-4, 1e4  # Outside these, a change of a margin is nothing new.
+_CROSSED = -15.0  # Well below the log of the least of them, so that a crossing is always new.
+
 
 def output(pick: Callable[[PyTree], PyTree] | None = None) -> Coverage:
     """Measures novelty by the function's output, or by `pick(output)`.
@@ -41,7 +44,7 @@ def margins() -> Coverage:
     def measure(seen: Observation) -> Array:
         if seen.margins is None:
             raise InputError("coverage.margins() needs strategies.guided(). Use coverage.output().")
-        closeness = jnp.log(jnp.clip(seen.margins, 1e-4, 1e4))
-        return jnp.where(seen.margins <= 0, -15.0, closeness)
+        closeness = jnp.log(jnp.clip(seen.margins, *_MARGINS))
+        return jnp.where(seen.margins <= 0, _CROSSED, closeness)
 
     return measure

@@ -12,7 +12,7 @@ import numpy as np
 
 from jfuzz._core import compiling, examples
 from jfuzz._core.settings import own_settings
-from jfuzz._core.types import InputError, PyTree, Site, shapes_of, take
+from jfuzz._core.types import Array, InputError, PyTree, Site, shapes_of, take
 from jfuzz._engine.coverage import Observation
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._jaxpr.activations import Network
@@ -79,7 +79,7 @@ def _first_few(lines: list[str]) -> list[str]:
 
 @own_settings()
 def measure(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     inputs: PyTree,
     *,
     params: PyTree = None,
@@ -109,13 +109,13 @@ def measure(
     target.output_shapes(shapes_of(arrays), shapes_of(inputs))
     network = Network(target, shapes_of(arrays), examples.one_example(inputs))
 
-    def one(arrays: list[Any], x: PyTree) -> Any:
+    def one(arrays: list[Array], x: PyTree) -> Any:
         units, taken = network.read(arrays, x)
         seen = Observation(x, None, None, lambda: dict(zip(network.names, units)))
         return units, taken, [criterion(seen) for criterion in criteria]
 
     @compiling.jit
-    def batch(arrays: list[Any], xs: PyTree) -> Any:
+    def batch(arrays: list[Array], xs: PyTree) -> Any:
         """What to take the greatest of, over the batches."""
         if network.unbatchable:
             units, taken, cells = jax.lax.map(lambda x: one(arrays, x), xs)

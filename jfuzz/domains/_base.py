@@ -22,7 +22,7 @@ class Leaf(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: Any  # NumPy's, or that of a key.
 
 
 class Constraint(Protocol):
@@ -105,7 +105,7 @@ class Domain(abc.ABC):
         """One chart for each `Leaf` in `like`."""
 
 
-def is_leaf(node: Any) -> bool:
+def is_leaf(node: object) -> bool:
     return isinstance(node, Leaf)
 
 

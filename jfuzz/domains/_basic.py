@@ -33,7 +33,7 @@ def _in_steps(charts: list[Any], step: PyTree, like: PyTree) -> list[Chart]:
     return [intervals.Stepped(c, s) if c.moves else c for c, s in zip(charts, steps)]
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     """A number, or the range of several."""
     if isinstance(value, complex | np.complexfloating):
         return f"{value:g}"
@@ -46,7 +46,7 @@ def _brief(value: Any) -> str:
         return "..."
 
 
-def _options(**options: Any) -> str:
+def _options(**options: object) -> str:
     shown = {k: v if is_domain(v) else _brief(v) for k, v in options.items() if v is not None}
     return "".join(f", {name}={value}" for name, value in shown.items())
 

@@ -31,14 +31,15 @@ MILD = {
     "rotation": 10.0,
 }
 _BELOW = {"contrast": 1.0, "scale": 1.0, "shift": 1.0, "shear": 90.0}
-_KNOBS = {"shift": ("shift down", "shift right"), "noise": ("noise", "pattern")}
-_KNOBS |= {name: (name, *weather.knobs) for name, weather in WEATHER.items()}
+_KNOBS = {name: (name, *weather.knobs) for name, weather in WEATHER.items()}
+_KNOBS |= {"shift": ("shift down", "shift right"), "noise": ("noise", "pattern")}
 _ONE_SIDED = ("blur", "noise", "pattern", *WEATHER)
 _UNITS = {"blur": " px", "shear": " degrees", "rotation": " degrees"}
 _PATTERNS = 1024  # Of noise.
 # Knobs that only arrange a transform, and their ranges, which no limit changes.
 _ARRANGING = {"pattern": _PATTERNS} | {k: 1 for weather in WEATHER.values() for k in weather.knobs}
 _MOST_CHANNELS = 4
+_SHARP = 1e-3  # A variance that keeps a blur of 0 finite, and gives no weight to the next pixel.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -50,9 +51,10 @@ class ImageTransforms(Domain):
     def charts(self, like: PyTree) -> list[Chart]:
         leaves = leaves_of(like)
         boxes = [None] * len(leaves) if self.within is None else charts_of(self.within, like)
-        if not all(box is None or isinstance(box, intervals.Bounded) for box in boxes):
+        usable = [box for box in boxes if box is None or isinstance(box, intervals.Bounded)]
+        if len(usable) < len(boxes):
             raise InputError("within must be box(low, high) without a step: the range of a pixel.")
-        return [ImageChart(leaf, self, box) for leaf, box in zip(leaves, boxes)]
+        return [ImageChart(leaf, self, box) for leaf, box in zip(leaves, usable)]
 
     def __repr__(self) -> str:
         options = [f"{name}={limit:g}" for name, limit in self.limits.items()]
@@ -165,7 +167,7 @@ def _warped(image: Array, by: dict[str, Array]) -> Array:
 
 def _blurred(image: Array, sigma: Array, reach: int) -> Array:
     offsets = np.arange(-reach, reach + 1).astype(image.dtype)
-    weights = jax.nn.softmax(-0.5 * offsets**2 / (sigma**2 + 1e-3))
+    weights = jax.nn.softmax(-0.5 * offsets**2 / (sigma**2 + _SHARP))
     for axis in (1, 2):
         padding = [(reach, reach) if n == axis else (0, 0) for n in range(3)]
         padded, size = jnp.pad(image, padding, "edge"), image.shape[axis]

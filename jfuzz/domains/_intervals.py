@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jfuzz._core.codes import Region, from_ordered, int_dtype, shift, span, to_ordered
 from jfuzz._core.types import Array, InputError, is_bool, is_complex, is_float
@@ -314,7 +315,7 @@ def _step_of(chart: Chart, like: Array) -> Any:
     return 1
 
 
-def _difference(code: Array, home: Array, dtype: Any) -> Array:
+def _difference(code: Array, home: Array, dtype: DTypeLike) -> Array:
     if is_float(code):
         return code.astype(dtype) - home.astype(dtype)
     code, home = to_ordered(code), to_ordered(home)

@@ -8,11 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jfuzz._core.types import Array
 
 
-def limits(dtype: Any) -> tuple[Any, Any]:
+def limits(dtype: DTypeLike) -> tuple[Any, Any]:
     if dtype == np.bool_:
         return 0, 1
     if jnp.issubdtype(dtype, jnp.integer):
@@ -20,11 +21,11 @@ def limits(dtype: Any) -> tuple[Any, Any]:
     return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
 
 
-def nearest(bound: np.ndarray, dtype: Any) -> np.ndarray:
+def nearest(bound: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return np.asarray(np.clip(bound.astype(np.float64), *limits(dtype))).astype(dtype)
 
 
-def round_toward(bound: np.ndarray, dtype: Any, direction: int) -> np.ndarray:
+def round_toward(bound: np.ndarray, dtype: DTypeLike, direction: int) -> np.ndarray:
     """The nearest value of `dtype` at or above (direction 1) or at or below (-1) `bound`."""
     least, most = limits(dtype)
     if not jnp.issubdtype(dtype, jnp.floating):

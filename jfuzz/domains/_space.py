@@ -93,7 +93,7 @@ class Space:
     def decode(self, code: Code, seed: PyTree) -> PyTree:
         return self.decode_leaves(self.layout.unpack(code), seed)
 
-    def decode_leaves(self, codes: list[Any], seed: PyTree) -> PyTree:
+    def decode_leaves(self, codes: list[Array], seed: PyTree) -> PyTree:
         parts = zip(self.charts, codes, jax.tree.leaves(seed))
         return self.with_derived([chart.decode(code, leaf) for chart, code, leaf in parts])
 

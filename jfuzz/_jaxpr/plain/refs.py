@@ -50,7 +50,7 @@ def _writes(jaxpr: Any) -> bool:
     return any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in jaxpr.effects)
 
 
-def _apply(eqn: Any, args: list[Any]) -> Sequence[Any]:
+def _apply(eqn: Any, args: list[Array]) -> Sequence[Array]:
     name = eqn.primitive.name
     if name in _MAKERS:
         aval = eqn.outvars[0].aval
@@ -75,7 +75,7 @@ def _apply(eqn: Any, args: list[Any]) -> Sequence[Any]:
         for cell, array in zip(cells, arrays):
             cell.array = array
 
-    def enter(body: Any, args: list[Any], arrays: list[Array]) -> tuple[list[Any], list[Array]]:
+    def enter(body: Any, args: list[Array], arrays: list[Array]) -> tuple[list[Array], list[Array]]:
         fill(arrays)
         return retracing.run(body, args, _apply), [cell.array for cell in cells]
 

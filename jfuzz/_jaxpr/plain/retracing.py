@@ -7,7 +7,7 @@ from typing import Any
 
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jfuzz._core.types import Array, PyTree
 from jfuzz._jaxpr.borrowed_lines import borrowing
@@ -46,7 +46,7 @@ def equations(closed: Any) -> Iterator[Any]:
             stack += inner
 
 
-def run(closed: Any, args: Sequence[Any], apply: Apply, consts: Any = None) -> list[Any]:
+def run(closed: Any, args: Sequence[Array], apply: Apply, consts: Any = None) -> list[Array]:
     jaxpr, consts = opened(closed), consts or getattr(closed, "consts", ())
     values = dict(zip(jaxpr.invars, args, strict=True)) | dict(zip(jaxpr.constvars, consts))
 
@@ -60,17 +60,19 @@ def run(closed: Any, args: Sequence[Any], apply: Apply, consts: Any = None) -> l
     return [*map(read, jaxpr.outvars)]
 
 
-def bind(eqn: Any, args: Sequence[Any], **changed: Any) -> list[Any]:
+def bind(eqn: JaxprEqn, args: Sequence[Array], **changed: Any) -> list[Array]:
     out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changed))
     return list(out) if eqn.primitive.multiple_results else [out]
 
 
-def has_body(eqn: Any) -> bool:
+def has_body(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     return name in ("scan", "while", "cond") or CALLS.get(name) in eqn.params
 
 
-def through(eqn: Any, args: list[Any], enter: Enter, state: PyTree) -> tuple[list[Any], PyTree]:
+def through(
+    eqn: JaxprEqn, args: list[Array], enter: Enter, state: PyTree
+) -> tuple[list[Array], PyTree]:
     """An equation that `has_body`, with `state` carried along."""
     name, params = eqn.primitive.name, eqn.params
     if name == "scan":
@@ -90,7 +92,7 @@ def through(eqn: Any, args: list[Any], enter: Enter, state: PyTree) -> tuple[lis
     return lax.switch(args[0], branches)
 
 
-def _scan(eqn: Any, args: list[Any], enter: Enter, state: PyTree) -> tuple[list[Any], PyTree]:
+def _scan(eqn: Any, args: list[Array], enter: Enter, state: PyTree) -> tuple[list[Array], PyTree]:
     body = opened(eqn.params["jaxpr"])
     whole = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, body.invars))
     carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars))
@@ -98,7 +100,7 @@ def _scan(eqn: Any, args: list[Any], enter: Enter, state: PyTree) -> tuple[list[
     if not all(hasattr(a, "shape") for a in scanned):
         raise Stays
 
-    def step(now: Any, row: list[Array]) -> Any:
+    def step(now: PyTree, row: list[Array]) -> PyTree:
         out, after = enter(eqn.params["jaxpr"], [*constants, *now[0], *row], now[1])
         return (out[:carried], after), out[carried:]
 

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.sharding import PartitionSpec
 
 from jfuzz._core.types import Array
 from jfuzz._jaxpr.plain import retracing
@@ -30,7 +31,7 @@ def on_one_device(closed: Any) -> Any:
         return closed
 
 
-def _is_placed(eqn: Any) -> bool:
+def _is_placed(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "device_put":
         return any(isinstance(to, jax.sharding.Sharding) for to in eqn.params["devices"])
     if eqn.primitive.name in ("shard_map", *_ONLY_PLACE):
@@ -40,7 +41,7 @@ def _is_placed(eqn: Any) -> bool:
     )
 
 
-def _apply(eqn: Any, args: list[Any]) -> Sequence[Any]:
+def _apply(eqn: JaxprEqn, args: list[Array]) -> Sequence[Array]:
     name, params = eqn.primitive.name, eqn.params
     if name in _ONLY_PLACE:
         return args
@@ -59,21 +60,21 @@ def _apply(eqn: Any, args: list[Any]) -> Sequence[Any]:
     return retracing.bind(eqn, args, **{name: None for name in _PLACEMENTS if name in params})
 
 
-def _inner(eqn: Any) -> list[Any]:
+def _inner(eqn: JaxprEqn) -> list[Any]:
     return [e for j in jaxprs_in_params(eqn.params) for e in retracing.equations(j)]
 
 
-def _has_mesh(eqn: Any) -> bool:
+def _has_mesh(eqn: JaxprEqn) -> bool:
     shardings = (getattr(var.aval, "sharding", None) for var in (*eqn.invars, *eqn.outvars))
     return any(sharding is not None and sharding.mesh.size for sharding in shardings)
 
 
-def _shard_map(params: dict[str, Any], args: list[Any]) -> list[Array]:
+def _shard_map(params: dict[str, Any], args: list[Array]) -> list[Array]:
     """Each array gets a leading axis for each axis of the mesh."""
     manual = params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
     sizes = {name: size for name, size in params["mesh"].shape.items() if name in manual}
 
-    def names_in(spec: Any, rank: int) -> list[list[Any]]:
+    def names_in(spec: PartitionSpec, rank: int) -> list[list[Any]]:
         if spec.unreduced:
             raise Stays
         parts = [*spec, *[None] * rank][:rank]
@@ -85,14 +86,14 @@ def _shard_map(params: dict[str, Any], args: list[Any]) -> list[Array]:
         first = [name for name in sizes if name in labels]
         return labels, [labels.index(label) for label in (*first, *zip(range(len(names))))]
 
-    def split(a: Array, spec: Any) -> Array:
+    def split(a: Array, spec: PartitionSpec) -> Array:
         labels, order = layout(names := names_in(spec, a.ndim))
         local = [n // math.prod(sizes[name] for name in own) for n, own in zip(a.shape, names)]
         a = a.reshape([sizes[x] if x in sizes else local[x[0]] for x in labels]).transpose(order)
         a = a.reshape([*(size if name in labels else 1 for name, size in sizes.items()), *local])
         return jnp.broadcast_to(a, (*sizes.values(), *local))
 
-    def join(a: Array, spec: Any) -> Array:
+    def join(a: Array, spec: PartitionSpec) -> Array:
         local = a.shape[len(sizes) :]
         labels, order = layout(names := names_in(spec, len(local)))
         a = a[tuple(slice(None) if name in labels else 0 for name in sizes)]

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jfuzz._core.types import Array
@@ -167,7 +168,7 @@ WRAPPING = _where(lambda facts: facts.rounding in (Rounding.ONCE, Rounding.SUMS)
 )
 
 
-def function_ulps(dtype: Any) -> int:
+def function_ulps(dtype: np.dtype) -> int:
     """How far off a library function may be. Narrow floats compute it in float32, and round."""
     return 16 if jnp.finfo(dtype).bits >= 32 else 4
 
@@ -188,7 +189,7 @@ def is_known_dtype(aval: Any) -> bool:
 
 
 @functools.cache
-def _is_known(dtype: Any) -> bool:
+def _is_known(dtype: np.dtype) -> bool:
     return dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.integer) or dtype.name in _KNOWN_FLOATS
 
 

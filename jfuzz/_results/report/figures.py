@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 try:
     import matplotlib
@@ -58,13 +61,13 @@ def literal(text: str, longest: int = 60) -> str:
     return text.replace("$", r"\$")
 
 
-def tidy(axes: Any, title: str) -> None:
+def tidy(axes: Axes, title: str) -> None:
     axes.set_title(title, fontsize=10)
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def say(axes: Any, message: str) -> None:
+def say(axes: Axes, message: str) -> None:
     """Puts a message where there is nothing to draw."""
     axes.text(0.5, 0.5, message, ha="center", va="center", color=GREY, transform=axes.transAxes)
     axes.set_axis_off()

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,10 +16,15 @@ from jfuzz._results.report import values
 from jfuzz._results.report.figures import BLUE, GREY, RED, WIDTH, literal, tidy
 from jfuzz._results.report.values import Comparison
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure, SubFigure
+
 _MOST_LEAVES, _MOST_TABLE_ROWS, _MOST_BARS, _MOST_RINGS = 5, 14, 64, 12
 
 
-def draw_finding(figure: Any, finding: FindingFields, shape: tuple[int, ...] | None = None) -> None:
+def draw_finding(
+    figure: Figure, finding: FindingFields, shape: tuple[int, ...] | None = None
+) -> None:
     whole = (leaf for leaf in values.compare_with_seed(finding) if leaf.after.size)
     leaves = [part for leaf in whole for part in _real_parts(leaf)]
     if shape is not None and not any(leaf.after.size == math.prod(shape) for leaf in leaves):
@@ -74,7 +79,7 @@ def _drawable(array: np.ndarray) -> np.ndarray:
     return np.where(np.abs(wide) < 1e300, wide, np.nan)  # Beyond that, axis limits overflow.
 
 
-def _panels(panel: Any, leaf: Comparison, named: bool) -> Any:
+def _panels(panel: SubFigure, leaf: Comparison, named: bool) -> Any:
     axes = panel.subplots(1, 3)
     name = f"{literal(leaf.name, 24)}: " * named
     changed = f"difference: {int(leaf.changed.sum()):,} of {leaf.changed.size:,} changed"
@@ -83,7 +88,7 @@ def _panels(panel: Any, leaf: Comparison, named: bool) -> Any:
     return axes
 
 
-def _vector(panel: Any, leaf: Comparison, named: bool) -> None:
+def _vector(panel: SubFigure, leaf: Comparison, named: bool) -> None:
     axes, at = _panels(panel, leaf, named), np.arange(leaf.after.size)
     axes[1].sharey(axes[0])
     marked = np.where(leaf.changed, RED, GREY)
@@ -100,7 +105,7 @@ def _vector(panel: Any, leaf: Comparison, named: bool) -> None:
         one.locator_params(axis="x", integer=True)
 
 
-def _image(panel: Any, leaf: Comparison, named: bool) -> None:
+def _image(panel: SubFigure, leaf: Comparison, named: bool) -> None:
     axes = _panels(panel, leaf, named)
     pair, difference = _drawable(np.stack([leaf.before, leaf.after])), _drawable(leaf.difference)
     finite = pair[np.isfinite(pair)]
@@ -126,7 +131,7 @@ def _image(panel: Any, leaf: Comparison, named: bool) -> None:
             one.scatter(columns, rows, s=160, facecolors="none", edgecolors=RED, clip_on=False)
 
 
-def _table(panel: Any, leaves: list[Comparison]) -> None:
+def _table(panel: SubFigure, leaves: list[Comparison]) -> None:
     """Features come in their own units, so each bar is a change relative to the feature's size."""
     rows = []
     for leaf in leaves:
@@ -150,7 +155,7 @@ def _table(panel: Any, leaves: list[Comparison]) -> None:
     widest = max(abs(row[0]) for row in rows) or 1
     header = (0.0, "", "seed", "failing input", "difference")
     for y, (share, *cells) in enumerate([header, *rows], -1):
-        look = {} if cells[-1] else {"color": GREY}
+        look: dict[str, Any] = {} if cells[-1] else {"color": GREY}
         for (x, align), cell in zip(columns, cells):
             axes.text(x, y, cell, ha=align, va="center", fontsize=9, **look)
         axes.barh(y, 0.11 * share / widest, 0.6, left=0.88, color=RED if share > 0 else BLUE)

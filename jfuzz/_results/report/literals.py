@@ -76,7 +76,7 @@ class Source:
             return f"jax.random.wrap_key_data({code}, impl={str(jax.random.key_impl(leaf))!r})"
         return code
 
-    def _class(self, node: Any) -> str:
+    def _class(self, node: PyTree) -> str:
         name = type(node).__name__
         if path := import_path(type(node)):
             self.bind(name, path)
@@ -109,7 +109,7 @@ def _bracketed(brackets: str, items: list[str]) -> str:
     return f"{brackets[0]}\n{body}{brackets[1]}" if items else brackets
 
 
-def _constant(value: Any) -> str:
+def _constant(value: object) -> str:
     try:
         if ast.literal_eval(repr(value)) == value:
             return ascii(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from jfuzz._results.report import outline
 from jfuzz._results.report.figures import GREY, RED, WIDTH, literal, say, tidy
 from jfuzz._results.report.site_plots import draw_layers, draw_way
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 _MARGIN_COLOURS = ("#3b8ede", "#e0922f", "#3fa55b", "#a97be0", "#2bb5b8")
 _MOST_WAYS = 3
 # A quick search leaves too few entries or margins to show any shape.
@@ -20,7 +24,7 @@ _LEAST_ENTRIES, _LEAST_MARGINS = 20, 4
 _WAY_HEIGHT, _SEARCH_HEIGHT, _LAYERS_HEIGHT = 2.6, 4.2, 4.8  # Inches.
 
 
-def draw_result(figure: Any, result: ResultFields) -> None:
+def draw_result(figure: Figure, result: ResultFields) -> None:
     if result.readings and result.readings.layers:
         figure.set_size_inches(WIDTH, _LAYERS_HEIGHT)
         draw_layers(figure.subplots(), result.readings)
@@ -51,7 +55,7 @@ def _search_parts(result: ResultFields, is_all: bool) -> list[Callable[[Any], No
     return parts or [lambda axes: say(axes, nothing)] * is_all
 
 
-def _corpus(axes: Any, corpus: Lineage, kept: int) -> None:
+def _corpus(axes: Axes, corpus: Lineage, kept: int) -> None:
     from matplotlib.collections import LineCollection
 
     coverage = np.nan_to_num(np.asarray(corpus.coverage, np.float64), posinf=0, neginf=0)
@@ -75,7 +79,8 @@ def _corpus(axes: Any, corpus: Lineage, kept: int) -> None:
         # A logarithmic bar that spans less than a decade has no tick to read.
         scale = "log" if when.max() >= 10 * when.min() else "linear"
         shade = {"c": when, "cmap": "cool", "norm": scale, "vmin": when.min() - 0.5}
-        dots = axes.scatter(*points[~is_seed].T, s=size, lw=0, zorder=2, **shade)
+        x, y = points[~is_seed].T
+        dots = axes.scatter(x, y, s=size, lw=0, zorder=2, **shade)
         bar = axes.figure.colorbar(dots, ax=axes, shrink=0.8)
         bar.set_label("kept at execution", size=8)
         bar.ax.tick_params(which="both", labelsize=8)
@@ -88,15 +93,15 @@ def _corpus(axes: Any, corpus: Lineage, kept: int) -> None:
     axes.set_ylabel(labels[1], fontsize=8)
 
 
-def _margins(axes: Any, result: ResultFields) -> None:
+def _margins(axes: Axes, result: ResultFields) -> None:
     handles, labels, seen = [], [], []
     approaches = [a for a in result.approaches if np.isfinite(a.margins).any()]
     for approach, colour in zip(approaches, _MARGIN_COLOURS):
         known = np.isfinite(approach.margins)
         when, margins = approach.executions[known], np.maximum(approach.margins[known], 0)
         when = np.maximum(np.append(when, max(result.executions, when[-1])), 1)
-        line = {"where": "post", "color": colour, "marker": ".", "markevery": slice(-1)}
-        handles += axes.step(when, np.append(margins, margins[-1]), **line)
+        levels = np.append(margins, margins[-1])
+        handles += axes.step(when, levels, ".-", where="post", color=colour, markevery=slice(-1))
         labels.append(literal(outline.approach_title(approach)))
         seen += margins[margins > 0].tolist()
     marks = [

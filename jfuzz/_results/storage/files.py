@@ -121,7 +121,7 @@ def sync_directory(directory: pathlib.Path) -> None:
             os.close(descriptor)
 
 
-def _plain_number(value: Any) -> Json:
+def _plain_number(value: object) -> Json:
     if isinstance(value, np.generic | np.ndarray | jax.Array):
         return value.tolist()
     raise TypeError(f"{value!r} can't be written as JSON.")

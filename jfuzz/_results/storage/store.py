@@ -7,7 +7,6 @@ import errno
 import os
 import pathlib
 from collections.abc import Mapping
-from typing import Any
 
 import filelock
 import numpy as np
@@ -15,7 +14,7 @@ import numpy as np
 from jfuzz._core.types import InputError, PyTree
 from jfuzz._results.result import Result
 from jfuzz._results.storage import locking, records
-from jfuzz._results.storage.files import Writer, partial_name, reading, sync_directory
+from jfuzz._results.storage.files import Json, Writer, partial_name, reading, sync_directory
 
 RESULT, CHECKPOINT = "result.npz", "checkpoint.npz"
 # How the names start of what a process leaves if it is killed before its first save is whole.
@@ -33,7 +32,7 @@ class Store:
 
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path.absolute()  # The working directory may change during a run.
-        self._identity: dict[str, Any] = {}
+        self._identity: dict[str, Json] = {}
         try:
             self._lock = locking.acquire(self.path)
         except filelock.Timeout:
@@ -44,7 +43,7 @@ class Store:
             raise _unwritable(path, error) from None
 
     @classmethod
-    def create(cls, path: Path, result: Result, identity: dict[str, Any] | None = None) -> Store:
+    def create(cls, path: Path, result: Result, identity: dict[str, Json] | None = None) -> Store:
         """Starts a campaign in a new or empty directory. `identity` is kept with every result."""
         directory = _as_path(path)
         try:
@@ -85,7 +84,7 @@ class Store:
         locking.require_held(self._lock)
         writer.save(self.path / RESULT, document)
 
-    def save_checkpoint(self, meta: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    def save_checkpoint(self, meta: dict[str, Json], arrays: Mapping[str, np.ndarray]) -> None:
         writer = Writer()
         entries = {name: writer.array(array) for name, array in arrays.items()}
         locking.require_held(self._lock)
@@ -106,13 +105,13 @@ def load(path: Path, *, like: PyTree = None) -> Result:
         return records.decode_result(reader, like)
 
 
-def load_identity(path: Path) -> dict[str, Any]:
+def load_identity(path: Path) -> dict[str, Json]:
     """What `Store.create` was given as `identity`, after a round trip through JSON."""
     with reading(_result_file(path)) as reader:
         return dict(reader.document["identity"])
 
 
-def load_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]] | None:
+def load_checkpoint(path: Path) -> tuple[dict[str, Json], dict[str, np.ndarray]] | None:
     """The last `meta` and `arrays` that were saved, or None if none were."""
     file = _result_file(path).with_name(CHECKPOINT)
     if not file.exists():

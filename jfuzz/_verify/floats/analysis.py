@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from jax.core import ShapedArray
 
 from jfuzz._core.types import is_float, is_inexact
 from jfuzz._jaxpr.primitives.facts import FACTS, UNCHANGED, beyond_rules, is_known_dtype, with_casts
@@ -239,9 +239,9 @@ def _any_row(a: Range) -> Range:
     return dataclasses.replace(row, causes=a.causes)
 
 
-def _stack(rows: list[Range], aval: Any) -> Range:
-    parts = (
+def _stack(rows: list[Range], aval: ShapedArray) -> Range:
+    low, high, nan = (
         np.reshape([getattr(a, part) for a in rows], aval.shape) for part in ("low", "high", "nan")
     )
-    whole = ranges.between(*parts, aval.dtype)  # type: ignore[call-arg]
+    whole = ranges.between(low, high, nan, aval.dtype)
     return dataclasses.replace(whole, causes=frozenset().union(*(a.causes for a in rows)))

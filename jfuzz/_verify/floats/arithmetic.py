@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core.types import is_bool, is_float
+from jfuzz._core.types import Array, is_bool, is_float
 from jfuzz._jaxpr.primitives.curves import CURVES
 from jfuzz._jaxpr.primitives.facts import function_ulps
 from jfuzz._jaxpr.program import Node
@@ -20,6 +20,8 @@ Rule = Callable[..., Range | None]  # None where the rule doesn't apply.
 ELEMENTWISE: dict[str, Rule] = {}
 
 _INF = math.inf
+_POW_ERROR = 1e-3  # Relative. As exp(b * log(a)), its error grows with the logarithm.
+_FAR_ANGLE = 1e4  # Beyond it, a sine's reduction of its argument isn't trusted.
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -38,11 +40,11 @@ def _extremes(values: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return functools.reduce(np.fmin, values), functools.reduce(np.fmax, values)
 
 
-def _approximated(low: Any, high: Any, nan: Any, dtype: Any) -> Range:
+def _approximated(low: Array, high: Array, nan: Array, dtype: np.dtype) -> Range:
     return rounded(low, high, nan, dtype, function_ulps(dtype))
 
 
-def _clipped(a: Range, least: Any, most: Any) -> Range:
+def _clipped(a: Range, least: Array, most: Array) -> Range:
     return between(np.clip(a.low, least, most), np.clip(a.high, least, most), a.nan, a.dtype)
 
 
@@ -50,12 +52,12 @@ def negative(a: Range) -> Range:
     return between(-a.high, -a.low, a.nan, a.dtype)
 
 
-def plus(a: Range, b: Range, dtype: Any) -> Range:
+def plus(a: Range, b: Range, dtype: np.dtype) -> Range:
     cancels = (a.high == _INF) & (b.low == -_INF) | (a.low == -_INF) & (b.high == _INF)
     return rounded(a.low + b.low, a.high + b.high, a.nan | b.nan | cancels, dtype)
 
 
-def times(a: Range, b: Range, dtype: Any) -> Range:
+def times(a: Range, b: Range, dtype: np.dtype) -> Range:
     corners = [
         np.where((x == 0) | (y == 0), 0, x * y) for x in (a.low, a.high) for y in (b.low, b.high)
     ]
@@ -63,7 +65,7 @@ def times(a: Range, b: Range, dtype: Any) -> Range:
     return rounded(*_extremes(corners), a.nan | b.nan | invalid, dtype)
 
 
-def over(a: Range, b: Range, dtype: Any) -> Range:
+def over(a: Range, b: Range, dtype: np.dtype) -> Range:
     """A zero may have either sign."""
     low, high = _extremes([x / y for x in (a.low, a.high) for y in (b.low, b.high)])
     invalid = a.holds_zero & b.holds_zero | a.infinite & b.infinite
@@ -76,7 +78,7 @@ def absolute(a: Range) -> Range:
     return between(np.maximum(np.maximum(a.low, -a.high), 0), a.magnitude, a.nan, a.dtype)
 
 
-def power(a: Range, exponent: int, dtype: Any) -> Range:
+def power(a: Range, exponent: int, dtype: np.dtype) -> Range:
     base, size = absolute(a) if exponent % 2 == 0 else a, abs(exponent)
     out = rounded(base.low**size, base.high**size, a.nan & (size > 0), dtype, max(size - 1, 1))
     return over(between(1, 1, False, dtype), out, dtype) if exponent < 0 else out
@@ -102,7 +104,7 @@ def _mul(node: Node, a: Range, b: Range) -> Range:
 def _div(node: Node, a: Range, b: Range) -> Range:
     if is_float(a):
         return over(a, b, a.dtype)
-    ratio = over(a, b, np.float64)
+    ratio = over(a, b, np.dtype(np.float64))
     if a.is_point and b.is_point and not b.holds_zero.any():
         ratio.low = ratio.high = np.sign(a.low * b.low) * (np.abs(a.low) // np.abs(b.low))
     return rounded(np.trunc(ratio.low), np.trunc(ratio.high), False, a.dtype)
@@ -130,11 +132,11 @@ def _pow(node: Node, a: Range, b: Range) -> Range | None:
     whole, size = (b.low == b.high) & (b.low % 1 == 0), absolute(a)
     low, high = _extremes([x**y for x in (size.low, size.high) for y in (b.low, b.high)])
     signed = (a.low < 0) & ~(whole & (b.low % 2 == 0)) | (a.low == 0) & (b.low < 0)
-    # It may be computed as exp(b * log(a)), whose error grows with the logarithm.
-    out = _approximated(np.where(signed, -high, low * 0.999), high, a.nan | b.nan, a.dtype)
+    low = np.where(signed, -high, low * (1 - _POW_ERROR))
+    out = _approximated(low, high, a.nan | b.nan, a.dtype)
     return rounded(
-        out.low * np.where(signed, 1.001, 1),
-        out.high * 1.001,
+        out.low * np.where(signed, 1 + _POW_ERROR, 1),
+        out.high * (1 + _POW_ERROR),
         out.nan | (a.low < 0) & ~whole,
         a.dtype,
     )
@@ -189,7 +191,8 @@ def _cosh(node: Node, a: Range) -> Range:
 def _wave(node: Node, a: Range) -> Range:
     turns = [end / (2 * math.pi) - (node.name == "sin") / 4 for end in (a.low, a.high)]
     low, high = _extremes([getattr(np, node.name)(end) for end in (a.low, a.high)])
-    far, error = a.magnitude > 1e4, function_ulps(a.dtype) * eps_of(a.dtype) * (1 + a.magnitude)
+    far = a.magnitude > _FAR_ANGLE
+    error = function_ulps(a.dtype) * eps_of(a.dtype) * (1 + a.magnitude)
     high = np.where(far | (np.floor(turns[1]) >= turns[0]), 1, high + error)
     low = np.where(far | (np.floor(turns[1] - 0.5) >= turns[0] - 0.5), -1, low - error)
     return _clipped(between(low, high, a.nan | a.infinite, a.dtype), -1, 1)
@@ -225,7 +228,7 @@ def _stairs(node: Node, a: Range) -> Range:
     return between(fn(a.low), fn(a.high), a.nan, a.dtype)
 
 
-def _truth(always: Any, maybe: Any) -> Range:
+def _truth(always: Array, maybe: Array) -> Range:
     return between(always, maybe, False, np.dtype(bool))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core import compiling
-from jfuzz._core.types import is_bool, is_float
+from jfuzz._core.types import Array, is_bool, is_float
 from jfuzz._jaxpr.primitives.moves import NUMPY_MOVES
 from jfuzz._jaxpr.program import Node
 from jfuzz._verify.floats.fusing import largest_regrouping
@@ -47,8 +47,8 @@ def _bind(node: Node, *args: Any, **changed: Any) -> list[np.ndarray]:
 @rule(*NUMPY_MOVES)
 def _move(node: Node, *args: Range) -> Range:
     move = NUMPY_MOVES[node.name]
-    parts = (move(node, *(getattr(a, part) for a in args)) for part in ("low", "high", "nan"))
-    return between(*parts, args[0].dtype)  # type: ignore[call-arg]
+    low, high, nan = (move(node, *(getattr(a, p) for a in args)) for p in ("low", "high", "nan"))
+    return between(low, high, nan, args[0].dtype)
 
 
 @rule("rev", "pad", "split", "unstack", "tile")
@@ -108,7 +108,7 @@ def _scatter(node: Node, a: Range, index: Range, updates: Range) -> Range | list
     return union(a, _spread(node, updates))
 
 
-def _summed(node: Node, terms: int, nan: Any, total: Callable[[str, int], Any]) -> Range:
+def _summed(node: Node, terms: int, nan: Array, total: Callable[[str, int], Any]) -> Range:
     """Sums of at most `terms` terms, in any order.
 
     A partial sum may overflow though the whole doesn't, so `total(end, sign)` sums the sizes of
@@ -122,11 +122,12 @@ def _summed(node: Node, terms: int, nan: Any, total: Callable[[str, int], Any]) 
         return rounded(
             np.where(inexact, -np.inf, low_plus - low_minus), high_plus - high_minus, 0, dtype
         )
+    # Each addition errs by eps / 2, here with a margin. The cap keeps `expm1` from overflowing.
     error = math.expm1(min(terms * eps_of(dtype) * 0.6, 700))
     flushed = terms * float(jnp.finfo(dtype).tiny)
     partial = rounded(-low_minus * (1 + error), high_plus * (1 + error), False, dtype)
 
-    def down(plus: Any, minus: Any, overflows: Any) -> np.ndarray:
+    def down(plus: Array, minus: Array, overflows: Array) -> np.ndarray:
         kept = np.maximum(np.minimum(plus, np.finfo(float).max) * (1 - error) - flushed, 0)
         return np.where(overflows, -np.inf, kept - minus * (1 + error) - flushed * (minus > 0))
 

@@ -76,7 +76,7 @@ def _stored(a: Any) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(jax.random.key_data, like) if is_key(a) else like
 
 
-def _types(arrays: Sequence[Any]) -> list[Any]:
+def _types(arrays: Sequence[Array]) -> list[Any]:
     return [(tuple(a.shape), a.dtype) for a in arrays]
 
 
@@ -107,7 +107,7 @@ class _Reader:
         ]
         return jax.tree.leaves(self._region(self.functions["main"].regions[0], given, {}))
 
-    def _region(self, region: ir.Region, args: Sequence[Any], outer: dict[Any, Any]) -> list[Any]:
+    def _region(self, region: ir.Region, args: Sequence[Array], outer: dict[Any, Any]) -> list[Any]:
         *ops, last = (op.operation for op in region.blocks[0].operations)
         values = outer | dict(zip(region.blocks[0].arguments, args, strict=True))
         for op in ops:
@@ -125,7 +125,7 @@ class _Reader:
         self.lines.append((file, int(line)))
         return jax.named_scope(str(len(self.lines) - 1))
 
-    def _operation(self, op: ir.Operation, args: list[Any], values: dict[Any, Any]) -> list[Any]:
+    def _operation(self, op: ir.Operation, args: list[Array], values: dict[Any, Any]) -> list[Any]:
         match name_of(op):
             case "fusion":
                 return self._region(op.regions[0], args, {})
@@ -161,7 +161,7 @@ class _Reader:
             return lax.cond(index != 0, *branches[::-1])
         return lax.switch(jax.numpy.where(index < 0, len(branches), index), branches)
 
-    def _array_operation(self, op: ir.Operation, args: list[Any]) -> Any:
+    def _array_operation(self, op: ir.Operation, args: list[Array]) -> Any:
         name = name_of(op)
         if any("complex<" in str(value.type) for value in (*op.operands, *op.results)):
             raise Unreadable
@@ -187,7 +187,7 @@ class _Reader:
             self._staged[id(out)] = out, first, kind, axes
         return out
 
-    def _before_stages(self, op: ir.Operation, args: list[Any]) -> Array:
+    def _before_stages(self, op: ir.Operation, args: list[Array]) -> Array:
         """The operand of a reduction, or that of earlier stages of the same reduction."""
         if id(args[0]) in self._staged:
             _, first, kind, reduced = self._staged[id(args[0])]
@@ -223,7 +223,7 @@ class _Reader:
         return lax.transpose(a, order)
 
 
-def _kind_of(op: ir.Operation, args: list[Any]) -> Any:
+def _kind_of(op: ir.Operation, args: list[Array]) -> Any:
     """Equal for reductions that combine in the same way, from the same known value."""
     with contextlib.suppress(Unreadable):
         if isinstance(args[-1], np.ndarray):

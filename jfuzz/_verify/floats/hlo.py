@@ -18,6 +18,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
+from jax.typing import DTypeLike
 
 from jfuzz._core.types import Array
 from jfuzz._verify.reals.kernels import windows
@@ -54,7 +55,7 @@ def shape_of(value: ir.Value) -> tuple[int, ...]:
     return tuple(ir.RankedTensorType(value.type).shape)
 
 
-def anything(shape: Sequence[int], dtype: Any) -> Array:
+def anything(shape: Sequence[int], dtype: DTypeLike) -> Array:
     return _unread.bind(aval=jax.core.ShapedArray(tuple(shape), dtype), identity=object())
 
 
@@ -377,7 +378,9 @@ def _identity(name: str, dtype: np.dtype) -> Any:
     return {"maximum": jnp.iinfo(dtype).min, "minimum": jnp.iinfo(dtype).max}.get(name)
 
 
-def _combined(op: ir.Operation, args: Sequence[Any], reduce: Callable[[str, Array], Array]) -> Any:
+def _combined(
+    op: ir.Operation, args: Sequence[Array], reduce: Callable[[str, Array], Array]
+) -> Any:
     """A reduction of any kind. Its initial value may count any number of times."""
     try:
         name, narrowest = combiner(op)
@@ -396,7 +399,7 @@ def _combined(op: ir.Operation, args: Sequence[Any], reduce: Callable[[str, Arra
     return ELEMENTWISE[name](out, start)
 
 
-def _picks(op: ir.Operation, args: Sequence[Any]) -> list[Array]:
+def _picks(op: ir.Operation, args: Sequence[Array]) -> list[Array]:
     """A reduction such as argmax, whose results are each some element of their operand."""
     block, count = op.regions[0].blocks[0], len(args) // 2
 

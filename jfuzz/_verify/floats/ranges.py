@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 
-from jfuzz._core.types import is_bool, is_float, is_integer
+from jfuzz._core.types import Array, is_bool, is_float, is_integer
 from jfuzz._jaxpr.primitives.facts import is_known_dtype
 from jfuzz._jaxpr.program import Node
 
-_OWN_ROUNDING = 2.0**-50
-_LARGEST_WHOLE = 2.0**53
+_OWN_ROUNDING = 2.0**-50  # Of the float64 in which the bounds are computed, with a margin.
+_LARGEST_WHOLE = 2.0**53  # Beyond it, float64 skips integers.
 
 
 class Peak(NamedTuple):
@@ -44,7 +45,7 @@ class Range:
     low: np.ndarray
     high: np.ndarray
     nan: np.ndarray
-    dtype: Any
+    dtype: np.dtype
     node: Node | None = None
     operands: Sequence[Range] = ()
     causes: frozenset[Node] = frozenset()
@@ -83,7 +84,7 @@ class Range:
         return self.operands if self.node and self.node.name in names else ()
 
 
-def between(low: Any, high: Any, nan: Any, dtype: Any) -> Range:
+def between(low: Array, high: Array, nan: Array, dtype: np.dtype) -> Range:
     """Bounds as they are. One that is NaN says nothing."""
     low, high = np.fmax(low, -np.inf, dtype=np.float64), np.fmin(high, np.inf, dtype=np.float64)
     low, high, nan = np.asarray(low), np.asarray(high), np.asarray(nan, bool)
@@ -93,14 +94,14 @@ def between(low: Any, high: Any, nan: Any, dtype: Any) -> Range:
     return Range(low, high, nan, dtype)
 
 
-def anything(aval: Any) -> Range:
+def anything(aval: ShapedArray) -> Range:
     ends = np.full(aval.shape, np.inf)
     if is_integer(aval) or is_bool(aval):
         return rounded(-ends, ends, False, aval.dtype)
     return between(-ends, ends, True, aval.dtype)
 
 
-def exactly(value: Any, aval: Any) -> Range:
+def exactly(value: Any, aval: ShapedArray) -> Range:
     """A value that is known."""
     if not is_known_dtype(aval):
         return dataclasses.replace(anything(aval), raw=value, constant=True)
@@ -108,17 +109,17 @@ def exactly(value: Any, aval: Any) -> Range:
     return dataclasses.replace(enclosing(values, values, aval.dtype), constant=True)
 
 
-def enclosing(low: np.ndarray, high: np.ndarray, dtype: Any) -> Range:
+def enclosing(low: np.ndarray, high: np.ndarray, dtype: np.dtype) -> Range:
     """Stored values, of which the subnormal ones may be read as zero."""
     return rounded(low, high, np.isnan(low), dtype, ulps=0)
 
 
 @functools.cache
-def eps_of(dtype: Any) -> float:
+def eps_of(dtype: np.dtype) -> float:
     return max(float(jnp.finfo(dtype).eps), _OWN_ROUNDING)
 
 
-def rounded(low: Any, high: Any, nan: Any, dtype: Any, ulps: float = 1) -> Range:
+def rounded(low: Array, high: Array, nan: Array, dtype: np.dtype, ulps: float = 1) -> Range:
     """What an exact result from `low` to `high` may be once it is computed in `dtype`.
 
     One `ulp` stands for an operation that is correctly rounded.

@@ -13,12 +13,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core.types import is_float
+from jfuzz._core.types import Array, is_float
 from jfuzz._jaxpr.primitives.facts import function_ulps
 from jfuzz._jaxpr.primitives.moves import NUMPY_MOVES
 from jfuzz._jaxpr.program import Node
 from jfuzz._verify.floats import fusing
 from jfuzz._verify.floats.ranges import Peak, Range, between, eps_of, rounded
+
+_DEEPEST_ASSUMPTION = 12  # Operations between a test and the value that it guards.
 
 
 def same_as_operand(node: Node, args: list[Range]) -> Range | None:
@@ -91,7 +93,7 @@ def _at_least(b: Range, a: Range, depth: int = 4) -> bool:
     )
 
 
-def _fits_in(a: Range, dtype: Any, depth: int = 8) -> bool:
+def _fits_in(a: Range, dtype: np.dtype, depth: int = 8) -> bool:
     """Whether `dtype` holds each value of `a` exactly."""
     own, other = jnp.finfo(a.dtype), jnp.finfo(dtype)
     if own.nmant <= other.nmant and own.nexp <= other.nexp:
@@ -195,7 +197,7 @@ def assuming(test: Range, truth: bool, value: Range, redo: Callable[..., Any]) -
             known[a] = (redo(a.node, args) if changed else None) or a
         return known.get(a, a)
 
-    return again(value, 12)
+    return again(value, _DEEPEST_ASSUMPTION)
 
 
 def _facts(test: Range, truth: bool) -> dict[Range, Range]:
@@ -241,14 +243,14 @@ def _facts(test: Range, truth: bool) -> dict[Range, Range]:
     return facts
 
 
-def _next(bound: np.ndarray, dtype: Any) -> np.ndarray:
+def _next(bound: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The least value above `bound`, as far as that matters: for integers and at zero."""
     if not jnp.issubdtype(dtype, jnp.floating):
         return bound + 1
     return np.where(bound == 0, float(jnp.finfo(dtype).smallest_subnormal), bound)
 
 
-def _within(a: Range, low: Any, high: Any, nan: Any) -> Range:
+def _within(a: Range, low: Array, high: Array, nan: Array) -> Range:
     """Where no value is left the branch isn't taken, so any one value will do."""
     low = np.maximum(a.low, low)
     out = between(low, np.maximum(np.minimum(a.high, high), low), nan, a.dtype)

@@ -29,7 +29,7 @@ from jfuzz.objectives._changes import class_scores
 
 @own_settings()
 def analyze_noise(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     inputs: Any,
     labels: Any,
     *,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -131,7 +132,7 @@ def _of_sensitivity(found: SensitivityFields) -> Outline:
     vectors = (
         counted(found.count, "flipping noise vector")
         if found.count < 10**18
-        else f"About 10^{len(bin(found.count)) * 0.30103 - 1:.0f} flipping noise vectors"
+        else f"About 10^{len(bin(found.count)) * math.log10(2) - 1:.0f} flipping noise vectors"
     )
     return _outline(
         f"{vectors}{' or more' * (not found.complete)} up to +/-{amount(found.noise)} noise",

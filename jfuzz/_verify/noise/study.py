@@ -186,7 +186,7 @@ class Study:
             yield self._by_feature(seed, radius, tally), complete
 
     @own_settings()
-    def _count(self, seed: int, low: Any, high: Any, deadline: float) -> tuple[Tally, bool]:
+    def _count(self, seed: int, low: Array, high: Array, deadline: float) -> tuple[Tally, bool]:
         tally, complete = Tally.empty(len(self.features)), False
         if self.problem:
             root = self.problem.roots(np.array([seed]), low, high)
