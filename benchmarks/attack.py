@@ -30,12 +30,12 @@ def logits(params, images):
     return h @ params["7.weight"].T + params["7.bias"]
 
 
-def load(folder):
+def load(folder, model="wong2020_fgsm"):
     """The parameters, digits and labels. Without a folder they are random, for a smoke test."""
     if folder:
         digits = sorted(np.load(folder / "mnist_test.npz").values(), key=np.ndim)
         images = np.float32(digits[1] / 255).reshape(-1, 28, 28)
-        return dict(np.load(folder / "wong2020_fgsm.npz")), images, digits[0]
+        return dict(np.load(folder / f"{model}.npz")), images, digits[0]
     rng, params = np.random.default_rng(0), {}
     for layer, shape in SHAPES.items():
         params[f"{layer}.weight"] = np.float32(rng.normal(0, 0.1, shape))

@@ -1,9 +1,15 @@
 """L∞ robustness of small MNIST networks: jfuzz.verify beside plain intervals and Marabou.
 
 python -m benchmarks.robustness [--quick] [--marabou] [--convolutional] [--seconds S]
+python -m benchmarks.robustness --data DIR [--digits N] [--seconds S]
+
+With `--data` it bounds the robust error at L∞ 0.1 of the model that Wong and Kolter (ICML 2018)
+trained to be provable, from github.com/locuslab/convex_adversarial. The folder has its weights in
+PyTorch's layout as `wong2018_convex.npz`, and MNIST's test digits as `mnist_test.npz`.
 """
 
 import collections
+import pathlib
 
 import flax.linen as nn
 import jax
@@ -12,12 +18,13 @@ import optax
 from sklearn.datasets import load_digits
 
 import jfuzz
-from benchmarks import common, marabou, mnist
+from benchmarks import attack, common, marabou, mnist
 from benchmarks.acasxu import network
 from jfuzz import domains, objectives
 
 RADII = (0.01, 0.025, 0.05)  # Of pixels from 0 to 1.
 HELD_OUT = 500
+PUBLISHED_RADIUS = 0.1
 
 
 class Dense(nn.Module):
@@ -84,12 +91,50 @@ def with_marabou(layers, label, low, high, seconds):
     return marabou.decide(layers, regions, low, high, seconds)
 
 
+def print_errors(fn, params, images, labels, radius, seconds):
+    """The robust error is at least what is found, and at most what isn't proved."""
+    classify = jax.jit(lambda params, x: fn(params, x[None]).argmax())
+    right = np.array([classify(params, x) == label for x, label in zip(images, labels)])
+    proof = jfuzz.verify(
+        fn,
+        images[right],
+        params=params,
+        batched=True,
+        objective=objectives.label_changes(),
+        domain=domains.ball(radius, within=(0, 1)),
+        max_seconds=seconds * len(images),
+    )
+    for finding in proof.findings:
+        x, seed = np.float64(finding.input), images[right][finding.seed_index]
+        assert np.abs(x - seed).max() <= radius + 1e-6 and 0 <= x.min() and x.max() <= 1
+        assert classify(params, finding.input) != labels[right][finding.seed_index]
+    tally = collections.Counter(proof.statuses)
+    counts = {"digits": len(images), "misclassified": np.sum(~right)}
+    counts |= {status: tally[status] for status in ("refuted", "unknown", "proved")}
+    found = 100 * (np.sum(~right) + tally["refuted"]) / len(images)
+    proved = 100 * (1 - tally["proved"] / len(images))
+    figures = {
+        "error found": f"{found:.2f} %",
+        "error proved": f"{proved:.2f} %",
+        "gap": f"{abs(proved - found):.2f} points",
+        "wall seconds": f"{proof.seconds:.1f}",
+    }
+    common.print_table(["radius", *counts, *figures], [[radius, *(counts | figures).values()]])
+
+
 def main():
     arguments = common.parser(__doc__.splitlines()[0])
     arguments.add_argument("--marabou", action="store_true", help="needs maraboupy")
     arguments.add_argument("--convolutional", action="store_true", help="jfuzz alone, on a CNN")
     arguments.add_argument("--seconds", type=float, default=5, help="per image and radius")
+    arguments.add_argument("--data", type=pathlib.Path, help="jfuzz alone, on a published model")
+    arguments.add_argument("--digits", type=int, default=1000, help="the first so many of --data")
     args = arguments.parse_args()
+    if args.data:
+        params, images, labels = attack.load(args.data, "wong2018_convex")
+        common.print_machine()
+        images, labels = images[: args.digits], labels[: args.digits]
+        return print_errors(attack.logits, params, images, labels, PUBLISHED_RADIUS, args.seconds)
     images, labels = digits(args.quick)
     model = Convolutional() if args.convolutional else Dense()
     params = train(model, images[:-HELD_OUT], labels[:-HELD_OUT], 200 if args.quick else 1500)
@@ -133,6 +178,8 @@ def main():
             )
         conflicts += sum({"proved", "refuted"} <= set(each) for each in zip(*verdicts))
     common.print_table(("radius", "tool", "proved", "refuted", "unknown", "CPU seconds"), rows)
+    if args.quick and not args.convolutional:  # What --data runs, on the model that is at hand.
+        print_errors(model.apply, params, images, labels, RADII[0], args.seconds)
     print(f"The tools contradict each other on {conflicts} images.")
     raise SystemExit(bool(conflicts))
 
