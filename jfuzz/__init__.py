@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from jfuzz._verify.noise.analysis import analyze_noise
     from jfuzz._verify.noise.report import NoiseReport
     from jfuzz._verify.proof import Proof
+    from jfuzz._verify.ranges.bounding import output_range
+    from jfuzz._verify.ranges.report import Ranges
     from jfuzz._verify.verification import verify
 
 __version__ = "0.2.0"
@@ -41,6 +43,7 @@ __all__ = [
     "InputError",
     "NoiseReport",
     "Proof",
+    "Ranges",
     "Result",
     "analyze_noise",
     "coverage",
@@ -50,6 +53,7 @@ __all__ = [
     "load_onnx",
     "mutators",
     "objectives",
+    "output_range",
     "references",
     "replay",
     "rollout",
@@ -66,7 +70,9 @@ __all__ = [
 _PROVING = {
     "NoiseReport": "noise.report",
     "Proof": "proof",
+    "Ranges": "ranges.report",
     "analyze_noise": "noise.analysis",
+    "output_range": "ranges.bounding",
     "verify": "verification",
 }
 

@@ -1,6 +1,6 @@
 """Generated programs: proves with refutation off, and attacks every proof under `jit`.
 
-python -m benchmarks.soundness [--part floats|reals] [--programs N] [--log FILE] [--quick]
+python -m benchmarks.soundness [--part floats|reals|ranges] [--programs N] [--log FILE] [--quick]
 """
 
 import collections
@@ -11,9 +11,10 @@ import time
 import jax
 
 from benchmarks import common
-from benchmarks.soundness import floats, reals
+from benchmarks.soundness import floats, ranges, reals
 
-PARTS = {"floats": (floats.trial, 40), "reals": (reals.trial, 2)}  # With the programs for --quick.
+# With the programs for --quick.
+PARTS = {"floats": (floats.trial, 40), "reals": (reals.trial, 2), "ranges": (ranges.trial, 1)}
 _BETWEEN_CLEARINGS = 200  # Compiled programs would otherwise fill the memory.
 
 

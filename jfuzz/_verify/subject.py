@@ -15,7 +15,7 @@ from jfuzz._core.examples import count, one_example
 from jfuzz._core.types import Array, PyTree, is_float, take
 from jfuzz._findings.confirm import Confirmer
 from jfuzz._frontends.target import _NEEDS_VALUES, Target, untraceable
-from jfuzz._jaxpr.program import Value, trace
+from jfuzz._jaxpr.program import Program, Value, trace
 from jfuzz._jaxpr.raising import catching, caught
 from jfuzz._verify.grid import Grid
 from jfuzz._verify.reals import clauses
@@ -123,11 +123,14 @@ class Subject:
         lowering.run(program.keeping(program.outputs[:1]), args)
         network = set(program.keeping(program.outputs[1:]).nodes)
         atoms, claim = clauses.state(lowering, program, network)
-        wide = any(v.aval.dtype == np.float64 for v in self.program_values() if is_float(v.aval))
-        wide |= bool((np.maximum(-grid.low, grid.high)[:, grid.whole] > 2**24).any())
-        return Problem(
-            *builder.finish(atoms), claim, grid.whole, np.float64 if wide else np.float32
-        )
+        return Problem(*builder.finish(atoms), claim, grid.whole, attack_dtype(program, grid))
+
+
+def attack_dtype(program: Program, grid: Grid) -> type[np.floating]:
+    values = (*program.inputs, *(value for node in program.walk() for value in node.outputs))
+    wide = any(v.aval.dtype == np.float64 for v in values if is_float(v.aval))
+    wide |= bool((np.maximum(-grid.low, grid.high)[:, grid.whole] > 2**24).any())
+    return np.float64 if wide else np.float32
 
 
 def _apart(a: Array, b: Array, atol: float, rtol: float) -> Array:

@@ -117,6 +117,18 @@ class Space:
                 codes[n] = projected
         return self.layout.pack(codes)
 
+    def draw(self, stream: Noise, region: Region, seed: PyTree, ordinary: bool = False) -> PyTree:
+        """A valid example from the `region` of one seed."""
+        vectors = []
+        for low, high, grid in zip(region.low, region.high, self.layout.grids):
+            floor = grid and grid.log_floor
+            if ordinary and floor is not None:
+                low, high, floor = *log_scale.ordinary(low, high, floor), None
+            vectors.append(grid and draw_between(stream, low, high, floor))
+        parts = zip(self.charts, self.layout.unpack(Code(*vectors)))
+        code = self.layout.pack([chart.spread_evenly(part) for chart, part in parts])
+        return self.decode(self.project(code, region), seed)
+
     def describe(self, code: Code) -> str:
         """What `code` does to its seed, in words, if the domain has any for it."""
         parts = zip(self.charts, self.layout.split(jax.tree.map(np.asarray, code)), self.leaves)
@@ -172,15 +184,7 @@ def _draw(domain: PyTree, like: PyTree, n: int, key: Any, ordinary: bool) -> PyT
     region, noise = take(regions, 0), Noise(*jnp.asarray(key_words(key)))
 
     def draw(number: Array) -> PyTree:
-        stream, vectors = noise.fold(number), []
-        for low, high, grid in zip(region.low, region.high, space.layout.grids):
-            floor = grid and grid.log_floor
-            if ordinary and floor is not None:
-                low, high, floor = *log_scale.ordinary(low, high, floor), None
-            vectors.append(grid and draw_between(stream, low, high, floor))
-        parts = zip(space.charts, space.layout.unpack(Code(*vectors)))
-        code = space.layout.pack([chart.spread_evenly(part) for chart, part in parts])
-        return space.decode(space.project(code, region), centre)
+        return space.draw(noise.fold(number), region, centre, ordinary)
 
     draws = functools.partial(lapack.over_rows, draw, lapack.work_in(draw, np.int32(0)))
     return compiling.jit(draws, compiling.HASTY if ordinary else compiling.USUAL)(np.arange(n))

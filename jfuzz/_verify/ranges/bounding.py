@@ -1,0 +1,211 @@
+"""`jfuzz.output_range`: checks its arguments, and gathers bounds, values and reasons."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jfuzz._core import compiling, examples
+from jfuzz._core.codes import Region
+from jfuzz._core.noise import Noise, key_words
+from jfuzz._core.settings import own_settings
+from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_key, is_traced, take
+from jfuzz._findings.confirm import Confirmer
+from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._jaxpr.program import trace
+from jfuzz._verify.budget import TIME_RAN_OUT, seconds_of
+from jfuzz._verify.grid import Grid
+from jfuzz._verify.ranges.attained import Attained
+from jfuzz._verify.ranges.closing import Closer
+from jfuzz._verify.ranges.questions import Questions
+from jfuzz._verify.ranges.report import Ranges
+from jfuzz._verify.reals.graph import OutOfTime, Unsupported, check_time
+from jfuzz.domains._shapes import Shapes
+from jfuzz.domains._space import Space
+
+_DRAWS, _MOST_DRAWS = 256, 16384  # For a seed without bounds, and in all: a few seconds.
+_ROUNDING = 1e-3  # Of an element's size. A gap or an excess beyond it is more than rounding.
+_ROUNDING_ULPS = 64  # The same in half precision, where a few dozen operations round by more.
+_UNDEFINED = "the function gives NaN, raises or doesn't end for some input"
+_MAY_BE_UNDEFINED = "bounds can't show that every value is defined and finite"
+_ESCAPES = "the compiled function rounds its way far outside its bounds over the reals"
+_JUMPS = "rounding error, or a jump that it can tip, keeps a gap open"
+
+
+@own_settings()
+def output_range(
+    fn: Callable[..., PyTree],
+    seeds: PyTree = None,
+    *,
+    domain: PyTree,
+    params: PyTree = None,
+    batched: bool = False,
+    max_seconds: float | None = None,
+) -> Ranges:
+    """Proves bounds on every element of the output, and finds inputs that come close to them.
+
+    The two close in until each gap is down to rounding error, or to 1e-5 of its element's range.
+    What can't be bounded gets -inf and inf, and a reason. Ctrl-C returns what is known so far.
+
+    Args:
+        fn, seeds, params, batched: As for `jfuzz.run`.
+        domain: The inputs to cover. Each seed's part of it gets its own ranges.
+        max_seconds: When to stop closing in, for all seeds together and with compilation.
+            By default 120.
+
+    >>> from jfuzz import domains
+    >>> ranges = output_range(lambda x: x * x - x, np.zeros(1), domain=domains.box(-2, 2))
+    >>> ranges.low.round(3), ranges.high.round(3)
+    (array([-0.25]), array([6.]))
+    """
+    started = time.monotonic()
+    deadline = started + seconds_of(max_seconds)
+    if domain is None:
+        raise InputError(
+            "output_range has no default domain, since the ranges depend on it. "
+            "Pass, say, domain=domains.box(low, high)."
+        )
+    target, arrays = Target.of(fn, params, batched), arrays_of(params)
+    if is_traced((seeds, arrays)):
+        raise InputError("output_range needs real values: call it outside jit, grad and vmap.")
+    shapes = Shapes(domain, seeds, drawn=1)
+    if shapes.count > 1:
+        raise InputError(
+            f"output_range takes one shape, but the domain has {shapes.count:,}. Replace each "
+            "size() by a number, and call it once for each shape."
+        )
+    seeds = shapes.own_seeds[0]
+    space = Space(shapes.domain, examples.one_example(seeds))
+    space.check(seeds)
+    survey = _Survey(target, arrays, space, seeds, deadline)
+    stopped = TIME_RAN_OUT
+    try:
+        survey.run()
+    except OutOfTime:
+        pass
+    except KeyboardInterrupt:
+        stopped = "it was interrupted"
+    (bounds, reasons), attained, own = survey.verdicts(stopped), survey.attained, survey.groups
+    return Ranges(
+        attained.like_outputs(bounds[own, 0]),
+        attained.like_outputs(0.0 - bounds[own, 1]),
+        attained.values(0, own),
+        attained.values(1, own),
+        attained.inputs(0, own),
+        attained.inputs(1, own),
+        [reasons[group] for group in own],
+        time.monotonic() - started,
+        target.name,
+        repr(domain),
+    )
+
+
+class _Survey:
+    """Seeds with the same part of the domain form one group, which the first stands for."""
+
+    def __init__(
+        self, target: Target, arrays: list[Array], space: Space, seeds: PyTree, deadline: float
+    ) -> None:
+        self.arrays, self.space, self.seeds, self.deadline = arrays, space, seeds, deadline
+        outputs = target.output_shapes(arrays, seeds)
+        _require_ordered(target.name, outputs)
+        self.program, _ = trace(target, arrays, examples.one_example(seeds), raises=True)
+        self.groups = np.arange(examples.count(seeds))
+        self.grid: Grid | None = None
+        self.closer: Closer | None = None
+        self.refusal = ""
+        try:
+            self.grid = Grid(space, seeds)
+            for group, twins in enumerate(self.grid.twins(None).values()):
+                self.groups[twins] = group
+        except Unsupported as error:
+            self.refusal = str(error)
+        self.firsts = np.unique(self.groups, return_index=True)[1]
+        confirmer = Confirmer(target, [], has_loops=self.program.uses("while"))
+        self.attained = Attained(confirmer, arrays, outputs, len(self.firsts))
+        for seed, group in enumerate(self.groups.tolist()):
+            self.attained.visit(group, take(seeds, seed))
+
+    def run(self) -> None:
+        if not self.attained.least.size:
+            return
+        if self.grid:
+            try:
+                questions = Questions(self.program, self.arrays, self.grid, self.deadline)
+                self.closer = Closer(questions, self.attained, self.firsts)
+                self.closer.run()
+            except Unsupported as error:
+                self.refusal = str(error)
+        if len(unbounded := np.flatnonzero(np.isinf(self._proved).any((1, 2)))):
+            self._sample(unbounded)
+
+    @property
+    def _proved(self) -> np.ndarray:
+        return self.closer.proved if self.closer else np.full(self.attained.seen.shape, -np.inf)
+
+    def _sample(self, groups: np.ndarray) -> None:
+        """Without bounds to steer by, corners and random draws widen the attained values."""
+        if self.grid:
+            for group, seed in zip(groups, self.firsts[groups].tolist()):
+                check_time(self.deadline)
+                for corner in self.grid.corners(seed):
+                    self.attained.visit(group, self.grid.decode(seed, corner), corner)
+        regions, noise = jax.device_get(self.space.regions(self.seeds)), Noise(*key_words(0))
+
+        @functools.partial(compiling.jit, options=compiling.HASTY)
+        def draw(number: Array, region: Region, seed: PyTree) -> PyTree:
+            return self.space.draw(noise.fold(number), region, seed)
+
+        for number, group in itertools.islice(
+            itertools.product(range(_DRAWS), groups), _MOST_DRAWS
+        ):
+            check_time(self.deadline)
+            seed = self.firsts[group]
+            region = jax.tree.map(lambda a, seed=seed: a[min(seed, len(a) - 1)], regions)
+            self.attained.visit(group, draw(np.int32(number), region, take(self.seeds, seed)))
+
+    def verdicts(self, stopped: str) -> tuple[np.ndarray, list[str]]:
+        """The least values that hold, and a reason for each group."""
+        attained, closer = self.attained, self.closer
+        seen, proved, nowhere = attained.seen, self._proved, np.zeros(attained.seen.shape, bool)
+        sizes = np.nan_to_num(np.abs(seen), posinf=0).sum(1, keepdims=True)
+        rounding = sizes * np.maximum(_ROUNDING, _ROUNDING_ULPS * attained.eps) * (attained.eps > 0)
+        # Rounding that builds up over a long sum can carry a value past a bound over the reals.
+        excess = np.fmax(proved - seen, 0)
+        escapes, undefined = (excess > rounding).any(1, keepdims=True), attained.undefined[:, None]
+        bounds = np.where(excess > 0, seen - excess, proved)
+        bounds = np.where(escapes | undefined, -np.inf, bounds)
+
+        is_open = nowhere.copy()
+        is_open.flat[closer.open_rows() if closer else slice(None)] = True
+        causes = {self.refusal: ~nowhere} if self.refusal else {}
+        for number, refusal in closer.questions.refusals.items() if closer else ():
+            causes.setdefault(refusal, nowhere.copy())[..., attained.places[number]] = True
+        causes |= {
+            _UNDEFINED: undefined,
+            _ESCAPES: escapes,
+            stopped: is_open,
+            _MAY_BE_UNDEFINED: bounds == -np.inf,
+            _JUMPS: (attained.least - bounds > rounding) & np.isfinite(attained.least),
+        }
+        reasons: list[list[str]] = [[] for _ in self.firsts]
+        explained = nowhere
+        for cause, where in causes.items():  # Each row gives only its first.
+            for group in np.flatnonzero((where & ~explained).any((1, 2))):
+                reasons[group].append(cause)
+            explained = explained | where
+        return bounds, ["; ".join(own) for own in reasons]
+
+
+def _require_ordered(name: str, outputs: PyTree) -> None:
+    for path, leaf in jax.tree.leaves_with_path(outputs):
+        if is_complex(leaf) or is_key(leaf):
+            raise InputError(
+                f"{name} returns y{jax.tree_util.keystr(path)} as {leaf.dtype}, which has no order "
+                "and so no range. Return real numbers, such as the real and imaginary parts."
+            )
