@@ -21,6 +21,7 @@ from jfuzz._campaign.worst_error import worst_error
 from jfuzz._core.types import InputError
 from jfuzz._explaining import explain
 from jfuzz._findings.replaying import replay
+from jfuzz._frontends.host.function import on_host
 from jfuzz._frontends.loading import load_onnx
 from jfuzz._frontends.rollouts import rollout
 from jfuzz._results.result import Finding, Result
@@ -53,6 +54,7 @@ __all__ = [
     "load_onnx",
     "mutators",
     "objectives",
+    "on_host",
     "output_range",
     "references",
     "replay",

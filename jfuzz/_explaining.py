@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -28,10 +29,13 @@ from jfuzz._core.types import (
 )
 from jfuzz._findings.advising import Adviser, later
 from jfuzz._findings.confirm import Confirmer
+from jfuzz._findings.host_trials import HostConfirmer, host_function_in, with_crashes
 from jfuzz._findings.locate import Locator
 from jfuzz._findings.measuring import by_layer
 from jfuzz._findings.names import array_names, leaf_names
+from jfuzz._findings.replaying import examined
 from jfuzz._findings.train_steps import is_train_step
+from jfuzz._frontends.host.calling import hosting
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._frontends.writes import Writing
 from jfuzz._jaxpr.compact import any_of, nans
@@ -39,7 +43,7 @@ from jfuzz._jaxpr.nnx_scopes import traced_afresh
 from jfuzz._jaxpr.tape import Tape
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Failures, Finding, Result
-from jfuzz.objectives._base import Objective, Trial, as_objectives, has_non_finite
+from jfuzz.objectives._base import Objective, Trial, as_objectives, has_non_finite, inexact_leaves
 
 _ORDINARY = 8  # Inputs that are drawn to check a remedy with, since there are no seeds.
 
@@ -76,16 +80,49 @@ def explain(
     if is_traced((x, arrays_of(params))):
         raise InputError("explain needs real values: call it outside jit, grad and vmap.")
     clock = Clock()
+    checks = () if objective is None else as_objectives(objective)
+    if host_function_in(fn, checks):
+        with clock.running(), own_settings(), hosting(params):
+            result = _on_host(Target.of(fn, params, batched), checks, params, x)
+        return dataclasses.replace(result, seconds=clock.seconds)
     with clock.running(), own_settings(), traced_afresh():
         case = _Case(Target.of(fn, params, batched), arrays_of(params), x)
         if objective is None:
             findings = case.by_default()
         else:
-            findings = [found for one in as_objectives(objective) if (found := case.finding(one))]
+            findings = [found for one in checks if (found := case.finding(one))]
         result = case.result(findings, clock)
     for warning in result.warnings:
         warnings.warn(warning, HealthWarning, stacklevel=2)
     return result
+
+
+def _on_host(target: Target, checks: Sequence[Objective], params: PyTree, x: PyTree) -> Result:
+    only = examples.as_seeds(examples.as_only_seed(x), "x", allows_nan=True)
+    for check in checks:
+        _require_no_seed(check)
+    if not checks:
+        output = HostConfirmer(target, []).output(arrays_of(params), take(only, 0))
+        checks = [objectives.non_finite()] * bool(inexact_leaves(output))
+    found = examined(target, with_crashes(target.fn, checks), params, only)
+    none = take(found.failures, slice(0))
+    return dataclasses.replace(
+        found,
+        failures=none,
+        seeds_of_failures=none.inputs,
+        failed_seeds=np.array([False]),
+        failed_at_start=found.failed_seeds,
+        domain=repr(domains.fixed()),
+        strategy="explain",
+    )
+
+
+def _require_no_seed(objective: Objective) -> None:
+    if objective.of_seed:
+        raise InputError(
+            f"{objective.name} compares an input with its seed, and explain has no seed. "
+            "Use jfuzz.run, or compare with a reference through differs_from."
+        )
 
 
 class _Case:
@@ -140,11 +177,7 @@ class _Case:
         return self._adviser(self.writing).advised(found, plain, self.arrays)
 
     def finding(self, objective: Objective) -> Finding | None:
-        if objective.of_seed:
-            raise InputError(
-                f"{objective.name} compares an input with its seed, and explain has no seed. "
-                "Use jfuzz.run, or compare with a reference through differs_from."
-            )
+        _require_no_seed(objective)
         trial = self._trial(self.target, objective)
         self.checked.append(objective.name)
         if not trial:

@@ -163,7 +163,7 @@ class Collector:
         casebook, engine = self.casebook, self.engine
         failures, their_params = casebook.stacked_failures(self.examples)
         failed_as_given = self.failed_at_start & self.are_given
-        executions = self.timeline.executions(int(state.step))
+        executions = self.timeline.executions(int(state.step)) - self.compiled.unrun(state)
         own_executions = executions - self.timeline.stages[0][1]
         warnings = [
             *health.tested_nothing(
@@ -171,6 +171,7 @@ class Collector:
             ),
             *health.of_setup(engine, self.seeds),
             *health.of_search(engine, state, own_executions),
+            *health.endless_loop(engine, state, self.compiled.unrun(state)),
             *health.seeds_fail(failed_as_given),
             *[health.unconfirmed(casebook.unconfirmed)] * casebook.has_open_doubts,
             *health.unexamined(sum(self._unexamined.values())),

@@ -15,6 +15,7 @@ from jfuzz._campaign.health import RowCheck
 from jfuzz._campaign.processes import Processes
 from jfuzz._core import compiling, examples, sharding
 from jfuzz._core.clock import compiling_time
+from jfuzz._core.codes import Region
 from jfuzz._core.types import Array, InputError, PyTree, is_key, namespace, take
 from jfuzz._engine import sizing
 from jfuzz._engine.engine import Engine
@@ -53,14 +54,12 @@ class CompiledEngine:
         executable, lanes = None, self.sizes.chunk
 
         def execute(fuel: Array, batch: Batch) -> Reading:
-            nonlocal executable
-            count = examples.count(batch.code)
-            if count % lanes:
-                batch = take(batch, np.minimum(np.arange(count + -count % lanes), count - 1))
-            chunks = [take(batch, slice(n, n + lanes)) for n in range(0, count, lanes)]
-            executable = executable or self.execute.executable(arrays, fuel, chunks[0])
-            parts = [executable(arrays, fuel, chunk) for chunk in chunks]
-            return jax.tree.map(functools.partial(_joined, count), *parts)
+            def run(chunk: Batch) -> Reading:
+                nonlocal executable
+                executable = executable or self.execute.executable(arrays, fuel, chunk)
+                return executable(arrays, fuel, chunk)
+
+            return in_chunks(run, lanes, batch)
 
         return execute
 
@@ -74,8 +73,7 @@ class CompiledEngine:
 
     def start(self, key: Array, seeds: PyTree, own_arrays: list[Array]) -> State:
         """The first state, on the host. `own_arrays` are parameters that need no other process."""
-        regions = sharding.host_copy(self.regions(seeds))
-        require_room(regions)
+        regions = self.regions_of(seeds)
         self.execute.options = self._options(is_hasty=self.sizes.hasty_until > 0)
 
         def first_state(_: Executable) -> State:
@@ -89,6 +87,15 @@ class CompiledEngine:
             return self.execute.executable(*self._execute_like(own_arrays, seeds))
 
         return self.fitted("chunk", compiled, first_state)
+
+    def regions_of(self, seeds: PyTree) -> Region:
+        regions = sharding.host_copy(self.regions(seeds))
+        require_room(regions)
+        return regions
+
+    def unrun(self, state: State) -> int:
+        """How many lanes of the steps so far were left out."""
+        return 0
 
     def _options(self, is_hasty: bool) -> compiling.Options:
         """Where speed allows it, a lane rounds as its input will when it is confirmed alone."""
@@ -176,6 +183,15 @@ class CompiledEngine:
                 )
             halvings = math.ceil(math.log2(max(excess / sizing.DEFAULT_SHARE, 2)))
             self.sizes = self.sizes.at_most(lanes >> halvings)
+
+
+def in_chunks(run: Callable[[Batch], Outcome], lanes: int, batch: Batch) -> Outcome:
+    """For a `run` that takes exactly so many `lanes`."""
+    count = examples.count(batch.code)
+    if count % lanes:
+        batch = take(batch, np.minimum(np.arange(count + -count % lanes), count - 1))
+    parts = [run(take(batch, slice(n, n + lanes))) for n in range(0, count, lanes)]
+    return jax.tree.map(functools.partial(_joined, count), *parts)
 
 
 def _joined(count: int, *parts: Array) -> Array:

@@ -44,7 +44,8 @@ def seeds_fail(failed_at_start: np.ndarray) -> Iterator[str]:
 def unconfirmed(count: int) -> str:
     return (
         f"unconfirmed: {count} inputs failed in a batch but not alone, and are not reported. The "
-        "function's rounding depends on how it is compiled; a tolerance may be too tight."
+        "function's rounding depends on how it is compiled, and a tolerance may be too tight; or "
+        "it is a host function that gives different answers for one input."
     )
 
 
@@ -196,7 +197,11 @@ def of_search(engine: Engine, state: State, executions: int) -> Iterator[str]:
                 f"{name}: {share:.0%} of mutants were novel, so coverage guides nothing. {fix} "
                 "the threshold, leave it to be calibrated, or use another coverage measure."
             )
-    if totals.cut_off and not engine.probe.counts_loops.any():
+
+
+def endless_loop(engine: Engine, state: State, unrun: int) -> Iterator[str]:
+    totals = state.totals
+    if totals.cut_off > unrun and not engine.probe.counts_loops.any():
         yield (
             f"endless_loop: {float(totals.cut_off):,.0f} inputs were cut off after "
             f"{int(state.fuel):,} iterations of while_loop, and count as neither passing nor "

@@ -69,7 +69,8 @@ def identity(collector: Collector) -> dict[str, Any]:
     engine, casebook, probe = collector.engine, collector.casebook, collector.engine.probe
     judged = [probe.values.failed, *jax.tree.leaves(probe.values.output)]
     program = probe.full_program.keeping(judged)
-    params = engine.target.structure and engine.target.params(casebook.arrays)
+    target = collector.compiled.motion.target
+    params = target.structure and target.params(casebook.arrays)
     rows = np.unique(np.linspace(0, len(collector.failed_at_start) - 1, _SAMPLED_SEEDS).astype(int))
     outputs = [_output(collector, take(collector.examples, row)) for row in rows]
     return {

@@ -29,6 +29,7 @@ from jfuzz._core.sharding import Placement
 from jfuzz._core.types import InputError, PyTree, require_count
 from jfuzz._engine.strategy import Strategy
 from jfuzz._findings.advising import with_advice
+from jfuzz._frontends.host.calling import hosting
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results import storage
 from jfuzz._results.result import Result
@@ -63,7 +64,7 @@ def run(
 
     Args:
         fn: A function of one example, which may be any pytree. If it can't take a tuple or a
-            dict but can take its items, it gets those.
+            dict but can take its items, it gets those. `on_host` wraps one that can't be traced.
         seeds: Ordinary examples, stacked on a leading axis, or a DataFrame. Where sizes vary, also
             a list of examples. Without any, they are drawn from a domain that knows its shapes.
         params: If given, the call is `fn(params, x)`.
@@ -105,7 +106,7 @@ def run_campaign(
     **choices: Any,
 ) -> Result:
     """`run`, with the options that only jfuzz's own callers have."""
-    search = Search.of(fn, **choices)
+    search = Search.of(fn, **choices, takes_host=True)
     limits = executions, seconds, findings = _limits(max_executions, max_seconds, max_findings)
     words, names, arrays = key_words(key), examples.feature_names(seeds), arrays_of(params)
     clock = Clock(seconds)
@@ -127,6 +128,7 @@ def run_campaign(
 
     clock.hurries = not processes.mesh
     with clock.running(), own_settings(), placement.context(), contextlib.ExitStack() as stack:
+        stack.enter_context(hosting(params))
         total = None if executions == math.inf else int(executions)
         bar = Progress(progress if processes.leads else False, total)
         stack.enter_context(contextlib.closing(bar))

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from jfuzz import domains, objectives, strategies
 from jfuzz._campaign.compiled import CompiledEngine
+from jfuzz._campaign.frugal import frugal
+from jfuzz._campaign.hosted import HostedEngine
 from jfuzz._core import examples
 from jfuzz._core.clock import compiling_time
 from jfuzz._core.sharding import Placement
@@ -18,7 +20,9 @@ from jfuzz._engine.execute import Executor
 from jfuzz._engine.guide import Guide
 from jfuzz._engine.probe import Probe
 from jfuzz._engine.strategy import Strategy
+from jfuzz._findings.host_trials import CRASHES, host_function_in, with_crashes
 from jfuzz._findings.moving import Moving, Still
+from jfuzz._frontends.host.function import HostFunction, needs_tracing
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz.domains._space import Space
 from jfuzz.domains._weights import Weights
@@ -49,15 +53,23 @@ class Search(NamedTuple):
         batch_size: int | None = None,
         per_seed: int | None = None,
         params_domain: PyTree = None,
+        takes_host: bool = False,
     ) -> Search:
         Target.of(fn, None, batched)
         if strategy is not None and not isinstance(strategy, Strategy):
             raise InputError(
                 f"{strategy!r} is not a strategy. Call one, as in strategies.guided()."
             )
+        checks = as_objectives(objectives.non_finite() if objective is None else objective)
+        if host := host_function_in(fn, checks):
+            if not takes_host or params_domain is not None:
+                raise needs_tracing("params_domain" if takes_host else "A compiled search", host)
+            checks = with_crashes(fn, checks)
+            has_margins = any(check.factory != CRASHES for check in checks)
+            strategy = frugal(strategy or strategies.guided(), has_margins)
         return cls(
             fn,
-            as_objectives(objectives.non_finite() if objective is None else objective),
+            checks,
             domains.from_seeds() if domain is None else domain,
             params_domain,
             strategy or strategies.guided(),
@@ -65,6 +77,11 @@ class Search(NamedTuple):
             None if batch_size is None else require_count("batch_size", batch_size),
             None if per_seed is None else require_count("per_seed", per_seed),
         )
+
+    @property
+    def host(self) -> HostFunction | None:
+        """The function or a reference, if it is called and not traced."""
+        return host_function_in(self.fn, self.objectives)
 
     def motion(self, params: PyTree, seeds: int) -> Still:
         target = Target.of(self.fn, params, self.batched)
@@ -86,6 +103,14 @@ class Search(NamedTuple):
         `most_lanes` and the `habits` are those of `sizing.Wishes`.
         """
         motion, arrays = self.motion(params, examples.count(seeds)), shapes_of(arrays_of(params))
+        wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes, **habits)
+        if self.host:
+            if placement.mesh:
+                raise needs_tracing("A search on a mesh", self.host)
+            with compiling_time():
+                space = Space(self.domain, examples.one_example(seeds))
+                space.check(seeds)
+            return HostedEngine(motion, space, self.strategy, wishes, seeds, arrays_of(params))
         with compiling_time():
             output = motion.target.output_shapes(arrays, shapes_of(seeds))
             seeds = motion.joined(seeds)
@@ -93,7 +118,6 @@ class Search(NamedTuple):
             space = Space(motion.searched_domain, like)
             space.check(seeds)
             probe = Probe(motion.searched_target, motion.searched_objectives, arrays, like, output)
-            wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes, **habits)
             counts = examples.count(seeds), placement.mesh and placement.shares
             sizes = sizing.sizes(wishes, self.strategy, probe, space.layout, *counts)
             if motion.coarse_bytes and self.batch_size is None and not placement.mesh:

@@ -22,7 +22,7 @@ from jfuzz._core.clock import FINDING_SECONDS
 from jfuzz._core.types import InputError, take
 from jfuzz._findings.examiner import identity
 from jfuzz._findings.replaying import examined
-from jfuzz._frontends.target import arrays_of
+from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results import storage
 from jfuzz._results.result import Finding, Result, Tried
 from jfuzz.domains._shapes import Point, Shapes
@@ -46,7 +46,9 @@ class Tour:
         self, searcher: Searcher, shapes: Shapes, budget: Budget, is_default: bool
     ) -> None:
         self.motion = searcher.search.motion(searcher.params, shapes.seed_count)
-        self.plan = plan = ShapePlan(shapes, self.motion.target, arrays_of(searcher.params))
+        # A host function has no program to choose shapes by, and takes any until it is called.
+        target = Target.of(lambda x: x, None, False) if searcher.search.host else self.motion.target
+        self.plan = plan = ShapePlan(shapes, target, arrays_of(searcher.params))
         search = searcher.search._replace(domain=shapes.domain)
         self.searcher, self.shapes = dataclasses.replace(searcher, search=search), shapes
         self.budget, self.clock = budget, searcher.clock

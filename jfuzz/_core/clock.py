@@ -78,6 +78,12 @@ def must_hurry(spare: float = 0.0) -> bool:
     return clock is not None and clock.must_hurry(spare)
 
 
+def is_stopping() -> bool:
+    """Whether the search is out of time, or was interrupted."""
+    clock = _clock.get()
+    return clock is not None and (clock.interrupted or clock.seconds_left <= 0)
+
+
 @contextlib.contextmanager
 def compiling_time() -> Iterator[None]:
     """Books the block as compilation, once however deeply it nests."""

@@ -67,6 +67,7 @@ class Site:
         library: The line of Flax, Optax or another installed library that ran it, or None.
         already: Says so if the bad value was in the input or the weights, and else is `""`.
         culprits: As `Finding.culprits`.
+        traceback: For a crash of a host function, its traceback; otherwise `""`.
         readings: What `Result.plot` draws.
     """
 
@@ -89,6 +90,7 @@ class Site:
     readings: OnDemand[Readings | None] = dataclasses.field(
         default=OnDemand(None), compare=False, repr=False
     )
+    traceback: str = ""
 
     def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -13,15 +13,15 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jfuzz._core import examples
+from jfuzz._core import compiling, examples
 from jfuzz._core.arrays import loop
 from jfuzz._core.codes import Points, Region
-from jfuzz._core.sharding import Placement
+from jfuzz._core.sharding import Placement, host_copy
 from jfuzz._core.types import Array, PyTree, namespace, take
 from jfuzz._engine import attacks, corpus, goals, suspects, walkers
 from jfuzz._engine.execute import Batch, Execute, Executor, Origins, Reading
 from jfuzz._engine.lane import open_seeds
-from jfuzz._engine.propose import propose
+from jfuzz._engine.propose import Proposal, propose
 from jfuzz._engine.state import Info, Setup, State, Totals
 from jfuzz._engine.strategy import Strategy
 from jfuzz._engine.update import update
@@ -126,12 +126,22 @@ class Engine:
     def _execute(self, execute: Execute, fuel: Array, batch: Batch) -> Reading:
         return self.placement.by_lane(execute(fuel, self.placement.by_lane(batch)))
 
+    @functools.cached_property
+    def _compiled_propose(self) -> compiling.Jitted:
+        return compiling.jit(functools.partial(propose, self.setup), compiling.HASTY)
+
+    def _propose(self, state: State) -> Proposal:
+        """The user's own mutators and schedules need JAX, even in a search that can't be fused."""
+        if self.strategy.needs_jax and namespace(state.step) is np:
+            return host_copy(self._compiled_propose(state._replace(inputs=None, baselines=None)))
+        return propose(self.setup, state)
+
     def step(self, execute: Execute, state: State) -> tuple[State, Info]:
         return self._step(execute, state)[:2]
 
     def _step(self, execute: Execute, state: State) -> tuple[State, Info, Array]:
         """Also returns the most iterations that the function's loops took."""
-        proposal = propose(self.setup, state)
+        proposal = self._propose(state)
         batch = self.executor.batch(origins_of(state), proposal.points, proposal.walker)
         reading = self._execute(execute, state.fuel, batch)
         after, info = update(self.setup, state, proposal, reading)

@@ -45,6 +45,7 @@ class Batch(NamedTuple):
     region: Region | None
     baselines: PyTree
     gaze: Gaze | None
+    answers: list[Array] | None = None  # Of host functions. They take the place of the params.
 
 
 class Reading(NamedTuple):
@@ -59,6 +60,7 @@ class Reading(NamedTuple):
     coverage: Measured | None
     sensed: Sensed | None
     unusual: Array | None = None  # Token ids, if some lane's gaze asked for them.
+    faults: Array | None = None  # For a host function: a hash of where it crashed, or 0.
 
 
 Execute = Callable[[Array, Batch], Reading]  # `Executor.execute` for given parameters.
@@ -127,10 +129,10 @@ class Executor:
         work = lapack.work_of(self.probe.full_program)
         if batch.region or jax.tree.leaves(batch.seed):  # Other domains only unpack their codes.
             lane = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), batch)
-            work = max(work, lapack.work_in(self._decoded, lane))
+            work = max(work, lapack.work_in(self.decoded, lane))
         return work
 
-    def _decoded(self, lane: Batch) -> tuple[Code, list[Array], PyTree]:
+    def decoded(self, lane: Batch) -> tuple[Code, list[Array], PyTree]:
         space, code = self.space, lane.code
         if lane.region:
             at_home = ~any_of(jax.tree.leaves(jax.tree.map(jnp.not_equal, code, lane.region.home)))
@@ -149,7 +151,8 @@ class Executor:
     def _run(
         self, arrays: list[Array], fuel: Array, lane: Batch
     ) -> tuple[Code, PyTree, Outcome, Sensed | None, Measured | None]:
-        (code, seed, x), sensed = self._decoded(lane), None
+        (code, seed, x), sensed = self.decoded(lane), None
+        arrays = lane.answers or arrays
         if self.guide and lane.gaze:
             operands = arrays, code, lane.region, seed, lane.baselines, lane.gaze, fuel
             if self.probe.program.uses("conv_general_dilated"):

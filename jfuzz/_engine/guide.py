@@ -71,13 +71,17 @@ class Guide:
         like: PyTree,
         slopes: bool,
         per_seed: bool,
+        are_answers: bool = False,
     ) -> None:
+        """If the `arrays` are a host function's answers, they vary with the input."""
         self.probe, self.space, self.slopes = probe, space, slopes
         own = [(o, v) for o, values in zip(probe.objectives, probe.values.margins) for v in values]
         own = [(objective, value) for objective, value in own if value.aval.size]
         self.attacks = per_seed and slopes and any(objective.weight > 1 for objective, _ in own)
         self.program = probe.full_program.keeping([*probe.program.outputs, *(v for _, v in own)])
         inputs = [Range() for _ in self.program.inputs]
+        if are_answers:
+            inputs[: len(arrays)] = [within_dtype(Range(varies=True), a) for a in arrays]
         for number, (chart, leaf) in enumerate(zip(space.charts, space.leaves)):
             inputs[len(arrays) + number] = within_dtype(Range(*chart.hull, chart.varies), leaf)
         observed = [v for o, v in zip(probe.objectives, probe.values.observed) if not o.reruns]
@@ -100,7 +104,7 @@ class Guide:
         )
 
         self.swapper = Swapper(space, probe.cost.work) if space.layout.texts else None
-        splits = space.layout.is_mostly_text and not self.attacks
+        splits = (space.layout.is_mostly_text or are_answers) and not self.attacks
         self._parts = [
             v.aval.size if splits and o.weight > 1 and v.aval.size <= _FEW_MARGINS else 1
             for o, v in own

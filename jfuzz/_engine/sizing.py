@@ -33,6 +33,9 @@ _GUIDED_LANES = {True: (512, 512), False: (1 << 10, 1 << 16)}
 _OTHER_LANES = {True: (_HOST_LANES, _HOST_LANES), False: (1 << 12, 1 << 20)}
 _STEPS_TO_FILL = 64  # Of the full width, that the executions must equal. It compiles again.
 _STEPS_PER_WIDTH = 16  # The lanes double once the executions reach this many steps of the double.
+# For each worker of a host function, batched or not: the first lanes and the most. Few lanes learn
+# the most from each call, and more share the fixed cost of a step.
+_CALLED_LANES, _CALLED_CHUNK = {False: (2, 16), True: (4, 32)}, 16
 
 # Work is counted in elements written, as in `Cost`.
 _GRADIENT_COST = 3  # Of a run with margins and a gradient, in plain runs.
@@ -205,11 +208,22 @@ def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout, tasks: int) -
         fuses_at = math.inf
     elif fuses_at < _FEWEST_HOST_STEPS * first:
         fuses_at = 0
-    corpus_bytes = min(_CORPUS_BYTES, device_memory() / 16)
-    corpus = strategy.corpus_size or _power_of_two_below(
-        corpus_bytes / layout.nbytes, *_CORPUS_SIZES
-    )
-    return Sizes(chunk, first, widest, fused, full, fuses_at, corpus, 1, True)
+    return Sizes(chunk, first, widest, fused, full, fuses_at, _corpus(strategy, layout), 1, True)
+
+
+def _corpus(strategy: Strategy, layout: Layout) -> int:
+    room = min(_CORPUS_BYTES, device_memory() / 16)
+    return strategy.corpus_size or _power_of_two_below(room / layout.nbytes, *_CORPUS_SIZES)
+
+
+def for_calls(
+    wishes: Wishes, strategy: Strategy, layout: Layout, workers: int, batched: bool
+) -> Sizes:
+    """For a host function, which is never fused."""
+    first, widest = (lanes * max(workers, 1) for lanes in _CALLED_LANES[batched])
+    first, widest = wishes.batch_size or first, wishes.batch_size or widest
+    lanes = min(widest, _CALLED_CHUNK), first, widest, widest, widest
+    return Sizes(*lanes, math.inf, _corpus(strategy, layout), 1, False).at_most(wishes.most_lanes)
 
 
 def is_cheap(probe: Probe) -> bool:

@@ -20,6 +20,7 @@ class Strategy:
     corpus_size: int | None = None
     archive: bool | None = None
     needs_last_bits: bool = False  # Which unoptimised code rounds otherwise.
+    is_frugal: bool = False  # Whether executions are too dear for the corpus to skip any.
 
     @property
     def is_guided(self) -> bool:

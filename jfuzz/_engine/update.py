@@ -20,6 +20,8 @@ _SAMPLED_LANES, _SAMPLED_STEPS = 64, 8
 # A text that is the best of its neighbours is often far from failing. It is given up after so many
 # idle executions, and this share of all so far.
 _RETIREMENT = 150.0, 0.025
+# Without gradients: after so many for each element, up to a most, and so many more for each step.
+_FRUGAL_RETIREMENT = 4.0, 200.0, 0.5
 
 
 def update(setup: Setup, state: State, proposal: Proposal, reading: Reading) -> tuple[State, Info]:
@@ -59,6 +61,8 @@ def _filed(
     signature = namespace(state.step).zeros(state.width, np.uint32)
     if state.goals and setup.table and reading.sensed:
         signature = goals.signatures(state.goals, setup.table, reading.sensed.distances)
+    if reading.faults is not None:
+        signature = np.where(reading.faults, reading.faults, signature)
     pick = setup.placement.pick
     return suspects.report(filed, pick, points, reading.failed, signature, state.step)
 
@@ -71,7 +75,7 @@ def _admitted(
     if not (state.corpus and measured):
         return None, none
     steer, pick = setup.strategy.threshold is None, setup.placement.pick
-    if not reading.sensed:
+    if not reading.sensed or setup.strategy.is_frugal:
         counted = corpus.count_mutants(state.corpus, points.ancestor)
         return corpus.admit(counted, points, measured, usable, state.step, steer, pick)
 
@@ -101,7 +105,12 @@ def _learnt(
     distances = xp.where(finished[:, None], sensed.distances, np.inf)
     pick = functools.partial(setup.placement.pick, points)
     learnt = goals.crown(learnt, pick, distances, sensed.crossed, ~failed, state.step)
-    if setup.table and setup.layout.is_mostly_text:
+    if setup.strategy.is_frugal:
+        per_element, most, per_step = _FRUGAL_RETIREMENT
+        limit = min(per_element * setup.layout.size, most) + per_step * state.step
+        is_closed = ~state.seeds.is_open[learnt.champion.seed_index]
+        learnt = goals.retire(learnt, is_closed | (learnt.idle > limit))
+    elif setup.table and setup.layout.is_mostly_text:
         limit = _RETIREMENT[0] + _RETIREMENT[1] * state.width * state.step.astype(np.float32)
         learnt = goals.retire(learnt, setup.table.own & (learnt.idle > limit))
     return lanes, learnt

@@ -14,8 +14,7 @@ from jfuzz._core.codes import Code, Points, clipped
 from jfuzz._core.types import Array, PyTree, Site, take
 from jfuzz._engine.engine import Engine
 from jfuzz._engine.execute import Execute, Origins
-from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.locate import Locator
+from jfuzz._findings.host_trials import judges_for
 from jfuzz._findings.moving import Still
 from jfuzz._findings.shrink import Shrinker
 from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
@@ -50,8 +49,7 @@ class Examiner:
     ) -> None:
         self.engine, self._execute_with, self.motion = engine, execute_with, motion
         has_loops = engine.probe.full_program.uses("while")
-        self.confirmer = Confirmer(motion.target, motion.objectives, has_loops)
-        self.locator = Locator(motion.target, motion.objectives)
+        self.confirmer, self.locator = judges_for(motion.target, motion.objectives, has_loops)
         self.decode = compiling.jit(engine.space.decode, compiling.HASTY)
 
     def operands(self, arrays: list[Array], suspect: Suspect) -> tuple[list[Array], PyTree]:
@@ -71,6 +69,12 @@ class Examiner:
     def locate(self, arrays: list[Array], suspect: Suspect, trial: Trial) -> Site | None:
         own, _ = self.operands(arrays, suspect)
         return self.locator.site(suspect.objective, own, trial, self.seed_of(suspect))
+
+    def same_fault(self, arrays: list[Array], suspect: Suspect, site: Site | None) -> Shrunk | None:
+        trial = self.confirm(arrays, suspect)
+        new = trial and self.locate(arrays, suspect, trial)
+        is_same = identity(new) == identity(site)
+        return Shrunk(suspect.code, trial, new) if trial and is_same else None
 
     def shrink(
         self, arrays: list[Array], suspect: Suspect, site: Site | None, lanes: int
@@ -93,10 +97,7 @@ class Examiner:
             return tried, fails
 
         def same_fault(code: Code) -> Shrunk | None:
-            smaller = suspect._replace(code=code)
-            trial = self.confirm(arrays, smaller)
-            new = trial and self.locate(arrays, smaller, trial)
-            return Shrunk(code, trial, new) if trial and identity(new) == identity(site) else None
+            return self.same_fault(arrays, suspect._replace(code=code), site)
 
         if self.motion.coarse_bytes:
             return self._nearest(suspect, same_fault)

@@ -16,7 +16,7 @@ from jfuzz._jaxpr.raising import Raiser
 _LOGGERS = "jax._src.callback", "jax._src.debugging"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in .*\n', re.MULTILINE)
 _EQUINOX = re.compile(r"_?EquinoxRuntimeError: (.*?)(?:\n+-{10,}.*)?", re.DOTALL)
-_LONGEST_MESSAGE = 600
+LONGEST_MESSAGE = 600
 
 
 def is_from_callback(error: Exception) -> bool:
@@ -44,7 +44,7 @@ def site_of_error(error: Exception, raiser: Raiser | None, iterations: Sequence[
     if equinox := _EQUINOX.fullmatch(message):
         message = equinox[1]
     cause = "raises " + ("the error: " if equinox else "")
-    cause += textwrap.shorten(message, _LONGEST_MESSAGE, placeholder=" ...")
+    cause += textwrap.shorten(message, LONGEST_MESSAGE, placeholder=" ...")
     if raiser is None:
         step = Operation("callback", file, int(line), False, (), cause)
         source = linecache.getline(file, step.line).strip()

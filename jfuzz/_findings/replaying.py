@@ -18,8 +18,9 @@ from jfuzz._core.examples import count, shape_in_words
 from jfuzz._core.settings import own_settings
 from jfuzz._core.trees import needs_x64
 from jfuzz._core.types import Array, InputError, PyTree, is_key, take
-from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.locate import Locator
+from jfuzz._findings.host_trials import CRASHES, judges_for, with_crashes
+from jfuzz._frontends.host.calling import hosting
+from jfuzz._frontends.host.function import HostFunction
 from jfuzz._frontends.target import Target, arrays_of, named_arrays, with_arrays
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Failures, Finding, Result, Tried
@@ -74,7 +75,11 @@ def replay(
         params = result.findings[0].params
     target = Target.of(fn, params, batched)
     try:
-        checked = _check(target, checks, params, cases, len(result.failed_seeds), result.findings)
+        with hosting(params):
+            seeds = len(result.failed_seeds)
+            checked = _check(
+                target, with_crashes(fn, checks), params, cases, seeds, result.findings
+            )
     except _NotCallable as error:
         raise InputError(
             f"{str(error).splitlines()[0]}\nPass params= and batched= as for the run. If examples "
@@ -111,11 +116,12 @@ class _Bench:
         self, target: Target, checks: Sequence[Objective], arrays: list[Array], x: PyTree
     ) -> None:
         try:
-            target.output_shapes(arrays, take(x, None))
+            if not isinstance(target.fn, HostFunction):
+                target.output_shapes(arrays, take(x, None))
         except InputError as error:
             raise _NotCallable(str(error)) from error
         self.target, self.checks, self.given = target, checks, arrays
-        self.confirmer, self.locator = Confirmer(target, checks), Locator(target, checks)
+        self.confirmer, self.locator = judges_for(target, checks)
 
     def failure(self, case: _Case, arrays: list[Array]) -> tuple[int, Trial] | None:
         """The objective that it fails, its own first. It is fixed only if it fails none."""
@@ -210,7 +216,7 @@ def _objectives_for(
     given = [] if objective is None else list(as_objectives(objective))
     saved = {finding.objective: finding for finding in result.findings}
     missing = [name for name in saved if name not in {check.name for check in given}]
-    if given and missing and len(saved) == 1:
+    if given and missing and len(saved) == 1 and missing != [CRASHES]:
         names = ", ".join(check.name for check in given)
         return given, [f"other_objective: The inputs failed {missing[0]}, but {names} was checked."]
     return given + [_rebuild(fn, saved[name]) for name in missing], []

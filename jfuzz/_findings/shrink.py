@@ -153,7 +153,7 @@ class Shrinker:
         n_floats = 0 if self.code.floats is None else len(self.code.floats)
         parts = zip(self.code, self.home, (padded[:, :n_floats], padded[:, n_floats:]))
         codes, fails = self.try_batch(
-            Code(*(None if a is None else _scaled(a, b, f) for a, b, f in parts))
+            Code(*(None if a is None else scaled(a, b, f) for a, b, f in parts))
         )
         return codes, fails[: len(factors)]
 
@@ -172,7 +172,7 @@ class Shrinker:
         return True
 
 
-def _scaled(code: np.ndarray, home: np.ndarray, factors: np.ndarray) -> np.ndarray:
+def scaled(code: np.ndarray, home: np.ndarray, factors: np.ndarray) -> np.ndarray:
     change = (np.float64(code) - np.float64(home)) * factors
     limits = np.finfo(code.dtype) if code.dtype.kind == "f" else np.iinfo(code.dtype)
     moved = home + (change if code.dtype.kind == "f" else np.trunc(change))

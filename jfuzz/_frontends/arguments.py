@@ -28,18 +28,22 @@ class Unpacking(NamedTuple):
         return fn(*first, **x) if isinstance(x, Mapping) else fn(*first, *x)
 
 
+def ways_to_call(fn: Function, first: tuple[PyTree, ...], x: PyTree) -> list[Unpacking]:
+    """Those that its signature allows, the least unpacking first."""
+    ways = [
+        Unpacking(params, example)
+        for params in {False, bool(first) and isinstance(first[0], tuple)}
+        for example in {False, isinstance(x, tuple | Mapping)}
+    ]
+    return [way for way in sorted(ways) if _binds(fn, functools.partial(way.call, first, x))]
+
+
 def unpacking_for(fn: Function, first: Callable[[], tuple[PyTree, ...]], x: PyTree) -> Unpacking:
     """The call with the least unpacking that `fn` can take. `first()` makes fresh params.
 
     Where a signature allows several, through defaults or a wrapper's `*args`, a trace decides.
     """
-    given = first()
-    ways = [
-        Unpacking(params, example)
-        for params in {False, bool(given) and isinstance(given[0], tuple)}
-        for example in {False, isinstance(x, tuple | Mapping)}
-    ]
-    ways = [way for way in sorted(ways) if _binds(fn, functools.partial(way.call, given, x))]
+    ways = ways_to_call(fn, first(), x)
     if len(ways) < 2:
         return ways[0] if ways else Unpacking()
 

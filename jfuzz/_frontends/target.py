@@ -14,6 +14,10 @@ import numpy as np
 from jfuzz._core.types import Array, InputError, PyTree
 from jfuzz._frontends import arguments, solvers
 
+CALLING_ADVICE = (
+    "The call is fn(x), or fn(params, x) with params=. For several arguments, make the example a "
+    "tuple of them all, or a dict whose keys are their names."
+)
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -154,10 +158,7 @@ class Target:
         if type(error).__name__ == "TraceContextError":
             return "Pass an NNX model that changes its state as params=model, not in a closure."
         if arguments.is_about_arguments(error):
-            return (
-                "The call is fn(x), or fn(params, x) with params=. For several arguments, make "
-                "the example a tuple of them all, or a dict whose keys are their names."
-            )
+            return CALLING_ADVICE
         try:
             jax.eval_shape(self.whole_batch, arrays, seeds)
         except Exception:
@@ -172,7 +173,8 @@ def untraceable(name: str, error: Exception) -> InputError:
     return InputError(
         f"{name} can't be traced by jax.jit: it uses Python control flow or NumPy on array values "
         f"({_first_line(error)}). Use jnp.where or lax.cond for `if`, jax.numpy for numpy, and "
-        "jax.pure_callback for code that must stay outside JAX."
+        "jax.pure_callback for code that must stay outside JAX. Or search it as it is, without "
+        "gradients: wrap the function in jfuzz.on_host(fn)."
     )
 
 

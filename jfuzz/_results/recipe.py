@@ -8,6 +8,8 @@ import sys
 from typing import Any
 
 from jfuzz._frontends.arguments import judges_items
+from jfuzz._frontends.host.calling import known_caller
+from jfuzz._frontends.host.function import HostFunction
 from jfuzz._frontends.target import Target
 from jfuzz.objectives._base import Objective
 
@@ -25,6 +27,8 @@ class Recipe:
         unpacked: Those of `"fn"` and the `functions` that take the example's items.
         unpacked_params: Those that take the items of a tuple of params.
         by_step: Whether the objective judged each step of a rollout.
+        hosted: Those of `"fn"` and the `functions` that were called on the host, each with its
+            timeout or None.
     """
 
     function: str = ""
@@ -36,6 +40,7 @@ class Recipe:
     unpacked: tuple[str, ...] = ()
     unpacked_params: tuple[str, ...] = ()
     by_step: bool = False
+    hosted: dict[str, float | None] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, target: Target, objective: Objective) -> Recipe:
@@ -49,15 +54,21 @@ class Recipe:
             else:
                 functions[name] = import_path(value)
         called = {"fn": target.fn} | {name: objective.options[name] for name in functions}
+        callers = {name: caller for name, fn in called.items() if (caller := known_caller(fn))}
+        ways = {name: target.unpacking_of(fn) for name, fn in called.items()}
+        ways |= {name: caller.unpacking for name, caller in callers.items() if caller.unpacking}
         unpacked = tuple(
             name
             for name, fn in called.items()
-            if (judges_items(fn) if name == "prop" else target.unpacking_of(fn).example)
+            if (judges_items(fn) if name == "prop" else ways[name].example)
         )
-        of_params = tuple(name for name, fn in called.items() if target.unpacking_of(fn).params)
+        of_params = tuple(name for name, way in ways.items() if way.params)
+        hosted = {name: caller.function.timeout for name, caller in callers.items()}
         call = import_path(target.fn), target.structure is not None, target.batched
         by_step = objective.of_steps and objective.observes(target)
-        return cls(*call, objective.factory, values, functions, unpacked, of_params, by_step)
+        return cls(
+            *call, objective.factory, values, functions, unpacked, of_params, by_step, hosted
+        )
 
 
 def import_path(thing: Any) -> str:
@@ -68,4 +79,5 @@ def import_path(thing: Any) -> str:
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
-    return f"{module}:{name}" if found is thing else ""
+    is_marked = isinstance(thing, HostFunction) and found is thing.__wrapped__
+    return f"{module}:{name}" if found is thing or is_marked else ""

@@ -40,11 +40,11 @@ def chosen_layers(activations: dict[str, Array], names: Sequence[str] | None) ->
 
 def margins() -> Coverage:
     """Measures novelty by which hazards are crossed and how near the rest are, for `guided()`."""
+    return by_margins
 
-    def measure(seen: Observation) -> Array:
-        if seen.margins is None:
-            raise InputError("coverage.margins() needs strategies.guided(). Use coverage.output().")
-        closeness = jnp.log(jnp.clip(seen.margins, *_MARGINS))
-        return jnp.where(seen.margins <= 0, _CROSSED, closeness)
 
-    return measure
+def by_margins(seen: Observation) -> Array:
+    if seen.margins is None:
+        raise InputError("coverage.margins() needs strategies.guided(). Use coverage.output().")
+    closeness = jnp.log(jnp.clip(seen.margins, *_MARGINS))
+    return jnp.where(seen.margins <= 0, _CROSSED, closeness)

@@ -6,9 +6,10 @@ from jfuzz.objectives._gradients import vanishing_gradient, wrong_gradient
 from jfuzz.objectives._labels import label_differs_from
 from jfuzz.objectives._leaks import depends_on, rows_mix, sees_future
 from jfuzz.objectives._properties import differs_from, violates
-from jfuzz.objectives._runtime import hidden_nan, runtime_error, too_many_iterations
+from jfuzz.objectives._runtime import crashes, hidden_nan, runtime_error, too_many_iterations
 
 __all__ = [
+    "crashes",
     "depends_on",
     "differs_from",
     "hidden_nan",

@@ -1,4 +1,4 @@
-"""Failures of the execution itself: silent errors, hidden NaNs, and loops that take too long."""
+"""Failures of the execution itself: crashes, silent errors, hidden NaNs, and long loops."""
 
 from __future__ import annotations
 
@@ -23,6 +23,23 @@ _EVENTS = {
     "overflow": ("wraps around", "wraps below zero"),
     "division": ("divides by zero",),
 }
+
+
+def crashes() -> Objective:
+    """Fails where a function of `jfuzz.on_host` raises, kills its worker or outlasts its timeout.
+
+    Each kind of fault at each line is a finding, and `finding.site.traceback` tells how it came
+    about. The function needn't return anything.
+    """
+
+    def judge(trial: Trial) -> Verdict:
+        raise InputError(
+            "crashes() is for a function that is called and not traced: wrap it in "
+            "jfuzz.on_host(fn). For a traced one, runtime_error() finds what JAX passes over in "
+            "silence, and an error in a callback fails any objective."
+        )
+
+    return Objective("crashes", judge).made_by("crashes")
 
 
 def runtime_error(*, ignore: str | Iterable[str] = ()) -> Objective:

@@ -88,6 +88,7 @@ def of_finding(finding: FindingFields, is_given: bool = False) -> Card:
         Row("called at", _callers(site), is_code=True),
         Row("library", _library(site), is_code=True),
         Row("cause", _cause(site) if finding.site else [], is_code=True),
+        Row("traceback", _traceback(site), is_code=True),
         Row("evidence", [site.evidence] if site.evidence else []),
         Row("from", _culprits(finding), is_code=True),
         Row("input", [] if is_given else _input(finding), is_code=True),
@@ -158,8 +159,14 @@ def _frame_in_words(frame: Frame) -> str:
 
 def _callers(site: Site) -> list[str]:
     """The user's own line, where the site is in a library."""
-    own = site.stack[-1:]
+    own = () if site.traceback else site.stack[-1:]
     return [_frame_in_words(f) for f in own if (f.file, f.line) != (site.file, site.line)]
+
+
+def _traceback(site: Site) -> list[str]:
+    """The calls that led to a crash. `site.traceback` has it in full."""
+    frames = site.stack if site.traceback and len(site.stack) > 1 else ()
+    return [_frame_in_words(frame) for frame in frames[-_MOST_LINES:]]
 
 
 def _library(site: Site) -> list[str]:

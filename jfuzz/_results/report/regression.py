@@ -12,6 +12,7 @@ import jax
 
 from jfuzz._core.trees import children_of, needs_x64
 from jfuzz._core.types import InputError, PyTree
+from jfuzz._frontends.host.faults import is_fatal
 from jfuzz._frontends.target import is_array, named_arrays
 from jfuzz._results.fields import FindingFields
 from jfuzz._results.recipe import Recipe, import_path
@@ -30,6 +31,13 @@ moved_params = jax.tree.map_with_path(
     lambda path, a: moved.get(jax.tree_util.keystr(path, simple=True, separator="/"), a), params
 )
 moved_arrays = [None if a is None else b for a, b in zip(arrays, jax.tree.leaves(moved_params))]
+"""
+_WITH_NUMPY = """\
+def with_numpy(function):
+    def arrays(tree):
+        return jax.tree.map(lambda a: a if isinstance(a, str) else np.array(a), tree)
+
+    return lambda *args: arrays(function(*arrays(args)))
 """
 _MOST_MOVED = 1 << 20  # Weights in a test, which make about 5 MB of text.
 _NUMBERS = "atol", "rtol", "min_loss", "max_norm"
@@ -108,6 +116,11 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
     for alias, path in paths.items():
         source.bind(alias, path)
 
+    if recipe.hosted and not template:
+        source.user_imports += [
+            _in_a_worker(*item) for item in recipe.hosted.items() if item[0] in paths
+        ]
+
     def spell(example: PyTree) -> str:
         if "like" not in paths:
             return source.tree(example)
@@ -160,8 +173,10 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
 
 
 def _template(finding: FindingFields, recipe: Recipe) -> str | None:
-    """The check; or "" where only jfuzz can make it, as it has to look inside the function."""
+    """The check; or "" where only jfuzz can make it, by looking inside or from a worker."""
     steps = finding.site.chain if finding.site else ()
+    if finding.site and is_fatal(finding.site):
+        return ""
     has_raised = finding.output is None and any(s.result.startswith("raises ") for s in steps)
     if has_raised:
         reads_more = "reference" in recipe.functions or _TOTAL in _CHECKS.get(recipe.factory, "")
@@ -170,6 +185,10 @@ def _template(finding: FindingFields, recipe: Recipe) -> str | None:
     if is_held or recipe.by_step or recipe.factory == "hidden_nan":
         return ""
     return _CHECKS.get(recipe.factory)
+
+
+def _in_a_worker(alias: str, timeout: float | None) -> str:
+    return f"{alias} = jfuzz.on_host({alias}, workers=1, timeout={timeout and _number(timeout)})"
 
 
 def _explained(recipe: Recipe, has_moved: bool) -> str:
@@ -231,6 +250,10 @@ def _check(template: str, recipe: Recipe, by_name: bool, has_moved: bool) -> str
     x_at = int(recipe.takes_params)
     default = (0, 1) if x_at and recipe.factory == "non_finite_grad" else 0
     argnums = {"input": x_at, "params": 0}.get(recipe.values.get("wrt", ""), default)
+    if recipe.hosted:
+        blocks.insert(0, _WITH_NUMPY)
+        for name in ("prop", *(f"{{{name}}}" for name in recipe.hosted)):
+            template = template.replace(f"jax.jit({name})", f"with_numpy({name})")
     check = template.format(
         args=own_args,
         seed_args=args.replace("x", "seed"),

@@ -1,0 +1,1 @@
+"""Functions that are called with NumPy arrays and never traced."""

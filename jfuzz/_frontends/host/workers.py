@@ -1,0 +1,143 @@
+"""Calls a function in other processes. Each has a pool to itself, so its death is one input's."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import pathlib
+import pickle
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+
+import jax
+from joblib.externals import loky
+
+from jfuzz._core.clock import compiling_time
+from jfuzz._core.types import InputError
+from jfuzz._frontends.host import callee, faults, pickling
+from jfuzz._frontends.host.function import HostFunction
+
+Ending = tuple[object, faults.Fault | None]
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 10.0  # After the timeout, for a worker whose own timer has failed to end it.
+_SERVER = "jfuzz_server"  # Where a worker keeps it, in `sys`.
+
+# Lambdas are pickled by value, so a worker needn't import this module.
+_install = lambda server: setattr(sys, _SERVER, pickle.loads(server))  # noqa: E731
+_ask = lambda request: getattr(sys, _SERVER)(request)  # noqa: E731
+
+
+class Workers:
+    def __init__(self, function: HostFunction, first: tuple[object, ...]) -> None:
+        self.function, pickled = function, pickling.packed(function, first)
+        self._folder = tempfile.TemporaryDirectory(prefix="jfuzz-", ignore_cleanup_errors=True)
+        logs = (pathlib.Path(self._folder.name, str(n)) for n in range(function.workers))
+        self._workers = [_Worker(function, pickled, log) for log in logs]
+        self._have_started = False
+
+    def endings(
+        self, requests: Sequence[callee.Request], stops: Callable[[], bool]
+    ) -> list[Ending | None]:
+        """None for those that were given up, or never begun, because `stops()`."""
+        if not self._have_started:
+            with compiling_time():  # Imports take seconds, which a short time limit can't spare.
+                self._start(self._workers[: len(requests)])
+        endings: list[Ending | None] = [None] * len(requests)
+        waiting, jobs = collections.deque(enumerate(requests)), dict[_Worker, int]()
+        while (waiting or jobs) and not stops():
+            for worker in self._workers:
+                if worker in jobs and (ending := worker.ending()):
+                    endings[jobs.pop(worker)] = ending
+                if worker not in jobs and waiting and worker.is_ready():
+                    jobs[worker], request = waiting.popleft()
+                    worker.begin(request)
+            if waiting or jobs:
+                busy = [w.task for w in self._workers if w.task and (waiting or w in jobs)]
+                futures.wait(busy, _POLL_SECONDS, futures.FIRST_COMPLETED)
+        for worker, number in jobs.items():
+            if not (ending := worker.ending()):
+                worker.stop()
+            endings[number] = ending
+        return endings
+
+    def _start(self, workers: list[_Worker]) -> None:
+        while not all([worker.is_ready() for worker in workers]):
+            futures.wait([worker.task for worker in workers if worker.task], _POLL_SECONDS)
+        self._have_started = True
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:  # All of them, though Ctrl-C may come again.
+            stack.callback(self._folder.cleanup)
+            for worker in self._workers:
+                stack.callback(worker.stop)
+
+
+class _Worker:
+    """Its `task` is a call, or else the start of its process."""
+
+    def __init__(self, function: HostFunction, pickled: bytes, log: pathlib.Path) -> None:
+        self.function, self.log = function, log
+        server = callee.Server(pickled, function.timeout, str(log), os.getpid())
+        self._server = pickling.pickled(server, by_value=callee)
+        self.task: futures.Future[tuple[bytes, callee.Raised | None]] | None = None
+        self._pool: loky.ProcessPoolExecutor | None = None
+        self._pid, self._began = 0, 0.0
+
+    def is_ready(self) -> bool:
+        """Starts the process if there is none."""
+        if not self._pool:
+            settings = {"JAX_ENABLE_X64": str(int(jax.enable_x64.value))}
+            self._pool = loky.ProcessPoolExecutor(
+                1, initializer=_install, initargs=(self._server,), env=settings
+            )
+            self.task = self._pool.submit(_ask, None)
+        if self.task and self.task.done():
+            task, self.task = self.task, None
+            if error := task.exception():
+                raise InputError(
+                    f"A worker can't load {self.function.__name__} or its params "
+                    f"({type(error).__name__}: {str(error).splitlines()[0]}). They must unpickle "
+                    "in a new process: import what they need inside the function, or use workers=0."
+                ) from error
+            self._pid = pickle.loads(task.result()[0])
+        return not self.task
+
+    def begin(self, request: callee.Request) -> None:
+        assert self._pool
+        try:
+            self.task, self._began = self._pool.submit(_ask, request), time.perf_counter()
+        except futures.BrokenExecutor:  # It died between calls, which is no fault of this input.
+            self.stop()
+            while not self.is_ready():
+                time.sleep(_POLL_SECONDS)
+            self.begin(request)
+
+    def ending(self) -> Ending | None:
+        """None while the call goes on."""
+        assert self.task
+        timeout = self.function.timeout
+        if not self.task.done():
+            if not timeout or time.perf_counter() < self._began + timeout + _GRACE_SECONDS:
+                return None
+            self.stop()
+            return None, faults.of_hang("", timeout)
+        task, self.task = self.task, None
+        try:
+            output, raised = task.result()
+        except futures.BrokenExecutor as error:
+            self.stop()
+            return None, faults.of_death(self.log.read_text(errors="replace"), str(error), timeout)
+        return pickle.loads(output), raised and faults.of_exception(raised)
+
+    def stop(self) -> None:
+        pool, pid, self._pool, self._pid, self.task = self._pool, self._pid, None, 0, None
+        if pool:
+            pool.shutdown(kill_workers=True)
+        if pid and sys.platform != "win32":
+            with contextlib.suppress(OSError):  # Usually nothing else is in its group.
+                os.killpg(pid, signal.SIGKILL)
