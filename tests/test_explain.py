@@ -28,6 +28,14 @@ def explained(fn, x, **options):
     return finding
 
 
+def test_a_step_may_return_a_model_with_functions_among_its_leaves():
+    def step(model, x):  # As under Equinox's filter_jit.
+        return model | {"w": model["activation"](model["w"] - x)}
+
+    finding = explained(step, np.float32([1, 3]), params={"w": jnp.ones(2), "activation": jnp.sqrt})
+    assert finding.site.primitive == "sqrt" and finding.output["activation"] is None
+
+
 def pooled(table, tokens):
     real = tokens != 0
     mean = (table[tokens] * real[..., None]).sum(1) / jnp.maximum(real.sum(1, keepdims=True), 1)

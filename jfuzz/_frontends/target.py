@@ -116,7 +116,8 @@ class Target:
         if id(self.fn) not in self._calls:
             self._calls[id(self.fn)] = self.fn, arguments.unpacking_for(self.fn, first, x)
         y = self.unpacking_of(self.fn).call(first(), x, self.fn)
-        return jax.tree.map(jnp.asarray, y)
+        # A returned Equinox model has functions, such as its activation, among its leaves.
+        return jax.tree.map(lambda leaf: None if callable(leaf) else jnp.asarray(leaf), y)
 
     def unpacking_of(self, fn: object) -> arguments.Unpacking:
         """How this target, or one `with_fn`, has called `fn`."""
