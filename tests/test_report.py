@@ -13,9 +13,10 @@ import pytest
 from matplotlib import pyplot
 
 import jfuzz
+from jfuzz._core.readings import Curve, Readings
 from jfuzz._core.types import Operation, Site
 from jfuzz._results.report import values
-from jfuzz._results.result import Approach
+from jfuzz._results.result import Approach, Lineage
 
 matplotlib.use("agg")
 MARKUP = r"""<img src=x>&amp;</div>$\nope{$"""
@@ -213,6 +214,15 @@ def test_a_corpus_of_one_step_and_one_dimension_can_be_drawn():
     figure = handmade.result(corpus=corpus).plot()
     figure.canvas.draw()
     assert figure.axes[0].collections[1].get_offsets().tolist() == [[64, 1], [64, 4]]
+
+
+@pytest.mark.parametrize("last, panels", [(64, 1), (128, 2)])
+def test_a_corpus_of_one_step_is_left_out_beside_a_fault(last, panels):
+    way = Readings((Curve("operand", (1.0, 0.0), (0, 1)),), stops=2)
+    finding = handmade.finding(site=Site("log", "model.py", 1, readings=way))
+    rows = np.arange(30)
+    corpus = Lineage(np.eye(30), rows, rows - 1, 0 * rows, np.where(rows < 29, 64, last))
+    assert len(handmade.result(finding, corpus=corpus).plot().subfigs) == panels
 
 
 def test_importing_jfuzz_leaves_the_heavy_parts_alone():

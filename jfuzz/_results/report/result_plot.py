@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _MARGIN_COLOURS = ("#3b8ede", "#e0922f", "#3fa55b", "#a97be0", "#2bb5b8")
 _MOST_WAYS = 3
-# A quick search leaves too few entries or margins to show any shape.
+# A quick search leaves too few entries or margins to show any shape, as does a single step.
 _LEAST_ENTRIES, _LEAST_MARGINS = 20, 4
 _WAY_HEIGHT, _SEARCH_HEIGHT, _LAYERS_HEIGHT = 2.6, 4.2, 4.8  # Inches.
 
@@ -47,7 +47,8 @@ def _search_parts(result: ResultFields, is_all: bool) -> list[Callable[[Any], No
     parts: list[Callable[[Any], None]] = []
     corpus, counts = result.corpus, [np.isfinite(a.margins).sum() for a in result.approaches]
     entries = 0 if corpus is None else len(corpus.number) if is_all else np.sum(corpus.parent >= 0)
-    if corpus is not None and entries >= (1 if is_all else _LEAST_ENTRIES):
+    grew = corpus is not None and len(np.unique(corpus.execution[corpus.parent >= 0])) > 1
+    if corpus is not None and (entries > 0 if is_all else grew and entries >= _LEAST_ENTRIES):
         parts.append(lambda axes: _corpus(axes, corpus, result.corpus_size))
     if max(counts, default=0) >= (1 if is_all else _LEAST_MARGINS):
         parts.append(lambda axes: _margins(axes, result))
