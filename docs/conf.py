@@ -13,7 +13,7 @@ NAVIGATION = {
     "Tasks": "docs/explaining docs/losses docs/kernels docs/accuracy docs/proving docs/testing",
     "Notebooks": "notebooks/quickstart notebooks/training notebooks/noise",
     "Searching": "docs/domains docs/objectives docs/programs docs/rollouts docs/training "
-    "docs/devices docs/coverage docs/shell",
+    "docs/host docs/devices docs/coverage docs/shell",
     "Findings": "docs/reports docs/diagnosis docs/saving docs/format",
     "Proofs and other models": "docs/proofs docs/ranges docs/noise docs/onnx",
     "Evidence": "docs/figures docs/limits docs/library-faults docs/compiler",
