@@ -1,4 +1,4 @@
-"""Builds the site: `sphinx-build -W -c docs . site`, from the root of the repository.
+"""Builds the site: `sphinx-build -W -c docs . site/html`, from the root of the repository.
 
 The root is the source folder, so the same relative links work in the repository and on the site.
 """
@@ -25,6 +25,7 @@ NAVIGATION = {
 project, release = "jfuzz", jfuzz.__version__
 root_doc = "README"
 include_patterns = ["README.md", "CONTRIBUTING.md", "docs/**", "notebooks/*.ipynb"]
+exclude_patterns = [".*", "site"]
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
 myst_heading_anchors = 3
