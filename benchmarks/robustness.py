@@ -91,15 +91,18 @@ def with_marabou(layers, label, low, high, seconds):
     return marabou.decide(layers, regions, low, high, seconds)
 
 
+def published(params, image):
+    return attack.logits(params, image[None])[0]
+
+
 def print_errors(fn, params, images, labels, radius, seconds):
     """The robust error is at least what is found, and at most what isn't proved."""
-    classify = jax.jit(lambda params, x: fn(params, x[None]).argmax())
+    classify = jax.jit(lambda params, x: fn(params, x).argmax())
     right = np.array([classify(params, x) == label for x, label in zip(images, labels)])
     proof = jfuzz.verify(
         fn,
         images[right],
         params=params,
-        batched=True,
         objective=objectives.label_changes(),
         domain=domains.ball(radius, within=(0, 1)),
         max_seconds=seconds * len(images),
@@ -134,7 +137,7 @@ def main():
         params, images, labels = attack.load(args.data, "wong2018_convex")
         common.print_machine()
         images, labels = images[: args.digits], labels[: args.digits]
-        return print_errors(attack.logits, params, images, labels, PUBLISHED_RADIUS, args.seconds)
+        return print_errors(published, params, images, labels, PUBLISHED_RADIUS, args.seconds)
     images, labels = digits(args.quick)
     model = Convolutional() if args.convolutional else Dense()
     params = train(model, images[:-HELD_OUT], labels[:-HELD_OUT], 200 if args.quick else 1500)
