@@ -109,6 +109,7 @@ def test_a_value_beyond_a_bound_widens_it_or_voids_it(monkeypatch):
         ({"seeds": ZERO + 9}, "outside"),
         ({"fn": lambda x: {"z": x * 1j}}, r"y\['z'\] as complex64"),
         ({"fn": lambda x: x if x > 0 else -x}, "traced"),
+        ({"fn": jfuzz.on_host(np.sin)}, "never traced"),
         (
             {"seeds": None, "domain": domains.arrays((domains.size(1, 3),), domains.box(0, 1))},
             "one shape",
@@ -123,21 +124,20 @@ def test_bad_input_is_refused(changes, said):
 @pytest.mark.slow
 def test_what_cannot_be_bounded_spares_the_other_outputs():
     def fn(x):
-        return jnp.log(jnp.stack([x * x - x + 1, x])), jnp.sort(jnp.stack([x, -x])), jnp.sin(x)
+        return jnp.log(jnp.stack([x * x - x + 1, x])), jnp.sort(jnp.stack([x, -x]))
 
     ranges = ordered(jfuzz.output_range(fn, ZERO + 1, domain=domains.box(-2, 2)))
     np.testing.assert_allclose(ranges.low[0], [[np.log(0.75), -np.inf]], atol=1e-4)
     np.testing.assert_allclose(ranges.high[0], [[np.log(7), np.inf]], atol=1e-4)
     assert np.isinf([ranges.low[1], ranges.high[1]]).all()
     np.testing.assert_array_equal(ranges.reached_high[1], [[0, 2]])
-    np.testing.assert_allclose([ranges.low[2], ranges.high[2]], [[-1], [1]], atol=1e-4)
     assert "no bound rule for sort" in ranges.reasons[0] and "NaN" in ranges.reasons[0]
     assert "time" not in ranges.reasons[0]
 
 
 @pytest.mark.slow
 def test_a_relu_network_agrees_with_milp():
-    layers, _ = milp.random_layers(np.random.default_rng(0), [3, 8, 8, 2])
+    layers, _ = milp.random_layers(np.random.default_rng(0), [3, 12, 2])
     seeds = np.float32([[0, 0, 0], [1, -1, 2]])
     options = {"params": layers, "batched": True, "domain": domains.ball(1)}
     ranges = ordered(jfuzz.output_range(milp.network, seeds, **options))

@@ -179,6 +179,8 @@ class _Survey:
         excess = np.fmax(proved - seen, 0)
         escapes, undefined = (excess > rounding).any(1, keepdims=True), attained.undefined[:, None]
         bounds = np.where(excess > 0, seen - excess, proved)
+        is_rounded = (attained.eps == 0) & (np.abs(bounds) >= 2**53)  # An integer, by float64.
+        bounds = np.where(is_rounded, np.nextafter(bounds, -np.inf), bounds)
         bounds = np.where(escapes | undefined, -np.inf, bounds)
 
         is_open = nowhere.copy()
