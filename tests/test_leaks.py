@@ -117,6 +117,7 @@ def test_the_operation_that_mixes_is_named(make, fn):
 def test_rounding_and_masked_values_are_no_leak(make, fn):
     result = jfuzz.run(fn, SEQUENCES, objective=make(), max_executions=2048)
     assert not result.findings and not result.warnings
+    assert f"{make.__name__} fails" not in str(result)
 
 
 @pytest.mark.slow

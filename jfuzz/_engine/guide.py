@@ -24,6 +24,7 @@ from jfuzz._jaxpr.tangents import follow, stored
 from jfuzz._jaxpr.taps import SLIGHT, Tapper, as_table, without_nan
 from jfuzz.domains._base import MOVING_SCOPE
 from jfuzz.domains._space import Space
+from jfuzz.objectives._base import Objective
 
 _RAISES = "a callback raises"
 _FAVOUR = 3.0  # For the hazards that lead straight to the objective's failure.
@@ -111,7 +112,7 @@ class Guide:
         ]
         errors = probe.error_margins
         self._own = [
-            (o, _RAISES if v in errors else f"{o.name} fails" + f" at element {n}" * (parts > 1))
+            (o, _RAISES if v in errors else _margin_name(o, n, parts))
             for (o, v), parts in zip(own, self._parts)
             for n in range(parts)
         ]
@@ -274,6 +275,12 @@ class Guide:
             steepness /= lift
         slope = Slope(level, distance, gradient, steepness, swaps)
         return outcome, Sensed(margins <= 0, self.table.distances(margins), slope)
+
+
+def _margin_name(objective: Objective, part: int, parts: int) -> str:
+    """For reports. A leak's has none, since until it fails it measures only rounding."""
+    name = f"{objective.name} fails" + f" at element {part}" * (parts > 1)
+    return "" if objective.blame == "leak" else name
 
 
 def _finite(gradient: Array) -> Array:
