@@ -148,6 +148,13 @@ def test_a_power_wraps_only_if_its_result_does():
     assert found.tolist() == [not -128 <= a**n < 128 for a, n in pairs]
 
 
+@pytest.mark.slow
+def test_the_check_of_a_scatter_is_not_blamed_for_a_missing_gradient():
+    products = lambda x: jnp.ones(3, jnp.int32).at[np.array([0, 0, 1])].multiply(x)
+    options = dict(objective=objectives.runtime_error(), domain=domains.box(0, 5))
+    assert not jfuzz.run(products, np.ones((2, 3), np.int32), max_executions=64, **options).warnings
+
+
 PADDED = functools.partial(jnp.take, mode="fill")
 DROP = {"mode": "drop"}
 put = jax.jit(lambda i, mode: TABLE.at[i].set(0, mode=mode), static_argnums=1)

@@ -151,7 +151,7 @@ def of_setup(engine: Engine, seeds: PyTree) -> Iterator[str]:
             f"not_vectorized: {_place(node)} can't be vmapped, so inputs run one at a time. "
             "For a pure_callback, set vmap_method."
         )
-    blocking = engine.guide.survey.blocking if engine.guide else ()
+    blocking = engine.guide.survey.hiding_slopes() if engine.guide else ()
     if node := next(
         (n for n in engine.probe.program.walk() if n in blocking and n.origin.frames), None
     ):

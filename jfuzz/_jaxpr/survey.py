@@ -69,6 +69,11 @@ class Survey:
         operands = self.ranges.operands.items()
         return {v for node, args in operands for v, known in zip(node.inputs, args) if known.varies}
 
+    def hiding_slopes(self) -> set[Node]:
+        """The `blocking` nodes that need a slope."""
+        inner = {n for node in self.unwatched for body in node.bodies for n in body.walk()}
+        return self.blocking - self.unwatched - inner
+
     def _reachable(self, nodes: Iterable[Node]) -> Iterable[Watch]:
         seen = set()
         for node in nodes:
