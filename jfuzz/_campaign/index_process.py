@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 FEWEST_INDEXED = 512  # pynndescent is unreliable on tiny data.
+_FARTHEST = 1e15  # Sums of squares of such coordinates still fit float32.
 _PATIENCE_SECONDS = 5.0  # An answer takes milliseconds, unless the process is stuck or starved.
 
 
@@ -106,7 +107,7 @@ class _Index:
             self.nearest(rows[:2])  # It compiles too.
 
     def _scaled(self, rows: np.ndarray) -> np.ndarray:
-        return np.clip((rows - self.centre) / self.scale, -1e15, 1e15).astype(np.float32)
+        return np.clip((rows - self.centre) / self.scale, -_FARTHEST, _FARTHEST).astype(np.float32)
 
     def nearest(self, queries: np.ndarray) -> np.ndarray:
         if self.graph is None:

@@ -17,6 +17,7 @@ _BATCHES_PER_SWEEP = 4  # At first. Groups get finer once few can be restored wh
 _PROGRESS = 0.95  # A round that keeps more of the changes than this calls for finer means.
 _CHECKS_PER_BATCH = 6
 _LAST_CHECK = 0.3  # Of a finding's time, what is kept for confirming and locating the result.
+_FACTORS = 1e-3, 0.03, 0.25, 0.5, 0.75, 0.9  # The boldest first, since one success saves the rest.
 _SPARE = 1.02  # A finding on the very edge of failing would not survive other hardware.
 
 
@@ -51,7 +52,7 @@ class Shrinker:
         shrunk = self._take_first(
             np.geomspace(1e-3, 0.95, self.batch_size)[:, None].repeat(size, 1)
         )
-        for factor in (1e-3, 0.03, 0.25, 0.5, 0.75, 0.9):
+        for factor in _FACTORS:
             for _ in range(3):
                 groups = self._groups(self._changed(), _BATCHES_PER_SWEEP)
                 if not self._scale(self._harmless(groups, factor), factor):
