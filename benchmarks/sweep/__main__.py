@@ -1,4 +1,4 @@
-"""Fuzzes functions of JAX, Optax and Flax for NaN, wrong gradients and gross errors.
+"""Fuzzes JAX and the libraries built on it for NaN, wrong gradients and gross errors.
 
 Each function's result is kept in a file, and one that is there is not searched again.
 """
@@ -13,13 +13,17 @@ import jax
 import numpy as np
 
 from benchmarks import common
-from benchmarks.sweep.catalogue import ENTRIES
-from benchmarks.sweep.search import search
+from benchmarks.sweep.catalogue import ENTRIES, PARTS
+from benchmarks.sweep.entries import version
+
+QUICK = ["special.logsumexp", "optax.rmsprop_centered"]
+_SHOWN = 16  # Elements of an argument.
 
 
 def main():
     parser = common.parser(__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="those with such a part of a name")
+    parser.add_argument("--part", choices=PARTS, help="default: the whole catalogue")
     parser.add_argument("--key", type=int, default=0)
     parser.add_argument("--executions", type=int, default=20_000, help="for each function")
     parser.add_argument("--results", type=pathlib.Path, help="default: in ~/.cache/jfuzz")
@@ -27,11 +31,15 @@ def main():
     if not importlib.util.find_spec("mpmath"):
         print("Skipped: the sweep needs mpmath. Install jfuzz[bench].")
         return
-    parts = ["special.logsumexp"] if args.quick else args.only
-    entries = [entry for entry in ENTRIES if any(part in entry.name for part in parts)]
+    parts, entries = QUICK if args.quick else args.only, PARTS.get(args.part, ENTRIES)
+    entries = [entry for entry in entries if any(part in entry.name for part in parts)]
     if not entries:
         parser.error(f"no function has {' or '.join(parts)} in its name")
     common.print_machine()
+    if missing := sorted({entry.library for entry in entries if not version(entry.library)}):
+        print(f"Skipped: {', '.join(missing)}. Install jfuzz[bench].\n")
+    if not (entries := [entry for entry in entries if entry.library not in missing]):
+        return
     with tempfile.TemporaryDirectory() as scratch:
         folder = pathlib.Path(scratch) if args.quick else pathlib.Path.home() / ".cache" / "jfuzz"
         name = f"sweep-{jax.__version__}-{args.key}-{args.executions}.jsonl"
@@ -40,17 +48,20 @@ def main():
 
 
 def collect(entries, path, key, executions):
+    from benchmarks.sweep.search import search
+
     path.parent.mkdir(parents=True, exist_ok=True)
     lines = path.read_text().splitlines() if path.exists() else []
-    records = {record["call"]: record for record in map(json.loads, lines)}
-    for entry in entries:
-        if entry.call not in records:
-            record = records[entry.call] = search(entry, key, executions)
+    records = {record.get("of"): record for record in map(json.loads, lines)}
+    wanted = {f"{entry} {version(entry.library)}": entry for entry in entries}
+    for of, entry in wanted.items():
+        if of not in records:
+            record = records[of] = {"of": of} | search(entry, key, executions)
             with path.open("a") as file:
                 print(json.dumps(record), file=file)
             found, seconds = len(record["findings"]), record["cpu_seconds"]
             print(f"{entry.name}: {found} found, {seconds:.1f} s", flush=True)
-    return [records[entry.call] for entry in entries]
+    return [records[of] for of in wanted]
 
 
 def report(entries, records):
@@ -80,6 +91,8 @@ def report(entries, records):
 
 def _row(entry, verdict):
     def short(value):
+        if np.size(value) > _SHOWN:
+            return f"{np.size(value)} numbers with a mean of {np.mean(value):.4g}"
         return f"[{', '.join(map(short, value))}]" if np.ndim(value) else str(np.float32(value))
 
     given = ", ".join(f"{name}={short(value)}" for name, value in verdict.input.items())

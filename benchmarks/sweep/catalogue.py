@@ -1,5 +1,6 @@
 """The functions that are swept. Each exact value follows the definition in the library's docs."""
 
+from benchmarks.sweep import distributions, learning, solvers
 from benchmarks.sweep.entries import (
     BIT,
     COUNT,
@@ -221,4 +222,12 @@ FLAX = [
 ]
 # fmt: on
 
-ENTRIES = [*JAX_NN, *JAX_NUMPY, *JAX_SCIPY_SPECIAL, *JAX_SCIPY_STATS, *OPTAX, *FLAX]
+PARTS = {
+    "functions": [*JAX_NN, *JAX_NUMPY, *JAX_SCIPY_SPECIAL, *JAX_SCIPY_STATS, *OPTAX, *FLAX],
+    "ecosystem": [
+        *distributions.NUMPYRO, *distributions.DISTRAX,
+        *learning.OPTIMIZERS, *learning.OPTAX, *learning.FLAX, *learning.RLAX,
+        *solvers.DIFFRAX, *solvers.OPTIMISTIX, *solvers.LINEAX,
+    ],
+}  # fmt: skip
+ENTRIES = [entry for part in PARTS.values() for entry in part]

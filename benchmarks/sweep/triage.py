@@ -2,13 +2,14 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.sweep import exact
-from benchmarks.sweep.search import ATOL, RTOL
+from benchmarks.sweep.entries import ATOL
 
 FAULT = "fault"
-SINGULAR = "singularity"  # The exact answer doesn't exist, or float32 can't hold it.
+SINGULAR = "singularity"  # The exact answer doesn't exist, or the dtype can't hold it.
 ILL_CONDITIONED = "ill-conditioned"  # The input's last bits move the exact answer as much.
 SUBNORMAL = "subnormal"  # JAX documents that it flushes such inputs to zero.
 FALSE_ALARM = "false alarm"  # JAX's answer is right.
@@ -21,7 +22,6 @@ _WARNED_OF = {
     *((name, symptom) for name in _FAST_VARIANCE for symptom in ("wrong value", "wrong gradient")),
 }
 
-_FLOAT32 = np.finfo(np.float32)
 _GROSS = 0.5  # Of the search's tolerance, because shrinking ends at that tolerance.
 
 
@@ -51,33 +51,35 @@ def judge(entry, observed):
 
 def _compare(entry, observed, what):
     given = observed["input"]
-    at, places = exact.point(entry, given), exact.places(entry)
+    at, limits = exact.point(entry, given), jnp.finfo(entry.dtype)
+    places, greatest = exact.places(entry, at), float(limits.max)
     compute = exact.value if what == "value" else exact.jacobian
 
     def truth(point):
         return compute(entry, point).astype(float)
 
     got, want = np.array(observed["value" if what == "value" else "jacobian"]), truth(at)
-    held = np.abs(want) <= _FLOAT32.max
-    if not held.all() or not np.abs(exact.value(entry, at).astype(float)).max() <= _FLOAT32.max:
+    got = np.broadcast_to(got, want.shape)  # A call that raised has one NaN.
+    held = np.abs(want) <= greatest
+    if not held.all() or not np.abs(exact.value(entry, at).astype(float)).max() <= greatest:
         return Verdict(SINGULAR, what, given)
     # As in `wrong_gradient`, a slope is measured against the whole gradient of its output.
     size = np.abs(want) if what == "value" else np.linalg.norm(want, axis=1, keepdims=True)
     error = np.nan_to_num(np.abs(got - want), nan=np.inf, posinf=np.inf)
-    allowed = _GROSS * (ATOL + RTOL * size) / (1 if what == "value" else len(places) ** 0.5)
+    allowed = _GROSS * (ATOL + entry.rtol * size) / (1 if what == "value" else len(places) ** 0.5)
     if (error <= allowed).all():
         return Verdict(FALSE_ALARM, what, given)
 
     sway = np.zeros(want.shape)
     for name, index in places:
         for sign in (-1, 1):
-            step = sign * 4 * float(_FLOAT32.eps) * at[name][index]
+            step = sign * 4 * float(limits.eps) * at[name][index]
             if step and (near := exact.moved(entry, at, (name, index), step)):
                 sway += np.nan_to_num(np.abs(truth(near) - want), nan=0, posinf=1e300)
     excess = error / (allowed + sway)
     worst = np.unravel_index(np.argmax(excess), excess.shape)
     numbers = np.abs([float(at[name][index]) for name, index in places])
-    if ((0 < numbers) & (numbers < _FLOAT32.tiny)).any():
+    if ((0 < numbers) & (numbers < float(limits.tiny))).any():
         label = SUBNORMAL
     else:
         label = FAULT if excess[worst] > 1 else ILL_CONDITIONED
