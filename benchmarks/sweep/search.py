@@ -1,6 +1,7 @@
 """One `jfuzz.run` on one function, and what JAX computes at each input that it returns."""
 
 import functools
+import logging
 import time
 import warnings
 
@@ -71,10 +72,13 @@ def flat(output):
 
 
 def _or_nan(fn, x):
+    logging.disable(logging.ERROR)  # JAX logs a page of traceback for each error in a callback.
     try:
         return fn(x).tolist()
     except (jax.errors.JaxRuntimeError, ValueError):  # A solver gave up.
         return [np.nan]
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _domain(entry, seeds):
@@ -97,7 +101,7 @@ def _reference(entry):
 
         def on_host(x):
             at = exact.point(entry, {name: np.asarray(value).tolist() for name, value in x.items()})
-            return exact.value(entry, at).astype(output.dtype).reshape(output.shape)
+            return np.resize(exact.value(entry, at).astype(output.dtype), output.shape)
 
         return jax.pure_callback(
             on_host, output, jax.lax.stop_gradient(x), vmap_method="sequential"

@@ -59,10 +59,10 @@ def _compare(entry, observed, what):
         return compute(entry, point).astype(float)
 
     got, want = np.array(observed["value" if what == "value" else "jacobian"]), truth(at)
-    got = np.broadcast_to(got, want.shape)  # A call that raised has one NaN.
     held = np.abs(want) <= greatest
     if not held.all() or not np.abs(exact.value(entry, at).astype(float)).max() <= greatest:
         return Verdict(SINGULAR, what, given)
+    got = np.broadcast_to(got, want.shape)  # A call that raised has one NaN.
     # As in `wrong_gradient`, a slope is measured against the whole gradient of its output.
     size = np.abs(want) if what == "value" else np.linalg.norm(want, axis=1, keepdims=True)
     error = np.nan_to_num(np.abs(got - want), nan=np.inf, posinf=np.inf)
