@@ -6,8 +6,8 @@ import scipy
 
 pytest.importorskip("mpmath")
 
-from benchmarks.sweep import exact, triage  # noqa: E402
-from benchmarks.sweep.catalogue import ENTRIES  # noqa: E402
+from benchmarks.sweep import exact, recheck, triage  # noqa: E402
+from benchmarks.sweep.catalogue import ENTRIES, PARTS  # noqa: E402
 
 NAMED = {entry.name: entry for entry in ENTRIES}
 
@@ -20,6 +20,8 @@ def test_every_function_has_an_exact_value_and_scipy_agrees():
         given = {name: span.draw(rng, 1)[0].tolist() for name, span in entry.ranges.items()}
         value = exact.value(entry, exact.point(entry, given)).astype(float)
         assert np.isfinite(value).all(), entry.name
+        if entry not in PARTS["functions"]:
+            continue
         names = {"jnp": np, "special": scipy.special, "stats": scipy.stats, "linalg": scipy.linalg}
         try:
             theirs = eval(entry.call, names | {name: np.array(x) for name, x in given.items()})
@@ -42,8 +44,27 @@ def test_every_function_has_an_exact_value_and_scipy_agrees():
         ("jnp.sqrt", {"x": 4.0}, "differs_from", 2.1, [0.25], triage.FAULT),
         ("jnp.sinh", {"x": 89.5}, "non_finite", np.inf, [np.inf], triage.SINGULAR),
         ("jnp.sin", {"x": 1e7}, "differs_from", 0.1, [0], triage.ILL_CONDITIONED),
+        ("optax.ema.float32", {"g": [2.0, 2.0]}, "differs_from", 2.05, [], triage.FAULT),
+        ("optax.ema.bfloat16", {"g": [2.0, 2.0]}, "differs_from", 2.05, [], triage.FALSE_ALARM),
+        ("optax.projection_simplex", {"x": [1.0, 2, 3]}, "non_finite", np.nan, [], triage.FAULT),
     ],
 )
 def test_triage(name, given, objective, value, slopes, label):
     observed = {"objective": objective, "input": given, "value": [value], "jacobian": [slopes]}
     assert triage.judge(NAMED[name], observed).label == label
+
+
+@pytest.mark.parametrize(
+    ("gives", "right", "verdict"),
+    [
+        ("print(two)  # gives 2", "print(1 / 3)  # right: 0.3333", recheck.STANDS),
+        ("print(two / 0)  # gives ZeroDivisionError", "print(1)  # right: 1", recheck.STANDS),
+        ("print(two)  # gives nan", "print(1)  # right: 1", recheck.CHANGED),
+        ("print(two)  # gives ZeroDivisionError", "print(1)  # right: 1", recheck.CHANGED),
+        ("print(mistyped)  # gives ZeroDivisionError", "print(1)  # right: 1", recheck.CHANGED),
+        ("print(two)  # gives 2", "print(1e-30)  # right: 0", recheck.BAD_REFERENCE),
+    ],
+)
+def test_recheck(gives, right, verdict):
+    page = f"## Optax\n```py\ntwo = 2\n```\n### A fault\n```py\n{gives}\n{right}\n```\n"
+    assert [row[:3] for row in recheck.recheck(page, ["optax"])] == [("Optax", "A fault", verdict)]

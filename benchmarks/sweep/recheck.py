@@ -18,7 +18,6 @@ PAGE = pathlib.Path(__file__).parents[2] / "docs" / "ecosystem-faults.md"
 STANDS, CHANGED, BAD_REFERENCE, SKIPPED = "stands", "changed", "bad reference", "not installed"
 _PIECES = re.compile(r"^(#{2,3}) ([^\n]*)|^```py(?:thon)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 _CLAIM = re.compile(r"# (gives|right:) (.*)")
-_AN_ERROR = "an error"
 _RTOL = 2e-3  # The page has three or four digits.
 
 
@@ -68,12 +67,11 @@ def _judged(code, names):
 def _printed(statement, names, listed):
     """What a `print` prints, and whether that is as listed."""
     try:
-        value = np.ravel(eval(statement, names | {"print": lambda x: x})).astype(float)
+        value = eval(statement, names | {"print": float})
     except Exception as error:
-        return type(error).__name__, listed == _AN_ERROR
-    wanted = [] if listed == _AN_ERROR else [*map(float, listed.strip("[]").split(","))]
-    holds = len(wanted) == len(value) and np.allclose(value, wanted, _RTOL, 0, equal_nan=True)
-    return ", ".join(f"{y:.4g}" for y in value), holds
+        return type(error).__name__, listed == type(error).__name__
+    is_number = not listed.endswith("Error")
+    return f"{value:.4g}", is_number and np.isclose(value, float(listed), _RTOL, 0, equal_nan=True)
 
 
 if __name__ == "__main__":

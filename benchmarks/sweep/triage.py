@@ -19,6 +19,12 @@ DOCUMENTED = "documented"
 _FAST_VARIANCE = ("jax.nn.standardize", "nn.LayerNorm", "nn.GroupNorm", "nn.BatchNorm")
 _WARNED_OF = {
     ("linalg.expm", "non-finite value"),  # `max_squarings`
+    ("nn.GroupNorm.masked", "wrong value"),  # `use_fast_variance`
+    ("nn.dot_product_attention_weights.float16", "non-finite value"),  # `dtype`
+    ("distrax.Gumbel.log_survival_function", "wrong value"),
+    ("distrax.Gumbel.log_survival_function", "non-finite value"),
+    ("numpyro.Categorical.entropy", "non-finite value"),  # `arg_constraints`
+    ("optimistix.Dogleg", "wrong value"),  # `atol`
     *((name, symptom) for name in _FAST_VARIANCE for symptom in ("wrong value", "wrong gradient")),
 }
 
