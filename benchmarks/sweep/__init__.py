@@ -1,1 +1,1 @@
-"""Fuzzes the functions of JAX, Optax and Flax. See docs/library-faults.md."""
+"""Fuzzes JAX and its libraries. See docs/library-faults.md and docs/ecosystem-faults.md."""

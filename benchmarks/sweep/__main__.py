@@ -16,7 +16,7 @@ from benchmarks import common
 from benchmarks.sweep.catalogue import ENTRIES, PARTS
 from benchmarks.sweep.entries import version
 
-QUICK = ["special.logsumexp", "optax.rmsprop_centered"]
+QUICK = ["special.logsumexp", "optax.projection_l1_sphere"]
 _SHOWN = 16  # Elements of an argument.
 
 
