@@ -16,7 +16,7 @@ NAVIGATION = {
     "docs/host docs/devices docs/coverage docs/shell",
     "Findings": "docs/reports docs/diagnosis docs/saving docs/format",
     "Proofs and other models": "docs/proofs docs/ranges docs/noise docs/onnx",
-    "Evidence": "docs/figures docs/limits docs/library-faults docs/compiler",
+    "Evidence": "docs/figures docs/limits docs/ecosystem-faults docs/library-faults docs/compiler",
     "API": "docs/reference docs/api/jfuzz docs/api/domains docs/api/objectives docs/api/training "
     "docs/api/strategies",
     "Extending": "docs/own-parts docs/architecture CONTRIBUTING",
