@@ -91,5 +91,8 @@ def _plan(explorers: float, lane: Lane) -> Plan:
     none = walkers.no_aims(lane.batch_size)
     is_own = np.arange(walkers.AIMS) == walkers.AIMS - 1
     aims = Aim(xp.where(is_own[None], goal[:, None], none.goal), *none[1:])
+    # The corpus holds the retired champions, whose mutants would undo every fresh start.
+    competes = follows | draws | lane.layout.is_mostly_text
+    aims = aims._replace(goal=xp.where(competes[:, None], aims.goal, -1))
     walker = walkers.restarted(old, xp.ones(lane.batch_size, bool), aims=aims)
     return Plan(parent, xp.where(draws, np.int32(ANYWHERE), mutator), walker)

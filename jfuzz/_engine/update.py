@@ -102,6 +102,8 @@ def _learnt(
     # With `per_seed`, a goal that leads to failures is wanted again for the other seeds.
     spent = either(done, _KNOWN_FAULT_COST * (-1 if setup.per_seed else 1), 1)
     learnt = goals.charge(state.goals, lanes.aims.goal[:, -1], spent)
+    if setup.strategy.is_frugal:  # There a lane without an aim makes no champion.
+        finished &= lanes.aims.goal[:, -1] >= 0
     distances = xp.where(finished[:, None], sensed.distances, np.inf)
     pick = functools.partial(setup.placement.pick, points)
     learnt = goals.crown(learnt, pick, distances, sensed.crossed, ~failed, state.step)

@@ -1,0 +1,1 @@
+"""Searches of code that JAX can't trace."""
