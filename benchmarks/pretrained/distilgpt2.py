@@ -62,7 +62,7 @@ def tokenizer():
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json")).compile()
+    return Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
 
 
 def _shapes():
