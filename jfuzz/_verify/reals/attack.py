@@ -31,8 +31,10 @@ def _descend(
     shared: Any,
     clauses: Array,
     whole: Array,
+    scales: Array | None,
     steps: Array,
     own: Any,
+    centre: Array | None,
     point: Array,
     box: tuple[Array, Array],
     goal: Array,
@@ -41,12 +43,32 @@ def _descend(
     """The least margin on the way from `point`, and where. An undefined one counts as -inf.
 
     It descends clause `goal`, or for -1 the weakest. `stride` is the first step, as a share of
-    the box. `whole` marks the inputs that are integers.
+    the box. `whole` marks the inputs that are integers. `scales` and `centre` are of `Balls`.
     """
 
     def margins(at: Array) -> tuple[Array, Array]:
         values = graph.evaluate(shared | own, at)[clauses].max(1)
         return jnp.where(goal < 0, values.min(), values[goal]), values.min()
+
+    def lengths(move: Array) -> Array:
+        """Per input, the length of `move` in its ball, and 0 if it is in none."""
+        assert scales is not None
+        return jnp.linalg.norm(move * scales, axis=1) @ (scales > 0)
+
+    def inside(at: Array) -> Array:
+        at = jnp.clip(at, *box)
+        if centre is None:
+            return at
+        return at - (at - centre) * (1 - 1 / jnp.maximum(lengths(at - centre), 1))
+
+    def direction(drift: Array) -> Array:
+        """The steepest way out, as far as from the middle of the box or the ball to its edge."""
+        signs = (box[1] / 2 - box[0] / 2) * jnp.sign(drift)
+        return (
+            signs
+            if centre is None
+            else jnp.where(lengths(drift) > 0, drift / lengths(drift), signs)
+        )
 
     def step(number: Array, state: Any) -> Any:
         least, where, at, drift = state
@@ -56,11 +78,11 @@ def _descend(
         where = jnp.where(margin < least, valid, where)
         gradient = jnp.nan_to_num(gradient)
         drift = 0.5 * drift + gradient / (jnp.abs(gradient).max() + 1e-35)
-        size = (box[1] / 2 - box[0] / 2) * stride * 2 * 0.01 ** (number / jnp.maximum(steps, 1))
-        at = jnp.clip(at - size.astype(at.dtype) * jnp.sign(drift), *box)
+        size = stride * 2 * 0.01 ** (number / jnp.maximum(steps, 1))
+        at = inside(at - size.astype(at.dtype) * direction(drift))
         return jnp.minimum(margin, least), where, at, drift
 
-    start = jnp.full((), jnp.inf, point.dtype), point, point, jnp.zeros_like(point)
+    start = jnp.full((), jnp.inf, point.dtype), point, inside(point), jnp.zeros_like(point)
     return lax.fori_loop(0, steps + 1, step, start)[:2]
 
 

@@ -4,28 +4,42 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from jfuzz._verify.reals import attack, leaves, splitting, tuning
+from jfuzz._core.arrays import one_blas_thread
+from jfuzz._verify.reals import attack, splitting, tuning
 from jfuzz._verify.reals.crown import Relaxation
 from jfuzz._verify.reals.graph import OutOfTime
 from jfuzz._verify.reals.problem import Boxes, Problem, repeated, rows_of, stacked, wide
 from jfuzz._verify.reals.tuning import Bounds, Effort
+from jfuzz._verify.reals.units import tree
+from jfuzz._verify.reals.units.condensing import MOST_ENTRIES, condense
 
-_FEW_INPUTS = Effort(steps=3, slope_rate=0.5, multiplier_rate=0.0, blend_rate=0.2)
-_MANY_INPUTS = Effort(steps=15, slope_rate=0.25, multiplier_rate=0.2, blend_rate=0.1)
+_FEW_INPUTS = Effort(steps=3, slope_rate=0.5, blend_rate=0.2)
+_MANY_INPUTS = Effort(steps=15, slope_rate=0.25, blend_rate=0.1)
 _PART_WORK = 2e7  # Multiplications that a part may spend on tightening its units.
 _MOST_STUCK = 2000
 _TRIES_PER_STEP = 3
 _LANES_PER_SEED, _ATTACK_STEPS = 16, 20
 
 
+class _Tree(NamedTuple):
+    """A whole box whose units are being split."""
+
+    box: Boxes
+    clauses: np.ndarray
+    work: Iterator[tree.Points] | None = None  # None until there is memory for it.
+    entries: int = 0
+
+
 class Search:
     """Decides the box from `low` to `high` of each of `seeds`.
 
-    `fails(seed, point)` runs the user's function; nothing else refutes.
+    `fails(seed, point)` runs the user's function; nothing else refutes. With few inputs, boxes
+    are halved. With many, units are split, and boxes halved only if that gets stuck.
 
     Attributes:
         witnesses: A failing point for each refuted seed.
@@ -51,6 +65,7 @@ class Search:
         self.steps = 0
         self._stacks: dict[int, list[Boxes]] = {int(seed): [] for seed in seeds}
         self._unstarted = set(self._stacks)
+        self._trees: dict[int, _Tree] = {}
         self._rng = np.random.default_rng(0)
 
     @property
@@ -84,21 +99,62 @@ class Search:
         """Leaves them unproved."""
         for seed in seeds:
             self._stacks.pop(seed, None)
+            self._trees.pop(seed, None)
 
+    def renew(self, seeds: Iterable[int]) -> None:
+        """For seeds whose claims have been eased, since a tree holds on to the old ones."""
+        for seed in self._trees.keys() & set(seeds):
+            self._trees[seed] = _Tree(*self._trees[seed][:2])
+
+    @np.errstate(all="ignore")
     def run(self, deadline: float, most_steps: float = np.inf, pause_at: float = np.inf) -> None:
         """It can go on after `most_steps` or `pause_at`, but not after the deadline."""
         last = self.steps + most_steps
         while self._stacks and self.steps < last and time.monotonic() < min(deadline, pause_at):
-            boxes, roots = self._next_boxes()
+            # Whole boxes come first, since one bound settles most of them.
+            grows = self._trees and not self._unstarted
             try:
-                with np.errstate(all="ignore"):
+                if grows and (self.steps % 2 or not any(self._stacks.values())):
+                    self._grow(*(seeds := [self._next_tree()]), deadline)
+                else:
+                    boxes, roots = self._next_boxes()
+                    seeds = np.unique(boxes.seed).tolist()
                     self._step(boxes, roots, deadline)
             except OutOfTime:
-                return self.drop(boxes.seed.tolist())
-            self._settle(np.unique(boxes.seed))
+                return self.drop(seeds)
+            self._settle(seeds)
             self.steps += 1
             if self.steps % max(32, len(self._stacks)) == 0:
                 self.attack(deadline)
+
+    def _next_tree(self) -> int:
+        """In turn, as many as fit in memory."""
+        has_room = sum(one.entries for one in self._trees.values()) < MOST_ENTRIES
+        seed = next(seed for seed, one in self._trees.items() if one.work or has_room)
+        self._trees[seed] = self._trees.pop(seed)
+        return seed
+
+    def _grow(self, seed: int, deadline: float) -> None:
+        box, clauses, work, _ = self._trees[seed]
+        try:
+            if work is None:
+                atoms, numbers = np.unique(self.problem.claim.clauses[clauses], return_inverse=True)
+                with wide():
+                    net = condense(Relaxation(self.problem, box, deadline), 0, atoms)
+                if net is None:
+                    raise tree.Stuck
+                work = tree.prove(net, numbers)
+                self._trees[seed] = _Tree(box, clauses, work, net.matrix.size)
+            with one_blas_thread():
+                points = next(work)
+        except StopIteration:
+            del self._trees[seed]
+        except tree.Stuck:
+            del self._trees[seed]
+            self._queue(box, clauses)
+        else:
+            if points is not None and len(points):
+                self._probe(np.full(len(points), seed), points, np.full(len(points), 0.25))
 
     def _next_boxes(self) -> tuple[Boxes, np.ndarray]:
         """Takes from the top of each seed's stack in turn. Depth first keeps memory small."""
@@ -129,13 +185,20 @@ class Search:
         with wide():
             relaxed = Relaxation(problem, boxes, deadline)
             defined, holds, _ = relaxed.atoms()
+            if not problem.plan.few_inputs:
+                holds |= _held_by_planes(relaxed, ~holds & (roots & defined)[:, None])
             evident = holds[:, problem.claim.clauses].any(2) & defined[:, None]
+            if balls := problem.balls_at(boxes.seed):
+                evident |= balls.misses(boxes.low, boxes.high)[:, None]
             low, high = relaxed.unit_low[:count], relaxed.unit_high[:count]
-            boxes = boxes._replace(unit_low=low, unit_high=high)
-            self._queue_other_clauses(boxes, evident, np.flatnonzero(roots))
-            empty = (low > high).any(1) & boxes.sides.any(1)
+            boxes = boxes._replace(unit_low=low, unit_high=high, allowance=np.zeros(count, int))
             open_ = (boxes.clauses >= 0) & ~np.take_along_axis(evident, boxes.clauses, 1)
-            open_ &= ~empty[:, None]
+            for n in np.flatnonzero(roots & ~evident.all(1)):
+                box, clauses = rows_of(boxes, [n]), np.flatnonzero(~evident[n])
+                if defined[n] and not problem.plan.few_inputs:
+                    self._trees[int(boxes.seed[n])], open_[n] = _Tree(box, clauses), False
+                else:
+                    self._queue(box, clauses[clauses >= problem.slots])
             if not open_.any():
                 return
             effort = _FEW_INPUTS if problem.plan.few_inputs else _MANY_INPUTS
@@ -149,16 +212,13 @@ class Search:
         if len(rows := np.flatnonzero(open_.any(1))):
             self._divide(relaxed, rows, *rows_of((boxes, bounds, defined), rows))
 
-    def _queue_other_clauses(self, boxes: Boxes, evident: np.ndarray, roots: np.ndarray) -> None:
-        """The clauses that had no slot in a root get boxes that start from its bounds."""
+    def _queue(self, box: Boxes, clauses: np.ndarray) -> None:
+        """Copies of one box, which has been bounded, with these clauses in their slots."""
         slots = self.problem.slots
-        for n in roots:
-            rest = slots + np.flatnonzero(~evident[n, slots:])
-            groups = np.append(rest, np.full(-len(rest) % slots, -1)).reshape(-1, slots)
-            if len(groups):
-                copies = repeated(boxes, n, len(groups))
-                copies = copies._replace(clauses=groups, allowance=np.zeros(len(groups), int))
-                self._stacks[int(boxes.seed[n])].append(copies)
+        groups = np.append(clauses, np.full(-len(clauses) % slots, -1)).reshape(-1, slots)
+        if len(groups):
+            copies = repeated(box, 0, len(groups))._replace(clauses=groups)
+            self._stacks[int(box.seed[0])].append(copies)
 
     def _divide(
         self,
@@ -175,42 +235,26 @@ class Search:
         widths, full = boxes.high - boxes.low, (self.high - self.low)[boxes.seed]
         boxes = splitting.clip(boxes, bounds, defined, whole)
         corners = np.where(bounds.planes.slopes[weakest] > 0, boxes.low, boxes.high)
-
-        by_unit, done = np.zeros((2, len(rows)), bool)
-        units = np.zeros(len(rows), int)
-        if problem.plan.splittable.any() and not problem.plan.few_inputs:
-            by_unit, units = splitting.best_units(problem, boxes, bounds.costs[weakest])
-            by_unit &= defined
-        if (linear := ~by_unit & boxes.sides.any(1) & defined).any():
-            with wide():
-                done[linear], corners[linear] = leaves.decide(relaxed, rows[linear])
-        self._probe(boxes, corners, ~done)
+        middles, shares = boxes.low / 2 + boxes.high / 2, (boxes.high - boxes.low) / full
+        strides = np.tile(np.nan_to_num(shares).mean(1) / 4, 2)
+        self._probe(np.tile(boxes.seed, 2), np.concatenate([corners, middles]), strides)
 
         can_cut = splitting.divisible(problem, boxes, full)
-        by_input = ~done & ~by_unit & can_cut.any(1)
-        for n in np.flatnonzero(~done & ~by_unit & ~by_input):
+        is_cut = can_cut.any(1)
+        for n in np.flatnonzero(~is_cut):
             self._last_resort(rows_of(boxes, n), defined[n])
         scores = splitting.input_scores(boxes, bounds, relaxed.blame[rows], widths, full)
         inputs = np.where(can_cut, scores, -1).argmax(1)
-        parts = [splitting.halve(rows_of(boxes, by_input), inputs[by_input], whole)]
-        if by_unit.any():
-            parts.append(splitting.by_sign(rows_of(boxes, by_unit), units[by_unit]))
-        worst = np.concatenate([np.tile(least.min(1)[kind], 2) for kind in (by_input, by_unit)])
-        children, order = stacked(parts), np.argsort(-worst, kind="stable")
+        children = splitting.halve(rows_of(boxes, is_cut), inputs[is_cut], whole)
+        order = np.argsort(-np.tile(least.min(1)[is_cut], 2), kind="stable")
         for seed in set(children.seed.tolist()) & self._stacks.keys():
             self._stacks[seed].append(rows_of(children, order[children.seed[order] == seed]))
 
-    def _probe(self, boxes: Boxes, corners: np.ndarray, wanted: np.ndarray) -> None:
-        """Tries the middle of each box, and the point where its plane is lowest."""
-        if not wanted.any():
-            return
-        seed = np.tile(boxes.seed[wanted], 2)
-        points = np.concatenate([corners[wanted], (boxes.low / 2 + boxes.high / 2)[wanted]])
+    def _probe(self, seed: np.ndarray, points: np.ndarray, strides: np.ndarray) -> None:
+        """Tries the points where bounds are lowest, and now and then descends from them."""
+        steps = min(10 * (self.steps % 8 == 0), self.problem.plan.most_steps)
         box = self.low[seed], self.high[seed]
-        share = np.nan_to_num((boxes.high - boxes.low)[wanted] / (box[1] - box[0])[: wanted.sum()])
-        stride, steps = np.tile(share.mean(1) / 4, 2), 10 * (self.steps % 8 == 0)
-        steps = min(steps, self.problem.plan.most_steps)
-        self._try(seed, *self.problem.descend(seed, points, box, steps, -1, stride))
+        self._try(seed, *self.problem.descend(seed, points, box, steps, -1, strides))
 
     def _last_resort(self, box: Boxes, defined: bool) -> None:
         """A box too small to cut. The function itself decides a single point."""
@@ -234,12 +278,21 @@ class Search:
                 self.closest[seed] = float(margins[n]), points[n]
             if margins[n] <= 0 and self.fails(seed, points[n]):
                 self.witnesses[seed] = points[n]
-                self._stacks.pop(seed, None)
+                self.drop([seed])
 
-    def _settle(self, seeds: np.ndarray) -> None:
-        for seed in seeds.tolist():
+    def _settle(self, seeds: list[int]) -> None:
+        for seed in seeds:
             if seed in self.witnesses or self.stuck[seed] >= _MOST_STUCK:
-                self._stacks.pop(seed, None)
-            elif not self._stacks[seed]:
+                self.drop([seed])
+            elif not (self._stacks[seed] or seed in self._trees):
                 del self._stacks[seed]
                 self.proved.update([] if self.stuck[seed] else [seed])
+
+
+def _held_by_planes(relaxed: Relaxation, wanted: np.ndarray) -> np.ndarray:
+    """Per box and atom, whether a plane shows a `wanted` one to be above 0."""
+    box, atom = np.nonzero(wanted)
+    least = relaxed.least(relaxed.planes(len(relaxed.plan.graph.ops) - 1, box, atom), box)[:, 0]
+    held = np.zeros_like(wanted)
+    held[box, atom] = np.isfinite(least) & (least > 0)
+    return held

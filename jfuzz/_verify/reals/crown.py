@@ -6,13 +6,17 @@ cost a backward pass. Those of all boxes are packed together.
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from jfuzz._verify.reals.balls import Balls
 from jfuzz._verify.reals.graph import LARGEST, OWN_ROUNDING, Span, check_time
 from jfuzz._verify.reals.problem import Boxes, Problem, rows_of
+from jfuzz._verify.reals.segments import Sides
 
 
 class Plane(NamedTuple):
@@ -21,9 +25,10 @@ class Plane(NamedTuple):
     slopes: Any
     offset: Any
 
-    def least(self, low: Any, high: Any) -> Any:
+    def least(self, low: np.ndarray, high: np.ndarray, balls: Balls | None = None) -> np.ndarray:
         terms = self.slopes * np.where(self.slopes > 0, low, high)
-        return self.offset + (terms - OWN_ROUNDING * abs(terms)).sum(-1)
+        gain = balls.lowest(self.slopes, low, high)[0] if balls else 0
+        return self.offset + (terms - OWN_ROUNDING * abs(terms)).sum(-1) + gain
 
 
 class Relaxation:
@@ -50,7 +55,8 @@ class Relaxation:
         self.blame = np.zeros((*self.unit_low.shape, inputs), np.float32)
         zeros = np.zeros_like(boxes.low)
         self.spans = {0: Span(boxes.low, boxes.high, zeros, zeros)}
-        self.sides: list[Any] = []
+        self.sides: list[dict[int, Sides]] = []
+        self._columns: dict[int, np.ndarray] = {}
         self._narrow(0)
         for stage, known in zip(self.plan.stages, self.known):
             check_time(deadline)
@@ -58,6 +64,14 @@ class Relaxation:
             self.spans |= stage.outward(spans)
             self.sides.append(sides)
             self._narrow(stage.end)
+
+    def with_lines(
+        self, sides: list[dict[int, Sides]], columns: dict[int, np.ndarray]
+    ) -> Relaxation:
+        """Its planes use these lines, and also have slopes for these elements of operations."""
+        other = copy.copy(self)
+        other.sides, other._columns = jax.device_put(sides), columns
+        return other
 
     def flat(self, position: int) -> Span:
         """On the host, as [boxes, elements]."""
@@ -74,7 +88,7 @@ class Relaxation:
         box, unit = self._loosest(position, low[: self.count], high[: self.count])
         planes = self.planes(position, box, unit)
         ends = self.boxes.low[box, None], self.boxes.high[box, None]
-        least = planes.least(*ends)
+        least = self.least(planes, box)
         low[box, unit] = np.fmax(low[box, unit], least[:, 0])
         high[box, unit] = np.fmin(high[box, unit], -least[:, 1])
         if self.blame.size:
@@ -104,7 +118,8 @@ class Relaxation:
             + (tile * (np.cumsum(needed) - needed) - np.cumsum(counts) + counts)[box]
         )
         owners = np.repeat(np.arange(len(counts)), needed)
-        parts = [Plane(np.zeros((0, 2, self.plan.graph.dimensions)), np.zeros((0, 2)))]
+        width = self.plan.graph.dimensions + sum(map(len, self._columns.values()))
+        parts = [Plane(np.zeros((0, 2, width)), np.zeros((0, 2)))]
         launched = []
         for first in range(0, len(owners), tiles):
             here = slice(*np.searchsorted(slot, [first * tile, (first + tiles) * tile]))
@@ -119,6 +134,11 @@ class Relaxation:
         slopes, offset = map(np.concatenate, zip(*parts, *(_pairs(*last) for last in launched)))
         return Plane(slopes, offset + self.floors(position)[:, box, element].T)
 
+    def least(self, planes: Plane, box: np.ndarray) -> np.ndarray:
+        """[len(box), planes]: the least of each box's planes in it."""
+        seed, low, high = (a[box, None] for a in self.boxes[:3])
+        return planes.least(low, high, self.problem.balls_at(seed))
+
     def floors(self, position: int) -> np.ndarray:
         """[2, boxes, elements]: the least that a value and its negative add to a linear part."""
         span = self.flat(position)
@@ -126,14 +146,25 @@ class Relaxation:
         return np.stack([span.shift - error, -span.shift - error])
 
     def _pull_back(self, position: int, owners: np.ndarray, rows: np.ndarray) -> Plane:
-        weights, offset = {position: rows}, np.zeros(rows.shape[:2])
+        weights, offset, met = {position: rows}, np.zeros(rows.shape[:2]), {}
         for stage, known, sides in reversed(list(zip(self.plan.stages, self.known, self.sides))):
             if any(stage.outer[n] in weights for n in stage.passes.exports):
                 check_time(self.deadline)
-                inner = stage.take(weights)
-                inner, offset = stage.passes.backward(*known, sides, owners, inner, offset)
+                args = *known, sides, owners, stage.take(weights), offset
+                if self.plan.few_inputs:
+                    inner, offset = stage.passes.backward(*args)
+                else:
+                    (inner, offset), reached = stage.passes.backward_meeting(*args)
+                    met |= stage.outward(reached)
                 weights |= stage.outward(inner)
-        return Plane(weights.get(0, np.zeros((*offset.shape, self.plan.graph.dimensions))), offset)
+        slopes = [weights.get(0, np.zeros((*offset.shape, self.plan.graph.dimensions)))]
+        for n, elements in self._columns.items():
+            slopes.append(
+                np.asarray(met[n]).reshape(*offset.shape, -1).take(elements, 2)
+                if n in met
+                else np.zeros((*offset.shape, len(elements)))
+            )
+        return Plane(np.concatenate(slopes, 2) if self._columns else slopes[0], offset)
 
     def atoms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Per box, whether all is defined; per atom, whether intervals show it true, and false."""

@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from jfuzz._verify.reals import nonlinear, segments
+from jfuzz._verify.reals import segments
 from jfuzz._verify.reals.graph import Graph, Known, Linear, Nonlinear
 
 FEW_DIMENSIONS = 16  # Up to here inputs are split, and beyond it ReLUs.
@@ -26,14 +26,13 @@ class Plan:
         places: Where the units of each watched value are in the vector of all units.
         signs_only: Per watched value, whether a unit of known sign is tight enough.
         refined: The watched values whose intervals a backward pass can tighten.
-        splittable: Per unit, whether it is the kink of a maximum.
         work: About the multiplications in one pass.
         batch, lanes: How many boxes are bounded at once, and how many points evaluated.
         most_steps: How many steps of an attack may run in one compiled call.
         tiles, tile: A backward pass takes `tiles` groups of `tile` units, each from one box.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, has_balls: bool) -> None:
         self.graph, self.few_inputs = graph, graph.dimensions <= FEW_DIMENSIONS
         self.signs_only: dict[int, bool] = {}
         for op in graph.ops:
@@ -44,11 +43,9 @@ class Plan:
         ends = np.cumsum([0, *(graph.ops[position].size for position in order)]).tolist()
         self.places = {position: slice(*ends[n : n + 2]) for n, position in enumerate(order)}
         self.units, self.stages = ends[-1], segments.cut(graph, order)
-        self.splittable = np.zeros(self.units, bool)
-        for op in graph.ops:
-            if isinstance(op, nonlinear.Max):
-                self.splittable[self.places[op.inputs[0]]] = True
-        self.refined = {n for n in order if self.few_inputs or not _is_one_layer(graph, n)}
+        self.refined = {
+            n for n in order if self.few_inputs or has_balls or not _is_one_layer(graph, n)
+        }
         varying = [op for op in graph.ops if not isinstance(op, Known)]
         self.work = sum(op.size * (getattr(op, "terms", 0) + 4) for op in varying)
         self.batch = (

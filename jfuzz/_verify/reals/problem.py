@@ -12,6 +12,7 @@ import numpy as np
 from jfuzz._core import compiling
 from jfuzz._core.settings import own_settings
 from jfuzz._verify.reals import attack
+from jfuzz._verify.reals.balls import Balls
 from jfuzz._verify.reals.clauses import Claim
 from jfuzz._verify.reals.graph import Graph, Knowns
 from jfuzz._verify.reals.plan import plan_for
@@ -26,7 +27,6 @@ class Dials(NamedTuple):
     """What is tuned for one clause. A box starts from the dials of its parent."""
 
     slopes: Any  # Per unit, from 0 to 1; below 0 until first tuned.
-    multipliers: Any  # Per unit; empty where only inputs are split.
     blend: Any  # Per atom of the clause, the weight in their mean.
 
 
@@ -38,7 +38,6 @@ class Boxes(NamedTuple):
     high: Any
     unit_low: Any
     unit_high: Any
-    sides: Any  # Per unit: 1 or -1 where it was split, and is assumed to have that sign.
     clauses: Any  # Per slot; -1 for an empty one.
     dials: Dials
     allowance: Any  # How many units of each value get a backward pass.
@@ -73,13 +72,22 @@ def wide() -> Iterator[None]:
 
 
 class Problem:
-    """`whole` marks the inputs that are integers. `dtype` is what attacks compute in."""
+    """`whole` marks the inputs that are integers. `dtype` is what attacks compute in.
+
+    Of each seed's box, only what lies in its `balls` counts.
+    """
 
     def __init__(
-        self, graph: Graph, knowns: Knowns, claim: Claim, whole: np.ndarray, dtype: Any
+        self,
+        graph: Graph,
+        knowns: Knowns,
+        claim: Claim,
+        whole: np.ndarray,
+        dtype: Any,
+        balls: Balls | None = None,
     ) -> None:
         self.knowns, self.claim, self.whole, self.dtype = knowns, claim, whole, dtype
-        self.plan = plan_for(graph)
+        self.plan, self.balls = plan_for(graph, balls is not None), balls
         self.slots = min(len(claim.clauses), _MOST_SLOTS) if self.plan.few_inputs else 1
         self.evaluations = 0
         with wide():
@@ -89,16 +97,17 @@ class Problem:
     def roots(self, seed: np.ndarray, low: np.ndarray, high: np.ndarray) -> Boxes:
         """Whole boxes, with the first clauses in their slots."""
         count, units, width = len(seed), self.plan.units, self.claim.clauses.shape[1]
-        split = 0 if self.plan.few_inputs else units
         dials = Dials(
             np.full((count, self.slots, units), -1.0),
-            np.zeros((count, self.slots, split)),
             np.full((count, self.slots, width), 1 / width),
         )
-        ends, sides = np.full((count, units), np.inf), np.zeros((count, split), np.int8)
+        ends = np.full((count, units), np.inf)
         clauses = np.tile(np.arange(self.slots), (count, 1))
         allowance = np.full(count, self.units_within(_ROOT_WORK))
-        return Boxes(seed, low, high, -ends, ends, sides, clauses, dials, allowance)
+        return Boxes(seed, low, high, -ends, ends, clauses, dials, allowance)
+
+    def balls_at(self, seeds: np.ndarray | int) -> Balls | None:
+        return self.balls and self.balls._replace(centre=self.balls.centre[seeds])
 
     def units_within(self, work: float) -> int:
         """How many units of each value can be tightened with about so many multiplications."""
@@ -109,10 +118,12 @@ class Problem:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The least margin from each point, and where it is. See `attack`."""
         goal, stride = np.broadcast_to(goal, seed.shape), np.broadcast_to(stride, seed.shape)
-        shared, results = (self._narrow, self.claim.clauses, self.whole, steps), []
+        scales = self.balls and self.balls.scales.astype(self.dtype)
+        shared, results = (self._narrow, self.claim.clauses, self.whole, scales, steps), []
         for start in range(0, len(seed), self.plan.lanes):
             lanes = np.minimum(start + np.arange(self.plan.lanes), len(seed) - 1)
-            floats = rows_of(self.knowns.per_seed, seed[lanes]), *rows_of((points, box), lanes)
+            own = self.knowns.per_seed, self.balls and self.balls.centre
+            floats = *rows_of(own, seed[lanes]), *rows_of((points, box), lanes)
             with wide():
                 args = (
                     *jax.tree.map(lambda a: a.astype(self.dtype), floats),

@@ -36,13 +36,6 @@ class Sides(NamedTuple):
     height: Array  # Of the upper line over the lower one, where the operands are 0.
 
 
-class Tuned(NamedTuple):
-    """Per unit of the whole graph: the slope below its kink, and an added weight."""
-
-    slopes: Array
-    weights: Array | None
-
-
 @dataclasses.dataclass(frozen=True)
 class Segment:
     """A graph of its own, in which what it reads from earlier segments is an `Input`."""
@@ -60,7 +53,8 @@ class Passes:
             n: op for n, op in enumerate(self.graph.ops) if not isinstance(op, Input | Known)
         }
         self.forward = _jit(jax.vmap(self._forward, (None, 0, 0)))
-        self.backward = _jit(self._backward_in_tiles)
+        self.backward = _jit(lambda *args: self._backward_in_tiles(*args)[0])
+        self.backward_meeting = _jit(self._backward_in_tiles)
         rows = jax.vmap(self._backward, (None, None, None, 0, 0, None))
         self.tuned_backward = _jit(jax.vmap(rows, (None, 0, 0, 0, 0, None)))
         slots = jax.vmap(self._follow, (None, None, None, 0, 0))
@@ -79,18 +73,19 @@ class Passes:
                 shifts = tuple(a.shift for a in operands)
                 errors = tuple(a.slack + OWN_ROUNDING * a.magnitude for a in operands)
                 below, above = op.lines(spans[n], *args)
-                lines = _shifted(below, shifts, errors, -1), _shifted(above, shifts, errors, 1)
+                lines = shifted(below, shifts, errors, -1), shifted(above, shifts, errors, 1)
                 sides[n] = Sides(*lines, shifts, errors, above.offset - below.offset)
         return {n: spans[n] for n in self.exports}, sides
 
     def _backward_in_tiles(
         self, shared: Arrays, own: Arrays, sides: Any, boxes: Array, weights: Arrays, offset: Array
-    ) -> tuple[Arrays, Array]:
+    ) -> tuple[tuple[Arrays, Array], Arrays]:
         """Tile `t` holds some rows of weights for box `boxes[t]`."""
         own, sides = jax.tree.map(lambda a: a.at[boxes].get(mode="promise_in_bounds"), (own, sides))
 
         def tile(own: Arrays, sides: Any, *rows: Any) -> Any:
-            return jax.vmap(lambda *row: self._backward(shared, own, sides, row)[0])(*rows)
+            pulled, met = jax.vmap(lambda *row: self._backward(shared, own, sides, row))(*rows)
+            return pulled, {n: weight for n, (weight, _) in met.items()}
 
         return jax.vmap(tile)(own, sides, weights, offset)
 
@@ -100,13 +95,14 @@ class Passes:
         own: Arrays,
         sides: dict[int, Sides],
         row: tuple[Arrays, Array],
-        tuned: Tuned | None = None,
+        tuned: Array | None = None,
         starts: Any = None,
     ) -> tuple[tuple[Arrays, Array], dict[int, tuple[Array, Line]]]:
         """From a weighted sum plus an offset, one on the imports that is never larger.
 
         Also the weight that reached each nonlinear operation, and the line that it met.
-        `starts` says where the segment's units are in `tuned`.
+        `tuned` has the slopes below the kinks of the whole graph, and `starts` says where the
+        segment's units are in it.
         """
         weights, offset, met = dict(row[0]), row[1], {}
 
@@ -118,8 +114,6 @@ class Passes:
             op = self.graph.ops[position]
             return lax.dynamic_slice(vector, [starts[position]], [op.size]).reshape(op.shape)
 
-        if tuned and tuned.weights is not None:
-            add(self.exports[-1], part(tuned.weights, self.exports[-1]))
         for n, op in reversed(self.ops.items()):
             if n not in weights:
                 continue
@@ -129,9 +123,9 @@ class Passes:
                     add(position, pulled)
                 continue
             below, above, shifts, errors, _ = sides[n]
-            if tuned and isinstance(op, nonlinear.Max):
-                line = op.tuned_below(above.slopes[0], part(tuned.slopes, op.inputs[0]))
-                below = _shifted(line, shifts, errors, -1)
+            if tuned is not None and isinstance(op, nonlinear.Max):
+                line = op.tuned_below(above.slopes[0], part(tuned, op.inputs[0]))
+                below = shifted(line, shifts, errors, -1)
             line = jax.tree.map(functools.partial(jnp.where, weight > 0), below, above)
             offset += jnp.sum(weight * line.offset)
             for position, slope in zip(op.sloped, line.slopes):
@@ -183,7 +177,7 @@ class Passes:
         return {n: values[n] for n in self.exports}, gradients, costs
 
 
-def _shifted(line: Line, shifts: Any, errors: Any, side: int) -> Line:
+def shifted(line: Line, shifts: Any, errors: Any, side: int) -> Line:
     offset = line.offset + side * OWN_ROUNDING * jnp.abs(line.offset)
     for slope, shift, error in zip(line.slopes, shifts, errors):
         offset += jnp.where(slope == 0, 0, slope * shift + side * jnp.abs(slope) * error)

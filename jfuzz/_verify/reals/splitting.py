@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jfuzz._verify.reals.problem import Boxes, Problem, rows_of, stacked
+from jfuzz._verify.reals.problem import Boxes, Problem, stacked
 from jfuzz._verify.reals.tuning import Bounds
 
 _SLOPE_VOTES = 0.2
@@ -13,7 +13,7 @@ _SLOPE_VOTES = 0.2
 def clip(boxes: Boxes, bounds: Bounds, defined: np.ndarray, whole: np.ndarray) -> Boxes:
     """Drops the part of each box where the planes of all its open clauses are above 0."""
     slopes, low, high = bounds.planes.slopes, boxes.low[:, None], boxes.high[:, None]
-    reach = -bounds.least[..., None] / np.abs(slopes) * (1 + 1e-9)
+    reach = -bounds.planes.least(low, high)[..., None] / np.abs(slopes) * (1 + 1e-9)
     usable = defined[:, None, None] & (reach >= 0)
     upper = np.where(usable & (slopes > 0), np.nextafter(low + reach, np.inf), high)
     lower = np.where(usable & (slopes < 0), np.nextafter(high - reach, -np.inf), low)
@@ -55,26 +55,3 @@ def halve(boxes: Boxes, inputs: np.ndarray, whole: np.ndarray) -> Boxes:
     below = np.where(whole, np.floor(middle), middle)
     lower = boxes._replace(high=np.where(cut, below, boxes.high))
     return stacked([lower, boxes._replace(low=np.where(cut, below + whole, boxes.low))])
-
-
-def by_sign(boxes: Boxes, units: np.ndarray) -> Boxes:
-    """The parts of the boxes where `units` are not above 0, then where they are not below."""
-    count = len(units)
-    parts = rows_of(boxes, np.tile(np.arange(count), 2))
-    first, second = (np.arange(count), units), (count + np.arange(count), units)
-    parts.unit_high[first], parts.sides[first] = 0, -1
-    parts.unit_low[second], parts.sides[second] = 0, 1
-    return parts
-
-
-def best_units(problem: Problem, boxes: Boxes, costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Per box, whether its kinks are worth splitting, and the one that costs its bound most."""
-    low, high = boxes.unit_low, boxes.unit_high
-    kinked = (low < 0) & (high > 0) & problem.plan.splittable
-    curved = np.sum(costs * ~problem.plan.splittable, 1)
-    heights = np.where(kinked, -low * high / (high - low), 0)
-    # A kink that no weight reaches still loosens the bounds of later units.
-    scores = costs / (costs.max(1, keepdims=True) + 1e-300)
-    scores += 1e-6 * heights / (heights.max(1, keepdims=True) + 1e-300)
-    worth = kinked.any(1) & (np.sum(costs * kinked, 1) >= curved / 4)
-    return worth, np.where(kinked, scores, -1).argmax(1)

@@ -1,0 +1,179 @@
+"""Proves the clauses of one box by splitting its units."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator
+
+import jax
+import numpy as np
+
+from jfuzz._verify.reals.units import ascent, leaves, passes, tightening
+from jfuzz._verify.reals.units.ascent import Effort
+from jfuzz._verify.reals.units.condensing import Condensed
+from jfuzz._verify.reals.units.parts import Lines, Parts, columns, dials_of, lines_of
+from jfuzz._verify.reals.units.passes import Bound
+
+Points = np.ndarray | None
+_ROOT = Effort(steps=40, tilt_rate=0.4, slope_rate=0.25, multiplier_rate=0.1)
+_PART = Effort(steps=8, tilt_rate=0.3, slope_rate=0.2, multiplier_rate=0.2)
+_FIRST_PARTS, _GROWTH = 128, 4  # A try may bound so many parts, and each next try more.
+_ROUNDS = 3  # Of tightening in one try. The third still gains a little.
+_WORTHWHILE = 0.1  # Of the gap. Once tightening gains less, the tree has no more limit.
+_FINEST = 1e-5  # Of a curve's range. Below it, its lines are off by rounding alone.
+_PROBED = 4  # Of each batch, the parts whose points are tried on the function.
+
+
+class Stuck(Exception):
+    """Splitting units can't close a part. Halving inputs may."""
+
+
+def prove(net: Condensed, clauses: np.ndarray) -> Generator[Points]:
+    """Works a batch at a time, and yields inputs that may fail. It ends once all is proved.
+
+    `clauses` has numbers of the atoms of `net`.
+    """
+    fast = net.in_float32()
+    roots = yield from _open_roots(net, fast, clauses)
+    if roots and len(net.levels) > 1:
+        whole = Parts.whole(net)
+        for level in range(1, len(net.levels)):
+            yield from tightening.tighten(net, fast, whole, level)
+        net, fast = (n._replace(low=whole.low[:, 0], high=whole.high[:, 0]) for n in (net, fast))
+        roots = yield from _open_roots(net, fast, clauses)
+    for root, bound in roots:
+        yield from _Clause(net, fast, root, bound).prove()
+
+
+def _bounded(net: Condensed, fast: Condensed, parts: Parts) -> tuple[Parts, Bound]:
+    lines = lines_of(net, parts)
+    parts = ascent.tune(fast, lines, parts, _ROOT)
+    return parts, passes.certain(net, lines, parts)
+
+
+def _open_roots(
+    net: Condensed, fast: Condensed, clauses: np.ndarray
+) -> Generator[Points, None, list[tuple[Parts, Bound]]]:
+    """A part for each clause that one bound doesn't prove, the weakest first."""
+    found = []
+    for some in np.split(clauses, range(net.batch, len(clauses), net.batch)):
+        roots = Parts.whole(net, len(some))
+        atoms = net.units + some, np.arange(len(some))[:, None]
+        roots.sides[atoms], roots.high[atoms] = -1, 0
+        dials_of(net, roots.dials)[2][:] = roots.sides / roots.sides.sum(0)
+        roots, bound = _bounded(net, fast, roots)
+        open_ = np.flatnonzero(~(bound.least > 0))
+        found += [columns((roots, bound), [n]) for n in open_]
+        yield net.inputs_at(bound.point[:, open_])
+    return sorted(found, key=lambda pair: pair[1].least[0])
+
+
+class _Clause:
+    """Tries a tree, and if that grows too large, tightens the root and starts a larger one.
+
+    Which of the two gains more varies widely between networks, so they get about equal work.
+    """
+
+    def __init__(self, net: Condensed, fast: Condensed, root: Parts, bound: Bound) -> None:
+        self.net, self.fast, self.root, self.least = net, fast, root, bound.least[0]
+        self.spread = 2 * abs(bound.slopes).sum() - self.least
+
+    def prove(self) -> Generator[Points]:
+        for attempt in itertools.count():
+            room = _FIRST_PARTS * _GROWTH**attempt
+            is_last = (yield from self._tighten(room)) if attempt else len(self.net.levels) == 1
+            if self.least > 0 or (yield from self._grow(np.inf if is_last else room)):
+                return
+
+    def _tighten(self, room: int) -> Generator[Points, None, bool]:
+        """The last levels that fit, since they gain the most. True if no more is to be had."""
+        net, before = self.net, self.least
+        levels = range(1, len(net.levels))  # The first keeps its hull.
+        counts = [2 * len(tightening.loose_units(net, self.root, level)) for level in levels]
+        chosen = [n for n in levels if sum(counts[n - 1 :]) * _ROUNDS <= room]
+        for _ in range(_ROUNDS * bool(chosen)):
+            last = self.least
+            for level in chosen:
+                yield from tightening.tighten(net, self.fast, self.root, level, self.spread)
+            self.root, bound = _bounded(net, self.fast, self.root)
+            self.least = np.inf if (self.root.low > self.root.high).any() else bound.least[0]
+            if self.least > 0 or not _gains(last, self.least):
+                break
+        return len(chosen) == len(levels) and not _gains(before, self.least)
+
+    def _grow(self, room: float) -> Generator[Points, None, bool]:
+        """Depth first, which keeps memory small. False if it needs more parts than `room`."""
+        net, stack = self.net, [self.root]
+        while stack and room > 0:
+            parts = _popped(stack, net.batch)
+            room -= parts.width
+            lines = lines_of(net, parts)
+            parts = ascent.tune(self.fast, lines, parts, _PART)
+            bound = passes.certain(net, lines, parts)
+            open_ = np.flatnonzero(~(bound.least > 0))
+            open_ = open_[np.argsort(-bound.least[open_])]
+            parts, lines, bound = columns((parts, lines, bound), open_)
+            yield net.inputs_at(bound.point[:, -_PROBED:])
+            costs = _costs(net, parts, lines, bound)
+            is_leaf = ~(costs.max(0) >= 0)
+            # Where mostly products are loose, only smaller inputs help.
+            loose = abs(bound.slopes[len(net.middle) :]).sum(0)
+            if (loose > 4 * costs.clip(0, np.inf).sum(0))[~is_leaf].any():
+                raise Stuck
+            for n in np.flatnonzero(is_leaf):
+                is_closed, point = leaves.decide(net, columns(parts, [n]))
+                yield net.inputs_at(point[:, None])
+                if not is_closed:
+                    raise Stuck
+            if len(inner := np.flatnonzero(~is_leaf)):
+                stack.append(_split(net, parts, inner, costs.argmax(0)[inner], bound.weights))
+        return not stack
+
+
+def _gains(before: float, after: float) -> bool:
+    return after > before * (1 - _WORTHWHILE)
+
+
+def _popped(stack: list[Parts], room: int) -> Parts:
+    taken = []
+    while stack and room:
+        top = stack.pop()
+        if top.width > room:
+            stack.append(Parts(*(a[:, :-room] for a in top)))
+            top = Parts(*(a[:, -room:] for a in top))
+        taken.append(top)
+        room -= top.width
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), *taken)
+
+
+def _costs(net: Condensed, parts: Parts, lines: Lines, bound: Bound) -> np.ndarray:
+    """Per unit, about what its lines cost the bound, or -1 if it can't be split.
+
+    The line below a ReLU is tuned, so it is the chord that costs (Bunel et al., JMLR 2020).
+    """
+    low, high, sizes = parts.low[: net.units], parts.high[: net.units], abs(bound.weights)
+    # A kink that no weight reaches yet may still matter once others are split.
+    sizes += 1e-6 * sizes.mean(0) + 1e-100
+    costs = (1e-3 * sizes - bound.weights.clip(-np.inf, 0)) * lines.ceiling
+    can_split = (low < 0) & (high > 0)
+    for rows, curve in net.levels:
+        if curve is not None:
+            between = (lines.chord - lines.flattest)[rows] * (low + high)[rows] / 2
+            costs[rows] = sizes[rows] * abs(between + (lines.ceiling - lines.floor)[rows]) / 2
+            can_split[rows] = (high - low)[rows] > _FINEST * (net.high - net.low)[rows, None]
+    return np.where(can_split, costs, -1)
+
+
+def _split(
+    net: Condensed, parts: Parts, chosen: np.ndarray, units: np.ndarray, weights: np.ndarray
+) -> Parts:
+    """Both sides of each chosen part, side by side. A kink is cut at 0, and a curve halfway."""
+    both, is_kink = columns(parts, np.repeat(chosen, 2)), net.kinks[units]
+    lower, upper = ((units, np.arange(n, both.width, 2)) for n in (0, 1))
+    cuts = np.where(is_kink, 0, both.low[lower] / 2 + both.high[lower] / 2)
+    both.high[lower], both.sides[lower], both.low[upper], both.sides[upper] = cuts, -1, cuts, 1
+    # These multipliers give a side its parent's plane, where that met the line below.
+    _, slopes, multipliers = dials_of(net, both.dials)
+    rising = weights[units, chosen].clip(0, np.inf) * is_kink
+    multipliers[lower], multipliers[upper] = rising * slopes[lower], rising * (1 - slopes[upper])
+    return both
