@@ -7,7 +7,6 @@ cost a backward pass. Those of all boxes are packed together.
 from __future__ import annotations
 
 import copy
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -57,13 +56,13 @@ class Relaxation:
         self.spans = {0: Span(boxes.low, boxes.high, zeros, zeros)}
         self.sides: list[dict[int, Sides]] = []
         self._columns: dict[int, np.ndarray] = {}
-        self._narrow(0)
+        self._narrow((0,) * (0 in self.plan.places))
         for stage, known in zip(self.plan.stages, self.known):
             check_time(deadline)
             spans, sides = stage.passes.forward(*known, stage.inward(self.spans, stage.imports))
             self.spans |= stage.outward(spans)
             self.sides.append(sides)
-            self._narrow(stage.end)
+            self._narrow(stage.watched)
 
     def with_lines(
         self, sides: list[dict[int, Sides]], columns: dict[int, np.ndarray]
@@ -77,32 +76,36 @@ class Relaxation:
         """On the host, as [boxes, elements]."""
         return Span(*(np.asarray(a).reshape(len(a), -1) for a in self.spans[position]))
 
-    def _narrow(self, position: int) -> None:
-        if position not in self.plan.places:
+    def _joined(self, positions: tuple[int, ...]) -> Span:
+        return Span(*(np.concatenate(parts, 1) for parts in zip(*map(self.flat, positions))))
+
+    def _narrow(self, positions: tuple[int, ...]) -> None:
+        """Tightens the units of one stage, which lie side by side."""
+        if not positions:
             return
-        span, place = self.flat(position), self.plan.places[position]
+        span, places = self._joined(positions), [self.plan.places[n] for n in positions]
+        place = slice(places[0].start, places[-1].stop)
         low, high = self.unit_low[:, place], self.unit_high[:, place]
         # NaN in an inherited or a tightened bound says nothing, and NaN in an interval stays.
         low[:] = np.where(low > span.low, low, span.low)
         high[:] = np.where(high < span.high, high, span.high)
-        box, unit = self._loosest(position, low[: self.count], high[: self.count])
-        planes = self.planes(position, box, unit)
-        ends = self.boxes.low[box, None], self.boxes.high[box, None]
+        box, unit = self._loosest(place, low[: self.count], high[: self.count])
+        planes = self._planes(positions, span, box, unit)
         least = self.least(planes, box)
         low[box, unit] = np.fmax(low[box, unit], least[:, 0])
         high[box, unit] = np.fmin(high[box, unit], -least[:, 1])
         if self.blame.size:
-            spread = np.abs(planes.slopes * (ends[1] - ends[0])).sum(1)
+            spread = np.abs(planes.slopes).sum(1) * (self.boxes.high - self.boxes.low)[box]
             self.blame[box, place.start + unit] = spread / (spread.sum(1, keepdims=True) + 1e-300)
-        shape = self.spans[position].low.shape
-        self.spans[position] = self.spans[position]._replace(
-            low=low.reshape(shape), high=high.reshape(shape)
-        )
+        for position, own in zip(positions, places):
+            shape = self.spans[position].low.shape
+            ends = (end[:, own].reshape(shape) for end in (self.unit_low, self.unit_high))
+            self.spans[position] = Span(*ends, *self.spans[position][2:])
 
-    def _loosest(self, position: int, low: np.ndarray, high: np.ndarray) -> tuple[Any, ...]:
+    def _loosest(self, place: slice, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:
         """The boxes and units to tighten, up to the allowance of each box."""
-        looseness = np.minimum(-low, high) if self.plan.signs_only[position] else high - low
-        loose = (looseness > 0) & (position in self.plan.refined)
+        looseness = np.where(self.plan.signs_only[place], np.minimum(-low, high), high - low)
+        loose = (looseness > 0) & self.plan.refined[place]
         allowance = self.boxes.allowance[: self.count, None]
         if (loose.sum(1, keepdims=True) > allowance).any():
             loose &= np.argsort(np.argsort(np.where(loose, -looseness, 0), 1), 1) < allowance
@@ -110,7 +113,15 @@ class Relaxation:
 
     def planes(self, position: int, box: np.ndarray, element: np.ndarray) -> Plane:
         """[pairs, 2]: planes below each element of a value and its negative. `box` is sorted."""
-        tile, tiles, shape = self.plan.tile, self.plan.tiles, self.plan.graph.ops[position].shape
+        return self._planes((position,), self.flat(position), box, element)
+
+    def _planes(
+        self, positions: tuple[int, ...], span: Span, box: np.ndarray, element: np.ndarray
+    ) -> Plane:
+        """The elements of the values are numbered through, as in their joined `span`."""
+        ops = [self.plan.graph.ops[position] for position in positions]
+        ends = np.cumsum([op.size for op in ops])
+        tile, tiles = self.plan.tile, self.plan.tiles
         counts = np.bincount(box, minlength=1)
         needed = -(-counts // tile)
         slot = (
@@ -123,40 +134,33 @@ class Relaxation:
         launched = []
         for first in range(0, len(owners), tiles):
             here = slice(*np.searchsorted(slot, [first * tile, (first + tiles) * tile]))
-            rows, local = np.zeros((tiles * tile, 2, math.prod(shape))), slot[here] - first * tile
+            rows, local = np.zeros((tiles * tile, 2, ends[-1])), slot[here] - first * tile
             rows[local, :, element[here]] = 1, -1
-            rows = rows.reshape(tiles, 2 * tile, *shape)
-            launched.append(
-                (self._pull_back(position, np.resize(owners[first:], tiles), rows), local)
-            )
+            split = zip(positions, ops, np.split(rows, ends[:-1], 2))
+            weights = {n: own.reshape(tiles, 2 * tile, *op.shape) for n, op, own in split}
+            launched.append((self._pull_back(weights, np.resize(owners[first:], tiles)), local))
             if len(launched) > 1:  # One pass runs while the one before it is read.
                 parts.append(_pairs(*launched.pop(0)))
         slopes, offset = map(np.concatenate, zip(*parts, *(_pairs(*last) for last in launched)))
-        return Plane(slopes, offset + self.floors(position)[:, box, element].T)
+        return Plane(slopes, offset + floors(rows_of(span, (box, element))).T)
 
     def least(self, planes: Plane, box: np.ndarray) -> np.ndarray:
         """[len(box), planes]: the least of each box's planes in it."""
         seed, low, high = (a[box, None] for a in self.boxes[:3])
         return planes.least(low, high, self.problem.balls_at(seed))
 
-    def floors(self, position: int) -> np.ndarray:
-        """[2, boxes, elements]: the least that a value and its negative add to a linear part."""
-        span = self.flat(position)
-        error = span.slack + OWN_ROUNDING * np.maximum(-span.low, span.high)
-        return np.stack([span.shift - error, -span.shift - error])
-
-    def _pull_back(self, position: int, owners: np.ndarray, rows: np.ndarray) -> Plane:
-        weights, offset, met = {position: rows}, np.zeros(rows.shape[:2]), {}
+    def _pull_back(self, weights: dict[int, np.ndarray], owners: np.ndarray) -> Plane:
+        offset, met = np.zeros((self.plan.tiles, 2 * self.plan.tile)), {}
         for stage, known, sides in reversed(list(zip(self.plan.stages, self.known, self.sides))):
-            if any(stage.outer[n] in weights for n in stage.passes.exports):
+            if own := stage.take(weights, offset.shape):
                 check_time(self.deadline)
-                args = *known, sides, owners, stage.take(weights), offset
+                args = *known, sides, owners, own, offset
                 if self.plan.few_inputs:
-                    inner, offset = stage.passes.backward(*args)
+                    pulled, offset = stage.passes.backward(*args)
                 else:
-                    (inner, offset), reached = stage.passes.backward_meeting(*args)
+                    (pulled, offset), reached = stage.passes.backward_meeting(*args)
                     met |= stage.outward(reached)
-                weights |= stage.outward(inner)
+                stage.give(weights, pulled)
         slopes = [weights.get(0, np.zeros((*offset.shape, self.plan.graph.dimensions)))]
         for n, elements in self._columns.items():
             slopes.append(
@@ -176,6 +180,12 @@ class Relaxation:
         low, high = (np.where(claim.exact, terms[end].sum(2), atoms[end]) for end in (0, 1))
         holds = np.where(claim.strict, low > 0, low >= 0)
         return defined, holds, np.where(claim.strict, high <= 0, high < 0)
+
+
+def floors(span: Span) -> np.ndarray:
+    """On a new first axis, the least that a value and its negative add to their linear parts."""
+    error = span.slack + OWN_ROUNDING * np.maximum(-span.low, span.high)
+    return np.stack([span.shift - error, -span.shift - error])
 
 
 def _pairs(plane: Plane, slots: np.ndarray) -> Plane:

@@ -229,12 +229,21 @@ class Graph:
         return values[-1]
 
 
+def depths_of(ops: Sequence[Op]) -> list[int]:
+    """Per operation, the most operations with watched inputs on one way to it, itself included."""
+    depths: list[int] = []
+    for op in ops:
+        watches = isinstance(op, Nonlinear) and bool(op.watched)
+        depths.append(max((depths[n] for n in op.inputs), default=0) + watches)
+    return depths
+
+
 def pruned(ops: Sequence[Op], result: int) -> tuple[Graph, dict[int, int]]:
-    """The graph that `result` needs, and the new position of each operation that stays."""
-    needed = {0, result}
+    """The graph that `result` needs, by depth, and the new position of each operation in it."""
+    needed, depths = {0, result}, depths_of(ops)
     for position in range(result, -1, -1):
         if position in needed:
             needed.update(ops[position].inputs)
-    moved = {old: new for new, old in enumerate(sorted(needed))}
+    moved = {old: new for new, old in enumerate(sorted(needed, key=lambda n: (depths[n], n)))}
     kept = (dataclasses.replace(ops[n], inputs=tuple(map(moved.get, ops[n].inputs))) for n in moved)  # type: ignore[arg-type]
     return Graph(tuple(kept)), moved

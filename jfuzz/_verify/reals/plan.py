@@ -24,8 +24,8 @@ class Plan:
     """
     Attributes:
         places: Where the units of each watched value are in the vector of all units.
-        signs_only: Per watched value, whether a unit of known sign is tight enough.
-        refined: The watched values whose intervals a backward pass can tighten.
+        signs_only: Per unit, whether it is tight enough once its sign is known.
+        refined: Per unit, whether a backward pass can tighten its interval.
         work: About the multiplications in one pass.
         batch, lanes: How many boxes are bounded at once, and how many points evaluated.
         most_steps: How many steps of an attack may run in one compiled call.
@@ -34,18 +34,19 @@ class Plan:
 
     def __init__(self, graph: Graph, has_balls: bool) -> None:
         self.graph, self.few_inputs = graph, graph.dimensions <= FEW_DIMENSIONS
-        self.signs_only: dict[int, bool] = {}
+        signs_only: dict[int, bool] = {}
         for op in graph.ops:
             for position, sign in op.watched.items() if isinstance(op, Nonlinear) else ():
                 if graph.varies(position):
-                    self.signs_only[position] = sign and self.signs_only.get(position, True)
-        order = sorted(self.signs_only)
-        ends = np.cumsum([0, *(graph.ops[position].size for position in order)]).tolist()
+                    signs_only[position] = sign and signs_only.get(position, True)
+        order = sorted(signs_only)
+        sizes = [graph.ops[position].size for position in order]
+        ends = np.cumsum([0, *sizes]).tolist()
         self.places = {position: slice(*ends[n : n + 2]) for n, position in enumerate(order)}
-        self.units, self.stages = ends[-1], segments.cut(graph, order)
-        self.refined = {
-            n for n in order if self.few_inputs or has_balls or not _is_one_layer(graph, n)
-        }
+        self.units, self.stages = ends[-1], segments.cut(graph, self.places)
+        refined = [self.few_inputs or has_balls or not _is_one_layer(graph, n) for n in order]
+        self.refined = np.repeat(np.array(refined, bool), sizes)
+        self.signs_only = np.repeat(np.array([signs_only[n] for n in order], bool), sizes)
         varying = [op for op in graph.ops if not isinstance(op, Known)]
         self.work = sum(op.size * (getattr(op, "terms", 0) + 4) for op in varying)
         self.batch = (

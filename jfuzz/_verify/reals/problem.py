@@ -40,7 +40,7 @@ class Boxes(NamedTuple):
     unit_high: Any
     clauses: Any  # Per slot; -1 for an empty one.
     dials: Dials
-    allowance: Any  # How many units of each value get a backward pass.
+    allowance: Any  # How many units of each stage get a backward pass.
 
 
 def rows_of(tree: Rows, index: Any) -> Rows:
@@ -110,8 +110,8 @@ class Problem:
         return self.balls and self.balls._replace(centre=self.balls.centre[seeds])
 
     def units_within(self, work: float) -> int:
-        """How many units of each value can be tightened with about so many multiplications."""
-        return int(work / self.plan.work / max(len(self.plan.refined), 1))
+        """How many units of each stage can be tightened with about so many multiplications."""
+        return int(work / self.plan.work / max(len(self.plan.stages) - 1, 1))
 
     def descend(
         self, seed: np.ndarray, points: np.ndarray, box: Any, steps: int, goal: Any, stride: Any

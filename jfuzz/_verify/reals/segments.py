@@ -1,23 +1,37 @@
 """A graph cut into segments, and the compiled passes over one segment.
 
-A segment ends at a value whose bounds are worth tightening; typically it is one layer. Equal
-layers share their code, and the time to compile grows with the depth and not with its square.
+A segment holds the operations of one depth, and ends in the values whose bounds are worth
+tightening; typically it is one layer. Equal layers share their code, and the time to compile grows
+with the depth and not with its square.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jfuzz._core import compiling
 from jfuzz._core.types import Array
 from jfuzz._verify.reals import linear, nonlinear
-from jfuzz._verify.reals.graph import OWN_ROUNDING, Graph, Input, Known, Line, Nonlinear, Op, Span
+from jfuzz._verify.reals.graph import (
+    OWN_ROUNDING,
+    Graph,
+    Input,
+    Known,
+    Line,
+    Nonlinear,
+    Op,
+    Span,
+    depths_of,
+)
 
 Arrays = dict[int, Array]
 _jit = functools.partial(compiling.jit, options=compiling.BRISK)
@@ -127,7 +141,7 @@ class Passes:
                 line = op.tuned_below(above.slopes[0], part(tuned, op.inputs[0]))
                 below = shifted(line, shifts, errors, -1)
             line = jax.tree.map(functools.partial(jnp.where, weight > 0), below, above)
-            offset += jnp.sum(weight * line.offset)
+            offset += jnp.sum(jnp.where(weight == 0, 0, weight * line.offset))
             for position, slope in zip(op.sloped, line.slopes):
                 add(position, weight * slope)
             met[n] = weight, line
@@ -193,32 +207,38 @@ class Stage(NamedTuple):
     passes: Passes
     outer: tuple[int, ...]
     imports: tuple[int, ...]
-
-    @property
-    def end(self) -> int:
-        return self.outer[-1]
+    watched: tuple[int, ...]  # By their positions in the graph.
 
     def inward(self, values: dict[int, Any], only: Any = None) -> dict[int, Any]:
         chosen = range(len(self.outer)) if only is None else only
         return {n: values[self.outer[n]] for n in chosen if self.outer[n] in values}
 
-    def take(self, weights: dict[int, Any]) -> dict[int, Any]:
-        """Moves the weights on what the stage makes or reads out of `weights`."""
-        return {n: weights.pop(at) for n, at in enumerate(self.outer) if at in weights}
+    def take(self, weights: Arrays, rows: tuple[int, ...]) -> Arrays | None:
+        """Moves the weights on what the stage makes out of `weights`; None if there are none.
+
+        The missing ones are zeros, since each set of them would compile anew.
+        """
+        exports, ops = self.passes.exports, self.passes.graph.ops
+        if not any(self.outer[n] in weights for n in exports):
+            return None
+        taken = {n: weights.pop(self.outer[n], None) for n in exports}
+        return {n: np.zeros(rows + ops[n].shape) if w is None else w for n, w in taken.items()}
+
+    def give(self, weights: Arrays, pulled: Arrays) -> None:
+        for position, weight in self.outward(pulled).items():
+            weights[position] = np.add(weights[position], weight) if position in weights else weight
 
     def outward(self, values: dict[int, Any]) -> dict[int, Any]:
         return {self.outer[n]: value for n, value in values.items()}
 
 
-def cut(graph: Graph, ends: list[int]) -> list[Stage]:
-    """The stages that end at `ends`, which are in order, and at the graph's result."""
-    result, stages = len(graph.ops) - 1, []
+def cut(graph: Graph, watched: Collection[int]) -> list[Stage]:
+    result, depths, stages = len(graph.ops) - 1, depths_of(graph.ops), []
     last_use = {n: position for position, op in enumerate(graph.ops) for n in op.inputs}
     last_use[graph.ops[result].inputs[0]] = result + 1  # The terms of the atoms.
-    for start, end in zip([0, *ends], [*ends, result]):
-        inside = [n for n in range(start + 1, end + 1) if graph.varies(n)]
-        if not inside:
-            continue
+    varying = filter(graph.varies, range(1, result + 1))
+    for _, group in itertools.groupby(varying, depths.__getitem__):
+        inside = list(group)
         read = dict.fromkeys(n for position in inside for n in graph.ops[position].inputs)
         outside = [n for n in read if n not in inside]
         if not any(map(graph.varies, outside)):
@@ -227,7 +247,10 @@ def cut(graph: Graph, ends: list[int]) -> list[Stage]:
         ops = [Input((), graph.ops[n].shape) if graph.varies(n) else graph.ops[n] for n in outside]
         for op in (graph.ops[n] for n in inside):
             ops.append(dataclasses.replace(op, inputs=tuple(local[n] for n in op.inputs)))
-        exports = tuple(local[n] for n in inside if last_use.get(n, result + 1) > end)
+        exports = tuple(local[n] for n in inside if last_use.get(n, result + 1) > inside[-1])
         imports = tuple(local[n] for n in outside if graph.varies(n))
-        stages.append(Stage(_passes(Segment(Graph(tuple(ops)), exports)), tuple(local), imports))
+        passes = _passes(Segment(Graph(tuple(ops)), exports))
+        stages.append(
+            Stage(passes, tuple(local), imports, tuple(n for n in inside if n in watched))
+        )
     return stages

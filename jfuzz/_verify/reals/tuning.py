@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._verify.reals.crown import Plane, Relaxation
+from jfuzz._verify.reals.crown import Plane, Relaxation, floors
 from jfuzz._verify.reals.graph import check_time
 from jfuzz._verify.reals.problem import Dials
 
@@ -69,7 +69,7 @@ class _Ascent:
             (stage, known, sides, stage.inward(starts))
             for stage, known, sides in zip(self.plan.stages, relaxed.known, relaxed.sides)
         ]
-        self.atom_floors = relaxed.floors(self.result)[0]
+        self.atom_floors = floors(relaxed.flat(self.result))[0]
 
     def by_unit(self, parts: dict[int, Any]) -> np.ndarray:
         flat = np.zeros((*self.rows, self.plan.units))
@@ -85,9 +85,11 @@ class _Ascent:
         weights, met, slopes = {self.result: blend}, [], jax.device_put(dials.slopes)
         for stage, known, sides, starts in reversed(self.stages):
             check_time(self.relaxed.deadline)
-            row = stage.take(weights), offset
-            (inner, offset), lines = stage.passes.tuned_backward(*known, sides, row, slopes, starts)
-            weights |= stage.outward(inner)
+            lines = {}
+            if own := stage.take(weights, self.rows):
+                args = *known, sides, (own, offset), slopes, starts
+                (pulled, offset), lines = stage.passes.tuned_backward(*args)
+                stage.give(weights, pulled)
             met.append(lines)
         slopes = np.asarray(weights.get(0, np.zeros((*self.rows, self.plan.graph.dimensions))))
         return Plane(slopes, np.asarray(offset)), met[::-1]
