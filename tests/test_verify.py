@@ -205,7 +205,7 @@ UNKNOWN = {
     "no bound rule for while": dict(
         fn=lambda x: 1 + jax.lax.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x)
     ),
-    "not made of boxes": dict(domain=domains.ball(0.5, norm=2)),
+    "not made of boxes": dict(domain=domains.custom(lambda x: x)),
     "the domain is not": dict(domain=domains.custom(jnp.abs, within=domains.box(0, 3))),
     "proofs take box": dict(domain=domains.masked(Unheard(), True)),
     "can be refuted, but not proved": dict(objective=objectives.runtime_error()),

@@ -1,4 +1,4 @@
-"""A domain as one box of numbers for each seed."""
+"""A domain as one box of numbers for each seed, and the L2 balls that cut it."""
 
 from __future__ import annotations
 
@@ -15,17 +15,19 @@ from jfuzz._core import compiling
 from jfuzz._core.codes import int_dtype
 from jfuzz._core.examples import count
 from jfuzz._core.settings import own_settings
-from jfuzz._core.types import PyTree, is_float, is_key, take
+from jfuzz._core.types import Array, PyTree, is_float, is_key, take
 from jfuzz._verify import edges
+from jfuzz._verify.reals.balls import Balls
 from jfuzz._verify.reals.builder import EXACT, Builder, Fixed, Operand
 from jfuzz._verify.reals.graph import Precision, Unsupported
 from jfuzz._verify.reals.plan import FEW_DIMENSIONS
 from jfuzz.domains import _intervals as intervals
-from jfuzz.domains._base import Chart
+from jfuzz.domains._base import Chart, Constraint
 from jfuzz.domains._complex import Complex
 from jfuzz.domains._space import Space
 
 _RANDOM_CORNERS = 5
+_BALL_ROOM = 1 + 1e-6  # A proof covers what is within the radius as float32 measures it.
 _PLAIN = Chart, intervals.SeedRange, intervals.Bounded, intervals.Around
 
 
@@ -45,17 +47,18 @@ def _unmasked(chart: Chart) -> Chart:
 
 
 def _require_box(chart: Chart) -> None:
-    """By exact type, since a subclass may decode in its own way."""
-    if type(chart) is intervals.Masked and not chart.constraint:
-        _require_box(chart.inner)
-    elif type(chart) is intervals.Stepped and not chart.constraint:
-        _require_box(chart.interval)
-    elif isinstance(chart, Complex):
+    """By exact type, since a subclass may decode in its own way. A box may be cut to a ball."""
+    is_plain = not chart.constraint or type(chart.constraint) is intervals.Euclidean
+    if isinstance(chart, Complex):
         raise Unsupported("proofs take no complex inputs")
-    elif chart.constraint or type(chart) not in _PLAIN:
+    elif type(chart) is intervals.Masked and is_plain:
+        _require_box(chart.inner)
+    elif type(chart) is intervals.Stepped and is_plain:
+        _require_box(chart.interval)
+    elif not is_plain or type(chart) not in _PLAIN:
         raise Unsupported(
             "the domain is not made of boxes: proofs take box, from_seeds, relative, masked, "
-            "fixed, and ball in the inf norm"
+            "fixed and ball"
         )
 
 
@@ -89,7 +92,27 @@ class Grid:
         )
         kinds = [(not is_float(space.charts[n].code), p.free.sum()) for n, p in self.parts.items()]
         self.whole = np.repeat(*zip(*kinds))
-        self._decode = own_settings()(compiling.jit(space.decode_leaves, {}))
+        self._decode = own_settings()(compiling.jit(self._decoded, {}))
+        scales = [*map(self._scales, space.constraints.items())]
+        self.balls = Balls(self.home, np.stack(scales)) if scales else None
+
+    def _scales(self, ball: tuple[Constraint, list[int]]) -> np.ndarray:
+        """The inverse of its radius in each code, and 0 for the codes of other leaves."""
+        (sphere, leaves), scales = ball, np.zeros(len(self.whole))
+        assert isinstance(sphere, intervals.Euclidean)
+        for n in self.parts.keys() & set(leaves) if sphere.radius else ():
+            chart, part = _unmasked(self.space.charts[n]), self.parts[n]
+            step = chart.step if isinstance(chart, intervals.Stepped) else 1
+            steps = np.broadcast_to(step, self.space.leaves[n].shape).ravel()[part.free]
+            scales[part.place] = np.float64(steps) / (sphere.radius * _BALL_ROOM)
+        return scales
+
+    def _decoded(self, codes: list[Array | None], seed: PyTree) -> PyTree:
+        space = self.space
+        if space.constraints:
+            region = take(space.regions(jax.tree.map(lambda a: a[None], seed)), 0)
+            codes = space.layout.unpack(space.project(space.layout.pack(codes), region))
+        return space.decode_leaves(codes, seed)
 
     @staticmethod
     def _rows(a: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -152,6 +175,8 @@ class Grid:
         leaves, structure = jax.tree.flatten(decoded := self.decode(seed, point))
         differs, valid = False, True
         for n, (exact, rounded) in self._edges.items():
+            if self.space.charts[n].constraint:
+                continue
             own = np.asarray(leaves[n])
             value = self._code(n, seed, point).reshape(own.shape)
             if isinstance(chart := _unmasked(self.space.charts[n]), intervals.Stepped):
@@ -166,7 +191,7 @@ class Grid:
         """The first seed of each set of inputs, and all that have the same set and baseline."""
         own: list[Any] = [end for part in self.parts.values() for end in (part.low, part.high)]
         for chart, leaf in zip(self.space.charts, jax.tree.leaves(self.seeds)):
-            if not isinstance(_unmasked(chart), intervals.Interval):
+            if chart.constraint or not isinstance(_unmasked(chart), intervals.Interval):
                 own.append(leaf)
             elif isinstance(chart, intervals.Masked):
                 own.append(np.where(chart.where, 0, leaf))

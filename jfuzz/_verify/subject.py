@@ -123,7 +123,8 @@ class Subject:
         lowering.run(program.keeping(program.outputs[:1]), args)
         network = set(program.keeping(program.outputs[1:]).nodes)
         atoms, claim = clauses.state(lowering, program, network)
-        return Problem(*builder.finish(atoms), claim, grid.whole, attack_dtype(program, grid))
+        dtype = attack_dtype(program, grid)
+        return Problem(*builder.finish(atoms), claim, grid.whole, dtype, grid.balls)
 
 
 def attack_dtype(program: Program, grid: Grid) -> type[np.floating]:

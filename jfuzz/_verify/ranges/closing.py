@@ -165,7 +165,9 @@ class Closer:
         limits, (is_eased, is_stuck) = self._limits(at, shares), np.zeros((2, len(rows)), bool)
 
         def lower() -> None:
-            np.minimum(limits, self._limits(at, shares), out=limits)
+            wanted = self._limits(at, shares)
+            search.renew(np.flatnonzero(wanted < limits).tolist())
+            np.minimum(limits, wanted, out=limits)
 
         def fails(number: int, point: np.ndarray) -> bool:
             self.visit(at[0][number], point)

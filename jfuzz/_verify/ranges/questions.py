@@ -44,7 +44,7 @@ class Questions:
         self.refusals: dict[int, str] = {}
         b = Builder(len(grid.whole))
         y = b.flat(*self._lowered(b, program, [*map(Fixed, arrays), *grid.operands(b)]))
-        self._all = self._problem(*b.finish(_atoms(b, y, y.shape[0])))
+        self._all = self._problem(*b.finish(_atoms(b, y, y.shape[0])), np.arange(grid.count))
         # Their lack of rows tells these two from the function's own known values.
         index, limit = Fixed(np.zeros((0, 1)), True), Fixed(np.zeros(0), True)
         terms = b.flat(b.take(b.flat(y, b.negate(y)), index), b.negate(b.flat(limit)))
@@ -70,10 +70,11 @@ class Questions:
             raise Unsupported(self.refusals[0])
         return leaves
 
-    def _problem(self, graph: Graph, knowns: Knowns) -> Problem:
+    def _problem(self, graph: Graph, knowns: Knowns, seeds: np.ndarray) -> Problem:
         atoms = graph.ops[-1].size
         claim = Claim(np.zeros((1, 1), int), np.zeros(atoms, bool), np.ones(atoms, bool))
-        return Problem(graph, knowns, claim, self.grid.whole, self._dtype)
+        balls = self.grid.balls and self.grid.balls.of(seeds)
+        return Problem(graph, knowns, claim, self.grid.whole, self._dtype, balls)
 
     def claims(self, seeds: np.ndarray, index: np.ndarray, limits: np.ndarray) -> Problem:
         """Its seed `n` claims that `[*y, *-y][index[n]] >= limits[n]` for our seed `seeds[n]`.
@@ -83,7 +84,7 @@ class Questions:
         asked = {2: index[:, None].astype(np.float64), 1: limits}
         known = self._knowns.per_seed.items()
         own = {position: a[seeds] if len(a) else asked[a.ndim] for position, a in known}
-        return self._problem(self._graph, self._knowns._replace(per_seed=own))
+        return self._problem(self._graph, self._knowns._replace(per_seed=own), seeds)
 
     def bounds(
         self, seeds: np.ndarray, low: np.ndarray, high: np.ndarray, only: np.ndarray | None = None
@@ -108,7 +109,7 @@ class Questions:
                 own, which, known = rows_of((box, element, defined), slice(first, first + most))
                 with wide():
                     planes = relaxed.planes(len(ops) - 1, own, which)
-                    least = planes.least(boxes.low[own, None], boxes.high[own, None])
+                    least = relaxed.least(planes, own)
                 yield Pairs(start + own, which, _usable(least, known & np.isfinite(least)))
 
 

@@ -20,6 +20,9 @@ class Balls(NamedTuple):
     centre: np.ndarray
     scales: np.ndarray
 
+    def of(self, seeds: np.ndarray | int) -> Balls:
+        return self._replace(centre=self.centre[seeds])
+
     def misses(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """Per box, whether it lies outside a ball."""
         nearest = np.clip(self.centre, low, high) - self.centre

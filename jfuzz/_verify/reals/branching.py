@@ -100,6 +100,7 @@ class Search:
         for seed in seeds:
             self._stacks.pop(seed, None)
             self._trees.pop(seed, None)
+            self._unstarted.discard(seed)
 
     def renew(self, seeds: Iterable[int]) -> None:
         """For seeds whose claims have been eased, since a tree holds on to the old ones."""
@@ -243,7 +244,9 @@ class Search:
         is_cut = can_cut.any(1)
         for n in np.flatnonzero(~is_cut):
             self._last_resort(rows_of(boxes, n), defined[n])
-        scores = splitting.input_scores(boxes, bounds, relaxed.blame[rows], widths, full)
+        scores = splitting.input_scores(
+            boxes, bounds, relaxed.blame[rows], widths, full, problem.plan.signs_only
+        )
         inputs = np.where(can_cut, scores, -1).argmax(1)
         children = splitting.halve(rows_of(boxes, is_cut), inputs[is_cut], whole)
         order = np.argsort(-np.tile(least.min(1)[is_cut], 2), kind="stable")

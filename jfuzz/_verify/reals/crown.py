@@ -47,7 +47,7 @@ class Relaxation:
         if self.count < self.plan.batch:
             boxes = rows_of(boxes, np.arange(self.plan.batch) % self.count)
         self.boxes, self.deadline = boxes, deadline
-        own = rows_of(problem.knowns.per_seed, boxes.seed)
+        own = jax.device_put(rows_of(problem.knowns.per_seed, boxes.seed))
         self.known = [(s.inward(problem.shared), s.inward(own)) for s in self.plan.stages]
         self.unit_low, self.unit_high = boxes.unit_low.copy(), boxes.unit_high.copy()
         inputs = self.plan.graph.dimensions * self.plan.few_inputs
@@ -59,7 +59,8 @@ class Relaxation:
         self._narrow((0,) * (0 in self.plan.places))
         for stage, known in zip(self.plan.stages, self.known):
             check_time(deadline)
-            spans, sides = stage.passes.forward(*known, stage.inward(self.spans, stage.imports))
+            imports = stage.inward(self.spans, stage.imports)
+            spans, sides = problem.run(stage, stage.passes.forward, *known, imports)
             self.spans |= stage.outward(spans)
             self.sides.append(sides)
             self._narrow(stage.watched)
@@ -156,9 +157,10 @@ class Relaxation:
                 check_time(self.deadline)
                 args = *known, sides, owners, own, offset
                 if self.plan.few_inputs:
-                    pulled, offset = stage.passes.backward(*args)
+                    pulled, offset = self.problem.run(stage, stage.passes.backward, *args)
                 else:
-                    (pulled, offset), reached = stage.passes.backward_meeting(*args)
+                    meeting = stage.passes.backward_meeting
+                    (pulled, offset), reached = self.problem.run(stage, meeting, *args)
                     met |= stage.outward(reached)
                 stage.give(weights, pulled)
         slopes = [weights.get(0, np.zeros((*offset.shape, self.plan.graph.dimensions)))]

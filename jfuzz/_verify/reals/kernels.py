@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -46,6 +47,22 @@ def same(a: Array) -> Array:
 def dot(x: Array, weights: Array, *, numbers: Any, swapped: bool) -> Array:
     pair = (weights, x) if swapped else (x, weights)
     return lax.dot_general(*pair, numbers, precision=lax.Precision.HIGHEST)
+
+
+@jax.custom_vjp
+def sparse_dot(x: Array, weights: Array, places: Array, back: Array, back_places: Array) -> Array:
+    """The sum of `weights * x[places]` over their first axis.
+
+    The same two for the transposed matrix make its gradient a gather too, and not a scatter.
+    """
+    picked = x.at[places.astype(jnp.int32)].get(mode="promise_in_bounds")
+    return jnp.sum(weights * picked, 0)
+
+
+sparse_dot.defvjp(
+    lambda *args: (sparse_dot(*args), args[1:]),
+    lambda kept, weight: (sparse_dot(weight, *kept[2:], *kept[:2]), None, None, None, None),
+)
 
 
 def windows(a: Array, fill: Array, *, sizes: Any, strides: Any, padding: Any, gaps: Any) -> Array:

@@ -88,19 +88,33 @@ class Weighted(Linear):
         return self.fn(*args)
 
     def span(self, *args: Span) -> Span:
-        x, weights = args[0], args[1].low
+        x, weights, *layout = args[0], *(a.low for a in args[1:])
+
+        def weigh(values: Array, by: Array) -> Array:
+            return self.fn(values, by, *layout)
+
         weights = spoil(weights, jnp.abs(weights) > LARGEST)
         plus, minus = jnp.maximum(weights, 0), jnp.minimum(weights, 0)
         low, high = self.precision.outward(x)
         error = spoil(x.slack + self.precision.eps * x.magnitude, x.magnitude > LARGEST)
-        slack = self.fn(error, jnp.abs(weights))
+        slack = weigh(error, jnp.abs(weights))
         return _rounded(
             self.precision,
-            self.fn(low, plus) + self.fn(high, minus),
-            self.fn(high, plus) + self.fn(low, minus),
-            self.fn(x.shift, weights),
+            weigh(low, plus) + weigh(high, minus),
+            weigh(high, plus) + weigh(low, minus),
+            weigh(x.shift, weights),
             jnp.where(slack > 0, slack + self.precision.tiny, slack),
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class Sparse(Weighted):
+    """A vector times a matrix that is mostly zeros. See `kernels.sparse_dot` for the inputs."""
+
+    def span(self, *args: Span) -> Span:
+        # The function does multiply by the zeros, so one infinity spoils every element.
+        span, is_spoiled = super().span(*args), ~(args[0].magnitude <= LARGEST).all()
+        return span._replace(low=spoil(span.low, is_spoiled), high=spoil(span.high, is_spoiled))
 
 
 def _rounded(precision: Precision, low: Array, high: Array, shift: Array, slack: Array) -> Span:

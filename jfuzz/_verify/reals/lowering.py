@@ -224,7 +224,18 @@ def _dot(b: Builder, node: Node, x: Operand, y: Operand) -> Operand:
     if isinstance(x, Fixed) or isinstance(y, Fixed):
         swapped = isinstance(x, Fixed)
         fn = call(kernels.dot, numbers=numbers, swapped=swapped)
-        pair = [y, x] if swapped else [x, y]
+        vector, matrix = pair = [y, x] if swapped else [x, y]
+        summed = x_sum if swapped else y_sum
+        if (
+            len(matrix.shape) == 2
+            and len(summed) == 1
+            and math.prod(vector.shape) == terms
+            and not x_batch
+        ):
+            assert isinstance(matrix, Fixed)
+            rows_first = matrix.map(lambda a: np.swapaxes(a, -2, summed[0] - 2))
+            if thin := patterns.sparse(b, vector, rows_first, _precision(node)):
+                return b.rearrange(thin, [0], _shape(node))
         return b.add(linear.Weighted, pair, _shape(node), fn, _precision(node), terms)
 
     def rows(a: Operand, batch: Any, summed: Any, place: int) -> Operand:

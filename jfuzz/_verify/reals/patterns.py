@@ -10,10 +10,12 @@ import numpy as np
 
 from jfuzz._jaxpr.primitives.moves import keeps_order
 from jfuzz._jaxpr.program import Node, Value
-from jfuzz._verify.reals import linear, nonlinear
+from jfuzz._verify.reals import kernels, linear, nonlinear
 from jfuzz._verify.reals.builder import Builder, Fixed, Operand, Term, is_zero
-from jfuzz._verify.reals.graph import call
+from jfuzz._verify.reals.graph import Precision, call
 
+_LARGE_MATRIX = 1 << 13  # Smaller ones stay dense, so that networks of one shape share their code.
+_GATHER_COST = 16  # In products of a dense matrix.
 _SAME_ORDER = ("reshape", "squeeze", "broadcast_in_dim", "slice", "stop_gradient")
 
 
@@ -44,6 +46,21 @@ def _factor(b: Builder, a: Operand, x: Term) -> Any:
         if getattr(b.ops[a.position], "fn", None) == call(jnp.multiply):
             return by.floats
     return np.float64("nan")
+
+
+def sparse(b: Builder, x: Operand, matrix: Fixed, precision: Precision) -> Term | None:
+    """The flat `x` times `matrix`, if it is large and has few weights in each row and column."""
+    if matrix.per_seed or math.prod(matrix.shape) < _LARGE_MATRIX:
+        return None
+    parts, weights = [], matrix.floats
+    for side in (weights, weights.T):
+        most = max((side != 0).sum(0).max(), 1)
+        if most * _GATHER_COST > len(side):
+            return None
+        places = np.argsort(side == 0, 0, kind="stable")[:most]
+        parts += [Fixed(np.take_along_axis(side, places, 0)), Fixed(places)]
+    options = call(kernels.sparse_dot), precision, parts[0].shape[0]
+    return b.add(linear.Sparse, [b.flat(x), *parts], matrix.shape[1:], *options)
 
 
 def logits_behind(scores: Value, makers: dict[Value, Node]) -> Value | None:

@@ -58,7 +58,9 @@ class Plan:
         elements = self.lanes * sum(op.size for op in varying)
         self.most_steps = max(int(_UNINTERRUPTED_ELEMENTS / elements), 1)
         self.tile = 2 if self.few_inputs else 8
-        self.tiles = _power_of_two(4.5e6 / self.work / self.tile, 2, 256 // self.tile)
+        self.tiles = _power_of_two(
+            4.5e6 / self.work / self.tile, 2, (1024 if self.few_inputs else 256) // self.tile
+        )
 
 
 plan_for = functools.lru_cache(maxsize=64)(Plan)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -11,11 +11,13 @@ import numpy as np
 
 from jfuzz._core import compiling
 from jfuzz._core.settings import own_settings
+from jfuzz._core.types import PyTree
 from jfuzz._verify.reals import attack
 from jfuzz._verify.reals.balls import Balls
 from jfuzz._verify.reals.clauses import Claim
 from jfuzz._verify.reals.graph import Graph, Knowns
 from jfuzz._verify.reals.plan import plan_for
+from jfuzz._verify.reals.segments import Stage
 
 Rows = TypeVar("Rows")
 _WITH_FLOAT64 = "cpu", "gpu", "cuda", "rocm"
@@ -90,6 +92,7 @@ class Problem:
         self.plan, self.balls = plan_for(graph, balls is not None), balls
         self.slots = min(len(claim.clauses), _MOST_SLOTS) if self.plan.few_inputs else 1
         self.evaluations = 0
+        self._executables: dict[tuple[int, compiling.Jitted], Callable[..., PyTree]] = {}
         with wide():
             self.shared = jax.device_put(knowns.shared)
             self._narrow = jax.device_put({n: a.astype(dtype) for n, a in knowns.shared.items()})
@@ -106,8 +109,17 @@ class Problem:
         allowance = np.full(count, self.units_within(_ROOT_WORK))
         return Boxes(seed, low, high, -ends, ends, clauses, dials, allowance)
 
+    def run(self, stage: Stage, jitted: compiling.Jitted, *args: PyTree) -> PyTree:
+        """One of a stage's passes, whose arguments are always alike.
+
+        Finding the executable anew would take as long as a small pass does.
+        """
+        if (key := (stage.outer[-1], jitted)) not in self._executables:
+            self._executables[key] = jitted.executable(*args)
+        return self._executables[key](*args)
+
     def balls_at(self, seeds: np.ndarray | int) -> Balls | None:
-        return self.balls and self.balls._replace(centre=self.balls.centre[seeds])
+        return self.balls and self.balls.of(seeds)
 
     def units_within(self, work: float) -> int:
         """How many units of each stage can be tightened with about so many multiplications."""

@@ -47,7 +47,7 @@ class Sides(NamedTuple):
     above: Line
     shifts: tuple[Array, ...]
     errors: tuple[Array, ...]
-    height: Array  # Of the upper line over the lower one, where the operands are 0.
+    height: Array  # Of the upper line over the lower one, at a kink or else in the middle.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +88,10 @@ class Passes:
                 errors = tuple(a.slack + OWN_ROUNDING * a.magnitude for a in operands)
                 below, above = op.lines(spans[n], *args)
                 lines = shifted(below, shifts, errors, -1), shifted(above, shifts, errors, 1)
-                sides[n] = Sides(*lines, shifts, errors, above.offset - below.offset)
+                height = above.offset - below.offset
+                if isinstance(op, nonlinear.Curve):
+                    height += (above.slopes[0] - below.slopes[0]) * operands[0].middle
+                sides[n] = Sides(*lines, shifts, errors, height)
         return {n: spans[n] for n in self.exports}, sides
 
     def _backward_in_tiles(
@@ -172,13 +175,13 @@ class Passes:
         gradients: Arrays = {}
         costs: Arrays = {}
         for n, op in self.ops.items():
-            values[n] = op.value(*(values[position] for position in op.inputs))
             if n not in met or not isinstance(op, Nonlinear):
+                values[n] = op.value(*(values[position] for position in op.inputs))
                 continue
             weight, line = met[n]
             parts = zip(line.slopes, op.sloped, sides[n].shifts)
             relaxed = line.offset + sum(s * (values[position] - at) for s, position, at in parts)
-            cost, values[n] = jnp.abs(weight * (values[n] - relaxed)), relaxed
+            cost, values[n] = jnp.abs(weight) * sides[n].height / 2, relaxed
             if isinstance(op, nonlinear.Max):
                 gap = op.inputs[0]
                 gradients[gap] = gradients.get(gap, 0) + jnp.maximum(weight, 0) * values[gap]

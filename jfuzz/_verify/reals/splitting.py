@@ -26,14 +26,24 @@ def clip(boxes: Boxes, bounds: Bounds, defined: np.ndarray, whole: np.ndarray) -
 
 
 def input_scores(
-    boxes: Boxes, bounds: Bounds, blame: np.ndarray, widths: np.ndarray, full: np.ndarray
+    boxes: Boxes,
+    bounds: Bounds,
+    blame: np.ndarray,
+    widths: np.ndarray,
+    full: np.ndarray,
+    kinks: np.ndarray,
 ) -> np.ndarray:
     """The gain from halving each input. `widths` were bounded, and `full` are the domain's."""
     now = boxes.high - boxes.low
     per_clause = np.abs(bounds.planes.slopes) * widths[:, None]
-    if blame.size:  # Each loose unit has one vote: weighting by cost overrates the last layers.
+    if blame.size:
+        # Loose kinks share their cost evenly: their own costs overrate the last layers.
+        loose = bounds.costs > 0
+        even = (bounds.costs @ kinks / (loose & kinks).sum(2))[..., None]
+        votes = np.nan_to_num(np.where(loose & kinks, even, bounds.costs))
+        vote = votes.sum(2, keepdims=True) / (loose.sum(2, keepdims=True) + 1e-300) + 1e-100
         per_clause *= _SLOPE_VOTES / (per_clause.sum(2, keepdims=True) + 1e-300)
-        per_clause += (bounds.costs > 0) @ blame
+        per_clause += votes / vote @ blame
     per_clause = np.nan_to_num(per_clause / per_clause.sum(2, keepdims=True))
     scores = np.sum(per_clause * (boxes.clauses[..., None] >= 0), 1) * np.nan_to_num(now / widths)
     # An input that the planes don't see is still split in the end, so the search is complete.

@@ -59,7 +59,7 @@ class _Ascent:
     """The two passes of one step, on [boxes, slots] rows."""
 
     def __init__(self, relaxed: Relaxation) -> None:
-        self.relaxed, self.plan = relaxed, relaxed.plan
+        self.relaxed, self.plan, self.run = relaxed, relaxed.plan, relaxed.problem.run
         self.result = len(self.plan.graph.ops) - 1
         self.atoms = relaxed.problem.claim.clauses[relaxed.boxes.clauses]
         self.rows = self.atoms.shape[:2]
@@ -88,7 +88,7 @@ class _Ascent:
             lines = {}
             if own := stage.take(weights, self.rows):
                 args = *known, sides, (own, offset), slopes, starts
-                (pulled, offset), lines = stage.passes.tuned_backward(*args)
+                (pulled, offset), lines = self.run(stage, stage.passes.tuned_backward, *args)
                 stage.give(weights, pulled)
             met.append(lines)
         slopes = np.asarray(weights.get(0, np.zeros((*self.rows, self.plan.graph.dimensions))))
@@ -103,7 +103,7 @@ class _Ascent:
         for (stage, known, sides, _), lines in zip(self.stages, met):
             check_time(self.relaxed.deadline)
             imports = stage.inward(values, stage.imports)
-            reached, *sums = stage.passes.follow(*known, sides, lines, imports)
+            reached, *sums = self.run(stage, stage.passes.follow, *known, sides, lines, imports)
             values |= stage.outward(reached)
             for total, parts in zip((slopes, costs), sums):
                 for n, part in stage.outward(parts).items():
