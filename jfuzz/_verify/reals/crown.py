@@ -13,9 +13,13 @@ import jax
 import numpy as np
 
 from jfuzz._verify.reals.balls import Balls
+from jfuzz._verify.reals.forms import Form
 from jfuzz._verify.reals.graph import LARGEST, OWN_ROUNDING, Span, check_time
 from jfuzz._verify.reals.problem import Boxes, Problem, rows_of
 from jfuzz._verify.reals.segments import Sides
+
+# Of a unit's width. A smaller rest of its form isn't worth a backward pass.
+_KINK_REST, _CURVE_REST = 0.01, 0.1
 
 
 class Plane(NamedTuple):
@@ -38,7 +42,7 @@ class Relaxation:
     Attributes:
         boxes: The boxes, with copies after the first `count` to fill the batch.
         unit_low, unit_high: [boxes, units]; NaN where a unit may be undefined.
-        blame: [boxes, units, inputs], each input's share in the width of a tightened unit.
+        blame: [boxes, units, inputs], each input's share in the width of a unit.
             It is kept only where inputs are few.
     """
 
@@ -54,13 +58,15 @@ class Relaxation:
         self.blame = np.zeros((*self.unit_low.shape, inputs), np.float32)
         zeros = np.zeros_like(boxes.low)
         self.spans = {0: Span(boxes.low, boxes.high, zeros, zeros)}
+        self._forms = {0: Form.of_boxes(boxes.low, boxes.high)} if inputs else {}
         self.sides: list[dict[int, Sides]] = []
         self._columns: dict[int, np.ndarray] = {}
         self._narrow((0,) * (0 in self.plan.places))
         for stage, known in zip(self.plan.stages, self.known):
             check_time(deadline)
-            imports = stage.inward(self.spans, stage.imports)
-            spans, sides = problem.run(stage, stage.passes.forward, *known, imports)
+            imports = (stage.inward(own, stage.imports) for own in (self.spans, self._forms))
+            spans, sides, forms = problem.run(stage, stage.passes.forward, *known, *imports)
+            self._forms |= stage.outward(forms)
             self.spans |= stage.outward(spans)
             self.sides.append(sides)
             self._narrow(stage.watched)
@@ -90,23 +96,37 @@ class Relaxation:
         # NaN in an inherited or a tightened bound says nothing, and NaN in an interval stays.
         low[:] = np.where(low > span.low, low, span.low)
         high[:] = np.where(high < span.high, high, span.high)
-        box, unit = self._loosest(place, low[: self.count], high[: self.count])
+        signs_only = self.plan.signs_only[place]
+        looseness = np.where(signs_only, np.minimum(-low, high), high - low)
+        looseness *= self.plan.refined[place]
+        if self._forms:
+            terms, rest = self._joined_forms(positions)
+            self.blame[:, place] = _shares(abs(terms[:, 1:]).transpose(0, 2, 1))
+            # A backward pass can take off no more than the rest.
+            is_near = rest < np.where(signs_only, _KINK_REST, _CURVE_REST) * (high - low)
+            looseness *= ~is_near | (self.problem.balls is not None)
+        box, unit = self._loosest(looseness[: self.count])
         planes = self._planes(positions, span, box, unit)
         least = self.least(planes, box)
         low[box, unit] = np.fmax(low[box, unit], least[:, 0])
         high[box, unit] = np.fmin(high[box, unit], -least[:, 1])
         if self.blame.size:
             spread = np.abs(planes.slopes).sum(1) * (self.boxes.high - self.boxes.low)[box]
-            self.blame[box, place.start + unit] = spread / (spread.sum(1, keepdims=True) + 1e-300)
+            self.blame[box, place.start + unit] = _shares(spread)
         for position, own in zip(positions, places):
             shape = self.spans[position].low.shape
             ends = (end[:, own].reshape(shape) for end in (self.unit_low, self.unit_high))
             self.spans[position] = Span(*ends, *self.spans[position][2:])
 
-    def _loosest(self, place: slice, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _joined_forms(self, positions: tuple[int, ...]) -> Form:
+        forms = [Form(*map(np.asarray, self._forms[n])) for n in positions]
+        terms = [form.terms.reshape(*form.terms.shape[:2], -1) for form in forms]
+        rests = [form.rest.reshape(len(form.rest), -1) for form in forms]
+        return Form(np.concatenate(terms, 2), np.concatenate(rests, 1))
+
+    def _loosest(self, looseness: np.ndarray) -> tuple[np.ndarray, ...]:
         """The boxes and units to tighten, up to the allowance of each box."""
-        looseness = np.where(self.plan.signs_only[place], np.minimum(-low, high), high - low)
-        loose = (looseness > 0) & self.plan.refined[place]
+        loose = looseness > 0
         allowance = self.boxes.allowance[: self.count, None]
         if (loose.sum(1, keepdims=True) > allowance).any():
             loose &= np.argsort(np.argsort(np.where(loose, -looseness, 0), 1), 1) < allowance
@@ -182,6 +202,10 @@ class Relaxation:
         low, high = (np.where(claim.exact, terms[end].sum(2), atoms[end]) for end in (0, 1))
         holds = np.where(claim.strict, low > 0, low >= 0)
         return defined, holds, np.where(claim.strict, high <= 0, high < 0)
+
+
+def _shares(sizes: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(sizes / (sizes.sum(-1, keepdims=True) + 1e-300))
 
 
 def floors(span: Span) -> np.ndarray:

@@ -168,6 +168,15 @@ class Known(Op):
 class Linear(Op):
     """Affine in the inputs that vary, so bounds pass back through its transpose."""
 
+    @property
+    def given(self) -> tuple[int, ...]:
+        """The known inputs that are weights or indices, and not terms of the result."""
+        return ()
+
+    def spread(self, *args: Array) -> Array:
+        """How far the value may move if the inputs that aren't `given` move by `args`."""
+        return self.value(*args)
+
 
 @dataclasses.dataclass(frozen=True)
 class Nonlinear(Op):

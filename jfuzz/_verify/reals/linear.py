@@ -18,6 +18,10 @@ class Move(Linear):
     fn: Call
     steering: tuple[int, ...] = ()
 
+    @property
+    def given(self) -> tuple[int, ...]:
+        return self.steering
+
     def value(self, *args: Array) -> Array:
         return self.fn(*args)
 
@@ -33,6 +37,9 @@ class Move(Linear):
 class Negate(Linear):
     def value(self, *args: Array) -> Array:
         return -args[0]
+
+    def spread(self, *args: Array) -> Array:
+        return args[0]
 
     def span(self, *args: Span) -> Span:
         (a,) = args
@@ -83,6 +90,13 @@ class Weighted(Linear):
     fn: Call
     precision: Precision
     terms: int = 1
+
+    @property
+    def given(self) -> tuple[int, ...]:
+        return tuple(range(1, len(self.inputs)))
+
+    def spread(self, *args: Array) -> Array:
+        return self.fn(args[0], jnp.abs(args[1]), *args[2:])
 
     def value(self, *args: Array) -> Array:
         return self.fn(*args)

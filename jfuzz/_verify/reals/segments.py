@@ -20,13 +20,15 @@ from jax import lax
 
 from jfuzz._core import compiling
 from jfuzz._core.types import Array
-from jfuzz._verify.reals import linear, nonlinear
+from jfuzz._verify.reals import forms, linear, nonlinear
+from jfuzz._verify.reals.forms import Form
 from jfuzz._verify.reals.graph import (
     OWN_ROUNDING,
     Graph,
     Input,
     Known,
     Line,
+    Linear,
     Nonlinear,
     Op,
     Span,
@@ -66,7 +68,7 @@ class Passes:
         self.ops = {
             n: op for n, op in enumerate(self.graph.ops) if not isinstance(op, Input | Known)
         }
-        self.forward = _jit(jax.vmap(self._forward, (None, 0, 0)))
+        self.forward = _jit(jax.vmap(self._forward, (None, 0, 0, 0)))
         self.backward = _jit(lambda *args: self._backward_in_tiles(*args)[0])
         self.backward_meeting = _jit(self._backward_in_tiles)
         rows = jax.vmap(self._backward, (None, None, None, 0, 0, None))
@@ -75,8 +77,9 @@ class Passes:
         self.follow = _jit(jax.vmap(slots, (None, 0, 0, 0, 0)))
 
     def _forward(
-        self, shared: Arrays, own: Arrays, imports: dict[int, Span]
-    ) -> tuple[dict[int, Span], dict[int, Sides]]:
+        self, shared: Arrays, own: Arrays, imports: dict[int, Span], given: dict[int, Form]
+    ) -> tuple[dict[int, Span], dict[int, Sides], dict[int, Form]]:
+        """Forms are carried only if those of the imports are `given`."""
         spans = {n: Span(a, a, a, jnp.zeros_like(a)) for n, a in (shared | own).items()} | imports
         sides = {}
         for n, op in self.ops.items():
@@ -92,7 +95,27 @@ class Passes:
                 if isinstance(op, nonlinear.Curve):
                     height += (above.slopes[0] - below.slopes[0]) * operands[0].middle
                 sides[n] = Sides(*lines, shifts, errors, height)
-        return {n: spans[n] for n in self.exports}, sides
+        exported = self._carry(dict(given), spans, sides) if given else {}
+        spans |= {n: form.narrowed(spans[n]) for n, form in exported.items()}
+        return {n: spans[n] for n in self.exports}, sides, exported
+
+    def _carry(
+        self, carried: dict[int, Form], spans: dict[int, Span], sides: dict[int, Sides]
+    ) -> dict[int, Form]:
+        width = len(next(iter(carried.values())).terms)
+        for n, op in self.ops.items():
+            reads = op.sloped if isinstance(op, Nonlinear) else op.inputs
+            args = [*map(carried.get, reads)], [spans[position] for position in reads], width
+            if isinstance(op, Linear):
+                carried[n] = forms.through_linear(op, *args)
+                continue
+            below, above, shifts, errors, _ = sides[n]
+            if isinstance(op, nonlinear.Max):
+                below = shifted(
+                    op.tuned_below(above.slopes[0], above.slopes[0]), shifts, errors, -1
+                )
+            carried[n] = forms.between_lines(below, above, *args)
+        return {n: carried[n] for n in self.exports}
 
     def _backward_in_tiles(
         self, shared: Arrays, own: Arrays, sides: Any, boxes: Array, weights: Arrays, offset: Array
