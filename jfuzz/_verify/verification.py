@@ -42,7 +42,7 @@ from jfuzz.domains._weights import Weights
 from jfuzz.objectives._base import Objective, as_objectives
 
 _FUZZ_EXECUTIONS, _FUZZ_SECONDS = 100_000, 10.0
-_FUZZ_ROOM = 40.0  # With less time left, compiling the fuzzer would starve a proof.
+_FUZZ_ROOM = 60.0  # With less time left, compiling the fuzzer would starve a proof.
 _WELL_TRIED = 16  # So many seeds are run at all their corners before a proof, and the rest at one.
 _ALWAYS_LOCATED = 3  # The findings that a report shows.
 

@@ -167,6 +167,12 @@ class Product(Nonlinear):
         slopes, offset = (b.middle, a.middle), -a.middle * b.middle
         return Line(slopes, offset - error), Line(slopes, offset + error)
 
+    def turns(self, a: Span, b: Span) -> tuple[Line, Line]:
+        """Each of `lines` holds with -1 to 1 times this added. The ends are McCormick's planes."""
+        by_a, by_b = (b.high - b.low) / 2, (a.high - a.low) / 2
+        below = Line((by_a, by_b), -by_a * a.middle - by_b * b.middle)
+        return below, Line((by_a, -by_b), by_b * b.middle - by_a * a.middle)
+
 
 @dataclasses.dataclass(frozen=True)
 class Choice(Nonlinear):

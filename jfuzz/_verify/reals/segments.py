@@ -39,6 +39,24 @@ Arrays = dict[int, Array]
 _jit = functools.partial(compiling.jit, options=compiling.BRISK)
 
 
+class Turn(NamedTuple):
+    """A line that may be added to another, from -1 to 1 times, if `cost` is added too."""
+
+    line: Line
+    cost: Array
+
+    @classmethod
+    def of(
+        cls, line: Line, shifts: tuple[Array, ...], errors: tuple[Array, ...], side: int
+    ) -> Turn:
+        exact = shifted(line, shifts, errors, 0)
+        return cls(exact, shifted(line, shifts, errors, side).offset - exact.offset)
+
+    def added_to(self, line: Line, times: Array) -> Line:
+        turned = jax.tree.map(lambda own, added: own + times * added, line, self.line)
+        return turned._replace(offset=turned.offset + self.cost)
+
+
 class Sides(NamedTuple):
     """A nonlinear operation's lines, over the linear parts of its operands.
 
@@ -50,6 +68,7 @@ class Sides(NamedTuple):
     shifts: tuple[Array, ...]
     errors: tuple[Array, ...]
     height: Array  # Of the upper line over the lower one, at a kink or else in the middle.
+    turns: tuple[Turn, Turn] | None  # Of a product.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +113,11 @@ class Passes:
                 height = above.offset - below.offset
                 if isinstance(op, nonlinear.Curve):
                     height += (above.slopes[0] - below.slopes[0]) * operands[0].middle
-                sides[n] = Sides(*lines, shifts, errors, height)
+                turns = None
+                if isinstance(op, nonlinear.Product):
+                    first, second = op.turns(*args)
+                    turns = Turn.of(first, shifts, errors, -1), Turn.of(second, shifts, errors, 1)
+                sides[n] = Sides(*lines, shifts, errors, height, turns)
         exported = self._carry(dict(given), spans, sides) if given else {}
         spans |= {n: form.narrowed(spans[n]) for n, form in exported.items()}
         return {n: spans[n] for n in self.exports}, sides, exported
@@ -109,7 +132,7 @@ class Passes:
             if isinstance(op, Linear):
                 carried[n] = forms.through_linear(op, *args)
                 continue
-            below, above, shifts, errors, _ = sides[n]
+            below, above, shifts, errors, *_ = sides[n]
             if isinstance(op, nonlinear.Max):
                 below = shifted(
                     op.tuned_below(above.slopes[0], above.slopes[0]), shifts, errors, -1
@@ -141,8 +164,8 @@ class Passes:
         """From a weighted sum plus an offset, one on the imports that is never larger.
 
         Also the weight that reached each nonlinear operation, and the line that it met.
-        `tuned` has the slopes below the kinks of the whole graph, and `starts` says where the
-        segment's units are in it.
+        `tuned` has per unit the slope below its kink or the turn of its product, and `starts`
+        says where the segment's units are in it.
         """
         weights, offset, met = dict(row[0]), row[1], {}
 
@@ -162,7 +185,10 @@ class Passes:
                 for position, pulled in self._transpose(op, shared | own, weight):
                     add(position, pulled)
                 continue
-            below, above, shifts, errors, _ = sides[n]
+            below, above, shifts, errors, _, turns = sides[n]
+            if tuned is not None and turns:
+                times = 2 * part(tuned, op.inputs[1]) - 1
+                below, above = turns[0].added_to(below, times), turns[1].added_to(above, times)
             if tuned is not None and isinstance(op, nonlinear.Max):
                 line = op.tuned_below(above.slopes[0], part(tuned, op.inputs[0]))
                 below = shifted(line, shifts, errors, -1)
@@ -202,9 +228,11 @@ class Passes:
                 values[n] = op.value(*(values[position] for position in op.inputs))
                 continue
             weight, line = met[n]
-            parts = zip(line.slopes, op.sloped, sides[n].shifts)
-            relaxed = line.offset + sum(s * (values[position] - at) for s, position, at in parts)
-            cost, values[n] = jnp.abs(weight) * sides[n].height / 2, relaxed
+            moves = [values[position] - at for position, at in zip(op.sloped, sides[n].shifts)]
+            cost, values[n] = jnp.abs(weight) * sides[n].height / 2, _at(line, moves)
+            if turns := sides[n].turns:
+                turned = jnp.where(weight > 0, *(_at(turn.line, moves) for turn in turns))
+                gradients[op.inputs[1]] = gradients.get(op.inputs[1], 0) + weight * turned
             if isinstance(op, nonlinear.Max):
                 gap = op.inputs[0]
                 gradients[gap] = gradients.get(gap, 0) + jnp.maximum(weight, 0) * values[gap]
@@ -215,6 +243,10 @@ class Passes:
                 spread = cost if cost.shape == shape else jnp.full(shape, cost.mean())
                 costs[position] = costs.get(position, 0) + spread
         return {n: values[n] for n in self.exports}, gradients, costs
+
+
+def _at(line: Line, operands: list[Array]) -> Array:
+    return line.offset + sum(slope * operand for slope, operand in zip(line.slopes, operands))
 
 
 def shifted(line: Line, shifts: Any, errors: Any, side: int) -> Line:

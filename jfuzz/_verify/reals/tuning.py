@@ -35,7 +35,8 @@ class Effort(NamedTuple):
 def bound(relaxed: Relaxation, effort: Effort, wanted: np.ndarray) -> Bounds:
     """It stops early once the `wanted` slots are all above 0."""
     ascent, boxes = _Ascent(relaxed), relaxed.boxes
-    untuned, dials = (relaxed.unit_high > -relaxed.unit_low)[:, None], boxes.dials
+    untuned = np.where(relaxed.plan.signs_only, relaxed.unit_high > -relaxed.unit_low, 0.5)
+    untuned, dials = untuned[:, None], boxes.dials
     dials = dials._replace(slopes=np.where(dials.slopes < 0, untuned, dials.slopes))
     best = None
     moments = [Dials(*(np.zeros(a.shape) for a in dials))] * 2
@@ -75,12 +76,12 @@ class _Ascent:
         flat = np.zeros((*self.rows, self.plan.units))
         for position, part in parts.items():
             if position in self.plan.places:
-                flat[..., self.plan.places[position]] = np.reshape(part, (*self.rows, -1))
+                flat[..., self.plan.places[position]] = np.asarray(part).reshape(*self.rows, -1)
         return flat
 
     def backward(self, dials: Dials) -> tuple[Plane, list[Any]]:
         blend = np.zeros((*self.rows, self.atom_floors.shape[1]))
-        np.add.at(blend, (*self.grid, self.atoms), dials.blend)
+        np.add.at(blend, (*self.grid, self.atoms), np.asarray(dials.blend))
         offset = np.sum(blend * self.atom_floors[:, None], 2, where=blend != 0)
         weights, met, slopes = {self.result: blend}, [], jax.device_put(dials.slopes)
         for stage, known, sides, starts in reversed(self.stages):
