@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
 
 from jfuzz._core.types import InputError
 
@@ -11,7 +10,7 @@ DEFAULT_SECONDS = 120.0
 TIME_RAN_OUT = "the time ran out"
 
 
-def seconds_of(max_seconds: Any) -> float:
+def seconds_of(max_seconds: object) -> float:
     if max_seconds is None:
         return DEFAULT_SECONDS
     if isinstance(max_seconds, bool) or not (

@@ -6,10 +6,9 @@ above `float32(0.7)`. A proof must cover that value too.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+from jfuzz._core.types import Array
 from jfuzz.domains import _intervals as intervals
 from jfuzz.domains._base import Chart
 from jfuzz.domains._rounding import nearest
@@ -18,7 +17,7 @@ from jfuzz.domains._rounding import nearest
 def ends(chart: Chart, seeds: np.ndarray, rounded: bool = False) -> np.ndarray:
     """[2, *seeds.shape]: a float leaf's bounds in float64, or `rounded` to its nearest values."""
     wide = seeds.astype(np.float64)
-    found: Any
+    found: Array
     if isinstance(chart, intervals.Masked):
         found = np.where(chart.where, ends(chart.inner, seeds, rounded), wide)
     elif isinstance(chart, intervals.Stepped):

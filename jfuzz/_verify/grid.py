@@ -82,7 +82,7 @@ class Grid:
                     least, most = edges.ends(chart, leaf, rounded=True).reshape(2, *low.shape)
                     low, high = np.minimum(low, least), np.maximum(high, most)
                 # A few more dimensions cost less than compiling again for another box.
-                free: Any = (low < high).any(0) | (space.layout.size <= FEW_DIMENSIONS)
+                free: Array = (low < high).any(0) | (space.layout.size <= FEW_DIMENSIONS)
                 free[0] |= size == 0 and not free.any()
                 place = slice(size, size := size + free.sum())
                 self.parts[n] = _Part(low, high, home, free, place, valid)
@@ -123,7 +123,7 @@ class Grid:
         """Per seed, whether its domain holds more than one input."""
         return np.any([np.less(*part.valid).any(1) for part in self.parts.values()], 0)
 
-    def extremes(self) -> list[Any]:
+    def extremes(self) -> list[Array]:
         """Per leaf, rows between which every reading of every seed's box lies."""
         leaves = jax.tree.leaves(self.seeds)
         for n, part in self.parts.items():
@@ -153,7 +153,7 @@ class Grid:
 
     def decode(self, seed: int, point: np.ndarray) -> PyTree:
         """The valid input that a point stands for."""
-        codes: list[Any] = [None] * len(self.space.charts)
+        codes: list[Array] = [None] * len(self.space.charts)
         for n, part in self.parts.items():
             like: Any = self.space.charts[n].code
             code = np.clip(self._code(n, seed, point), *(end[seed] for end in part.valid))
@@ -189,7 +189,7 @@ class Grid:
 
     def twins(self, baselines: PyTree) -> dict[int, list[int]]:
         """The first seed of each set of inputs, and all that have the same set and baseline."""
-        own: list[Any] = [end for part in self.parts.values() for end in (part.low, part.high)]
+        own: list[Array] = [end for part in self.parts.values() for end in (part.low, part.high)]
         for chart, leaf in zip(self.space.charts, jax.tree.leaves(self.seeds)):
             if chart.constraint or not isinstance(_unmasked(chart), intervals.Interval):
                 own.append(leaf)

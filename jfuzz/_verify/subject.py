@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,7 @@ class Subject:
     def __init__(
         self,
         target: Target,
-        arrays: list[Any],
+        arrays: list[Array],
         seeds: PyTree,
         objective: Objective,
         baselines: PyTree = None,
@@ -64,7 +63,7 @@ class Subject:
             self.program, _ = trace(self._or_raises, *operands)
         self._has_baseline = bool(jax.tree.leaves(like))
 
-    def _judged(self, arrays: list[Any], x: PyTree, baseline: PyTree) -> tuple[Array, PyTree]:
+    def _judged(self, arrays: list[Array], x: PyTree, baseline: PyTree) -> tuple[Array, PyTree]:
         """Whether `x` may fail, and the values that the objective reads."""
         y, observed = self.target(arrays, x), self.objective.observe(self.target, arrays, x)
         failed = self.objective.judge(Trial(x, y, observed, baseline)).failed

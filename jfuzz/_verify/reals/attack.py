@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core import compiling
-from jfuzz._core.types import Array
+from jfuzz._core.types import Array, PyTree
 from jfuzz._verify.reals.graph import Graph
 
 
@@ -20,7 +19,7 @@ from jfuzz._verify.reals.graph import Graph
 def descent(graph: Graph) -> Callable[..., tuple[Array, Array]]:
     """`_descend` for many lanes, after the tuple of arguments that they share."""
 
-    def lanes(shared: tuple[Any, ...], *own: Any) -> tuple[Array, Array]:
+    def lanes(shared: tuple[PyTree, ...], *own: PyTree) -> tuple[Array, Array]:
         return jax.vmap(functools.partial(_descend, graph, *shared))(*own)
 
     return compiling.jit(lanes, compiling.BRISK)
@@ -28,12 +27,12 @@ def descent(graph: Graph) -> Callable[..., tuple[Array, Array]]:
 
 def _descend(
     graph: Graph,
-    shared: Any,
+    shared: dict[int, Array],
     clauses: Array,
     whole: Array,
     scales: Array | None,
     steps: Array,
-    own: Any,
+    own: dict[int, Array],
     centre: Array | None,
     point: Array,
     box: tuple[Array, Array],
@@ -70,7 +69,7 @@ def _descend(
             else jnp.where(lengths(drift) > 0, drift / lengths(drift), signs)
         )
 
-    def step(number: Array, state: Any) -> Any:
+    def step(number: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         least, where, at, drift = state
         valid = jnp.where(whole, jnp.round(at), at)
         (_, margin), gradient = jax.value_and_grad(margins, has_aux=True)(valid)

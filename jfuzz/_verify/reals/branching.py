@@ -116,7 +116,8 @@ class Search:
             grows = self._trees and not self._unstarted
             try:
                 if grows and (self.steps % 2 or not any(self._stacks.values())):
-                    self._grow(*(seeds := [self._next_tree()]), deadline)
+                    seeds = [self._next_tree()]
+                    self._grow(seeds[0], deadline)
                 else:
                     boxes, roots = self._next_boxes()
                     seeds = np.unique(boxes.seed).tolist()

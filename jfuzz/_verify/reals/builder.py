@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jfuzz._core.types import Array
 from jfuzz._verify.reals import kernels, linear, nonlinear
 from jfuzz._verify.reals.graph import (
     INFINITY,
@@ -35,7 +35,7 @@ _MOST_OPERATIONS = 4000
 class Fixed:
     """A value that the input doesn't change. With `per_seed`, it has a row for each seed."""
 
-    array: Any
+    array: Array
     per_seed: bool = False
 
     @property
@@ -83,7 +83,7 @@ class Builder:
         return graph, knowns
 
     def add(
-        self, kind: type[Op], args: Sequence[Operand], shape: Sequence[int], *rest: Any
+        self, kind: type[Op], args: Sequence[Operand], shape: Sequence[int], *rest: object
     ) -> Term:
         op = kind(tuple(map(self._position, args)), tuple(shape), *rest)
         if op not in self._positions:
@@ -110,7 +110,13 @@ class Builder:
         known = {position: fixed for fixed, position in self._known.items()}
         return [known.get(n) or Term(n, self.ops[n].shape) for n in self.ops[a.position].inputs]
 
-    def move(self, fn: Any, args: Sequence[Operand], shape: Sequence[int], **options: Any) -> Term:
+    def move(
+        self,
+        fn: Callable[..., Array],
+        args: Sequence[Operand],
+        shape: Sequence[int],
+        **options: object,
+    ) -> Term:
         return self.add(linear.Move, args, shape, call(fn, **options))
 
     def broadcast(self, a: Operand, shape: tuple[int, ...]) -> Operand:

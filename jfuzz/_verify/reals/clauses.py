@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -81,7 +81,7 @@ def _sum(a: _Formula, b: _Formula, strict: bool = False) -> _Formula:
     )
 
 
-def _each(fn: Callable[..., Any], *arrays: Any) -> np.ndarray:
+def _each(fn: Callable[..., _Formula], *arrays: np.ndarray) -> np.ndarray:
     return np.asarray(np.frompyfunc(fn, len(arrays), 1)(*arrays), object)
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -49,7 +48,7 @@ class Tally:
 def count(
     problem: Problem,
     root: Boxes,
-    run_boxes: Callable[[np.ndarray, np.ndarray], tuple[Any, ...]],
+    run_boxes: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, ...]],
     deadline: float,
 ) -> tuple[Tally, bool]:
     """The tally of one seed's box, and whether it is complete.
@@ -78,7 +77,9 @@ def count(
     return tally, True
 
 
-def _sift(problem: Problem, boxes: Boxes, tally: Tally, deadline: float) -> tuple[Boxes, Any]:
+def _sift(
+    problem: Problem, boxes: Boxes, tally: Tally, deadline: float
+) -> tuple[Boxes, np.ndarray]:
     """Tallies the boxes that fail whole. Returns the undecided, and how much each input matters."""
     relaxed, clauses = Relaxation(problem, boxes, deadline), problem.claim.clauses
     defined, holds, fails = relaxed.atoms()

@@ -7,11 +7,12 @@ cost a backward pass. Those of all boxes are packed together.
 from __future__ import annotations
 
 import copy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jfuzz._core.types import Array
 from jfuzz._verify.reals.balls import Balls
 from jfuzz._verify.reals.forms import Form
 from jfuzz._verify.reals.graph import LARGEST, OWN_ROUNDING, Span, check_time
@@ -25,8 +26,8 @@ _KINK_REST, _CURVE_REST = 0.01, 0.1
 class Plane(NamedTuple):
     """`slopes @ input + offset`, which is nowhere in the box above what it bounds."""
 
-    slopes: Any
-    offset: Any
+    slopes: Array
+    offset: Array
 
     def least(self, low: np.ndarray, high: np.ndarray, balls: Balls | None = None) -> np.ndarray:
         terms = self.slopes * np.where(self.slopes > 0, low, high)
@@ -115,8 +116,8 @@ class Relaxation:
             self.blame[box, place.start + unit] = _shares(spread)
         for position, own in zip(positions, places):
             shape = self.spans[position].low.shape
-            ends = (end[:, own].reshape(shape) for end in (self.unit_low, self.unit_high))
-            self.spans[position] = Span(*ends, *self.spans[position][2:])
+            least, most = (end[:, own].reshape(shape) for end in (self.unit_low, self.unit_high))
+            self.spans[position] = self.spans[position]._replace(low=least, high=most)
 
     def _joined_forms(self, positions: tuple[int, ...]) -> Form:
         forms = [Form(*map(np.asarray, self._forms[n])) for n in positions]
@@ -171,7 +172,8 @@ class Relaxation:
         return planes.least(low, high, self.problem.balls_at(seed))
 
     def _pull_back(self, weights: dict[int, np.ndarray], owners: np.ndarray) -> Plane:
-        offset, met = np.zeros((self.plan.tiles, 2 * self.plan.tile)), {}
+        offset = np.zeros((self.plan.tiles, 2 * self.plan.tile))
+        met: dict[int, Array] = {}
         for stage, known, sides in reversed(list(zip(self.plan.stages, self.known, self.sides))):
             if own := stage.take(weights, offset.shape):
                 check_time(self.deadline)

@@ -11,9 +11,10 @@ import functools
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jfuzz._core.types import Array
 from jfuzz._jaxpr.primitives.facts import function_ulps
@@ -90,12 +91,14 @@ class Precision:
     function_ulps: int = 1
 
     @classmethod
-    def of(cls, dtype: Any) -> Precision:
+    def of(cls, dtype: np.dtype | type) -> Precision:
         if jnp.issubdtype(dtype, jnp.floating):
             info = jnp.finfo(dtype)
             most = min(float(info.max), LARGEST)
             eps = max(float(info.eps), OWN_ROUNDING)
-            return cls(eps, float(info.tiny), -most, most, function_ulps=function_ulps(dtype))
+            return cls(
+                eps, float(info.tiny), -most, most, function_ulps=function_ulps(np.dtype(dtype))
+            )
         if jnp.issubdtype(dtype, jnp.bool_):
             return cls(least=0, most=1, whole=True)
         if not jnp.issubdtype(dtype, jnp.integer):
@@ -108,7 +111,7 @@ class Precision:
         eps = ulps * self.eps
         return span.low - eps * jnp.abs(span.low), span.high + eps * jnp.abs(span.high)
 
-    def settle(self, low: Array, high: Array, overflows: Any = False) -> tuple[Array, Array]:
+    def settle(self, low: Array, high: Array, overflows: Array = False) -> tuple[Array, Array]:
         """Bounds after underflow; NaN where the result may not fit."""
         if self.whole:
             low, high = jnp.ceil(low), jnp.floor(high)
@@ -123,14 +126,14 @@ class Precision:
 class Call:
     """A function with options, which compares by value as `functools.partial` doesn't."""
 
-    fn: Callable[..., Any]
-    options: tuple[tuple[str, Any], ...]
+    fn: Callable[..., Array]
+    options: tuple[tuple[str, object], ...]
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Array) -> Array:
         return self.fn(*args, **dict(self.options))
 
 
-def call(fn: Callable[..., Any], **options: Any) -> Call:
+def call(fn: Callable[..., Array], **options: object) -> Call:
     return Call(fn, tuple(sorted(options.items())))
 
 
@@ -198,8 +201,8 @@ class Nonlinear(Op):
 class Knowns(NamedTuple):
     """The arrays of a graph's `Known` operations, by position."""
 
-    shared: dict[int, Any]
-    per_seed: dict[int, Any]
+    shared: dict[int, np.ndarray]
+    per_seed: dict[int, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)

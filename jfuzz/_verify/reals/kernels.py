@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.typing import DTypeLike
 
 from jfuzz._core.types import Array
 
+Sizes = Sequence[int]
 
-def bind(*args: Array, primitive: Any, params: Any, casts: Any, output: int = 0) -> Array:
+
+def bind(
+    *args: Array,
+    primitive: Primitive,
+    params: Sequence[tuple[str, object]],
+    casts: Sequence[DTypeLike | None],
+    output: int = 0,
+) -> Array:
     """A primitive, with its indices and masks cast back to their own dtypes."""
     operands = [a if dtype is None else a.astype(dtype) for a, dtype in zip(args, casts)]
     out = primitive.bind(*operands, **dict(params))
@@ -44,7 +55,7 @@ def same(a: Array) -> Array:
     return a
 
 
-def dot(x: Array, weights: Array, *, numbers: Any, swapped: bool) -> Array:
+def dot(x: Array, weights: Array, *, numbers: lax.DotDimensionNumbers, swapped: bool) -> Array:
     pair = (weights, x) if swapped else (x, weights)
     return lax.dot_general(*pair, numbers, precision=lax.Precision.HIGHEST)
 
@@ -65,19 +76,29 @@ sparse_dot.defvjp(
 )
 
 
-def windows(a: Array, fill: Array, *, sizes: Any, strides: Any, padding: Any, gaps: Any) -> Array:
+def windows(
+    a: Array,
+    fill: Array,
+    *,
+    sizes: Sizes,
+    strides: Sizes,
+    padding: Sequence[tuple[int, int, int]],
+    gaps: Sizes,
+) -> Array:
     """The elements of every window, on a new first axis."""
     return jnp.stack(_shifted(lax.pad(a, fill, padding), sizes, strides, gaps))
 
 
-def _shifted(a: Array, sizes: Any, strides: Any, gaps: Any) -> list[Array]:
+def _shifted(a: Array, sizes: Sizes, strides: Sizes, gaps: Sizes) -> list[Array]:
     reach = [(size - 1) * gap for size, gap in zip(sizes, gaps)]
     starts = itertools.product(*(range(0, r + 1, gap) for r, gap in zip(reach, gaps)))
     ends = lambda start: [n - r + s for n, r, s in zip(a.shape, reach, start)]  # noqa: E731
     return [lax.slice(a, start, ends(start), strides) for start in starts]
 
 
-def convolve(image: Array, kernel: Array, *, numbers: Any, groups: int, **window: Any) -> Array:
+def convolve(
+    image: Array, kernel: Array, *, numbers: lax.ConvDimensionNumbers, groups: int, **window: Any
+) -> Array:
     """As patches times a matrix, since the CPU has no fast float64 convolution."""
     image_axes, kernel_axes, out_axes = numbers
     image = image.transpose(image_axes[0], *image_axes[2:], image_axes[1])

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import is_bool, is_float
+from jfuzz._core.types import Array, is_bool, is_float
 from jfuzz._jaxpr.evaluate import evaluate
 from jfuzz._jaxpr.primitives.curves import CURVES
 from jfuzz._jaxpr.primitives.facts import UNCHANGED, Role, beyond_rules, with_casts, with_role
@@ -114,7 +114,7 @@ def _run_fixed(node: Node, args: list[Fixed]) -> list[Operand]:
     values = [Value(value.aval) for value in node.inputs]
     program = Program(values, [dataclasses.replace(node, inputs=values)], node.outputs)
 
-    def run(*arrays: Any) -> Any:
+    def run(*arrays: Array) -> tuple[list[Array], Array]:
         return evaluate(program, arrays, _FUEL)
 
     per_seed = any(a.per_seed for a in args)
@@ -142,7 +142,7 @@ def _precision(node: Node) -> Precision:
     return Precision.of(node.outputs[0].aval.dtype)
 
 
-def _require(condition: Any, what: str) -> None:
+def _require(condition: object, what: str) -> None:
     if not condition:
         raise _NoRule(what)
 
@@ -238,7 +238,7 @@ def _dot(b: Builder, node: Node, x: Operand, y: Operand) -> Operand:
                 return b.rearrange(thin, [0], _shape(node))
         return b.add(linear.Weighted, pair, _shape(node), fn, _precision(node), terms)
 
-    def rows(a: Operand, batch: Any, summed: Any, place: int) -> Operand:
+    def rows(a: Operand, batch: Sequence[int], summed: Sequence[int], place: int) -> Operand:
         free = [n for n in range(len(a.shape)) if n not in (*batch, *summed)]
         shape = [math.prod(a.shape[n] for n in batch), 1, 1, terms]
         shape[place] = math.prod(a.shape[n] for n in free)

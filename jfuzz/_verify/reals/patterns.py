@@ -37,7 +37,7 @@ def leaky(b: Builder, test: Operand, if_true: Operand, if_false: Operand) -> Ope
     return b.minimum(if_true, if_false) if (lead < 0).all() else None
 
 
-def _factor(b: Builder, a: Operand, x: Term) -> Any:
+def _factor(b: Builder, a: Operand, x: Term) -> np.ndarray | np.float64:
     """`a / x` where that is known, and NaN where it isn't."""
     if a == x or is_zero(a):
         return np.float64(a == x)

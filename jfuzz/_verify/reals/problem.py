@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jfuzz._core import compiling
 from jfuzz._core.settings import own_settings
-from jfuzz._core.types import PyTree
+from jfuzz._core.types import Array, PyTree
 from jfuzz._verify.reals import attack
 from jfuzz._verify.reals.balls import Balls
 from jfuzz._verify.reals.clauses import Claim
@@ -28,24 +29,24 @@ _ROOT_WORK = 2e10  # Multiplications that a whole box may spend on tightening it
 class Dials(NamedTuple):
     """What is tuned for one clause. A box starts from the dials of its parent."""
 
-    slopes: Any  # Per unit, from 0 to 1; below 0 until first tuned.
-    blend: Any  # Per atom of the clause, the weight in their mean.
+    slopes: Array  # Per unit, from 0 to 1; below 0 until first tuned.
+    blend: Array  # Per atom of the clause, the weight in their mean.
 
 
 class Boxes(NamedTuple):
     """Parts of the domain, one in each row, with the clauses that are open in them."""
 
-    seed: Any
-    low: Any
-    high: Any
-    unit_low: Any
-    unit_high: Any
-    clauses: Any  # Per slot; -1 for an empty one.
+    seed: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    unit_low: np.ndarray
+    unit_high: np.ndarray
+    clauses: np.ndarray  # Per slot; -1 for an empty one.
     dials: Dials
-    allowance: Any  # How many units of each stage get a backward pass.
+    allowance: np.ndarray  # How many units of each stage get a backward pass.
 
 
-def rows_of(tree: Rows, index: Any) -> Rows:
+def rows_of(tree: Rows, index: Array) -> Rows:
     return jax.tree.map(lambda a: a[index], tree)
 
 
@@ -85,7 +86,7 @@ class Problem:
         knowns: Knowns,
         claim: Claim,
         whole: np.ndarray,
-        dtype: Any,
+        dtype: DTypeLike,
         balls: Balls | None = None,
     ) -> None:
         self.knowns, self.claim, self.whole, self.dtype = knowns, claim, whole, dtype
@@ -126,7 +127,13 @@ class Problem:
         return int(work / self.plan.work / max(len(self.plan.stages) - 1, 1))
 
     def descend(
-        self, seed: np.ndarray, points: np.ndarray, box: Any, steps: int, goal: Any, stride: Any
+        self,
+        seed: np.ndarray,
+        points: np.ndarray,
+        box: tuple[np.ndarray, np.ndarray],
+        steps: int,
+        goal: np.ndarray | int,
+        stride: np.ndarray | float,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The least margin from each point, and where it is. See `attack`."""
         goal, stride = np.broadcast_to(goal, seed.shape), np.broadcast_to(stride, seed.shape)

@@ -10,8 +10,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core import compiling
-from jfuzz._core.types import Array
+from jfuzz._core.types import Array, PyTree
 from jfuzz._verify.reals import forms, linear, nonlinear
 from jfuzz._verify.reals.forms import Form
 from jfuzz._verify.reals.graph import (
@@ -36,6 +36,8 @@ from jfuzz._verify.reals.graph import (
 )
 
 Arrays = dict[int, Array]
+Met = dict[int, tuple[Array, Line]]  # Per nonlinear operation, the weight on it and its line.
+Held = TypeVar("Held")
 _jit = functools.partial(compiling.jit, options=compiling.BRISK)
 
 
@@ -141,12 +143,18 @@ class Passes:
         return {n: carried[n] for n in self.exports}
 
     def _backward_in_tiles(
-        self, shared: Arrays, own: Arrays, sides: Any, boxes: Array, weights: Arrays, offset: Array
+        self,
+        shared: Arrays,
+        own: Arrays,
+        sides: dict[int, Sides],
+        boxes: Array,
+        weights: Arrays,
+        offset: Array,
     ) -> tuple[tuple[Arrays, Array], Arrays]:
         """Tile `t` holds some rows of weights for box `boxes[t]`."""
         own, sides = jax.tree.map(lambda a: a.at[boxes].get(mode="promise_in_bounds"), (own, sides))
 
-        def tile(own: Arrays, sides: Any, *rows: Any) -> Any:
+        def tile(own: Arrays, sides: dict[int, Sides], *rows: PyTree) -> PyTree:
             pulled, met = jax.vmap(lambda *row: self._backward(shared, own, sides, row))(*rows)
             return pulled, {n: weight for n, (weight, _) in met.items()}
 
@@ -159,8 +167,8 @@ class Passes:
         sides: dict[int, Sides],
         row: tuple[Arrays, Array],
         tuned: Array | None = None,
-        starts: Any = None,
-    ) -> tuple[tuple[Arrays, Array], dict[int, tuple[Array, Line]]]:
+        starts: Arrays | None = None,
+    ) -> tuple[tuple[Arrays, Array], Met]:
         """From a weighted sum plus an offset, one on the imports that is never larger.
 
         Also the weight that reached each nonlinear operation, and the line that it met.
@@ -174,6 +182,7 @@ class Passes:
                 weights[position] = weights[position] + weight if position in weights else weight
 
         def part(vector: Array, position: int) -> Array:
+            assert starts is not None
             op = self.graph.ops[position]
             return lax.dynamic_slice(vector, [starts[position]], [op.size]).reshape(op.shape)
 
@@ -213,7 +222,7 @@ class Passes:
         return list(zip(positions, transpose(weight)))
 
     def _follow(
-        self, shared: Arrays, own: Arrays, sides: dict[int, Sides], met: Any, imports: Arrays
+        self, shared: Arrays, own: Arrays, sides: dict[int, Sides], met: Met, imports: Arrays
     ) -> tuple[Arrays, Arrays, Arrays]:
         """The values along the lines that a backward pass met.
 
@@ -249,7 +258,7 @@ def _at(line: Line, operands: list[Array]) -> Array:
     return line.offset + sum(slope * operand for slope, operand in zip(line.slopes, operands))
 
 
-def shifted(line: Line, shifts: Any, errors: Any, side: int) -> Line:
+def shifted(line: Line, shifts: Sequence[Array], errors: Sequence[Array], side: int) -> Line:
     offset = line.offset + side * OWN_ROUNDING * jnp.abs(line.offset)
     for slope, shift, error in zip(line.slopes, shifts, errors):
         offset += jnp.where(slope == 0, 0, slope * shift + side * jnp.abs(slope) * error)
@@ -267,7 +276,7 @@ class Stage(NamedTuple):
     imports: tuple[int, ...]
     watched: tuple[int, ...]  # By their positions in the graph.
 
-    def inward(self, values: dict[int, Any], only: Any = None) -> dict[int, Any]:
+    def inward(self, values: dict[int, Held], only: Iterable[int] | None = None) -> dict[int, Held]:
         chosen = range(len(self.outer)) if only is None else only
         return {n: values[self.outer[n]] for n in chosen if self.outer[n] in values}
 
@@ -286,7 +295,7 @@ class Stage(NamedTuple):
         for position, weight in self.outward(pulled).items():
             weights[position] = np.add(weights[position], weight) if position in weights else weight
 
-    def outward(self, values: dict[int, Any]) -> dict[int, Any]:
+    def outward(self, values: dict[int, Held]) -> dict[int, Held]:
         return {self.outer[n]: value for n, value in values.items()}
 
 

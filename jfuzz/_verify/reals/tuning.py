@@ -6,24 +6,26 @@ a valid bound.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core.types import Array, PyTree
 from jfuzz._verify.reals.crown import Plane, Relaxation, floors
 from jfuzz._verify.reals.graph import check_time
 from jfuzz._verify.reals.problem import Dials
+from jfuzz._verify.reals.segments import Arrays, Met
 
 
 class Bounds(NamedTuple):
     """Per box and clause slot."""
 
-    least: Any
+    least: np.ndarray
     planes: Plane
     dials: Dials
-    costs: Any  # Per unit: about how much its lines cost the bound.
+    costs: np.ndarray  # Per unit: about how much its lines cost the bound.
 
 
 class Effort(NamedTuple):
@@ -72,14 +74,14 @@ class _Ascent:
         ]
         self.atom_floors = floors(relaxed.flat(self.result))[0]
 
-    def by_unit(self, parts: dict[int, Any]) -> np.ndarray:
+    def by_unit(self, parts: Arrays) -> np.ndarray:
         flat = np.zeros((*self.rows, self.plan.units))
         for position, part in parts.items():
             if position in self.plan.places:
                 flat[..., self.plan.places[position]] = np.asarray(part).reshape(*self.rows, -1)
         return flat
 
-    def backward(self, dials: Dials) -> tuple[Plane, list[Any]]:
+    def backward(self, dials: Dials) -> tuple[Plane, list[Met]]:
         blend = np.zeros((*self.rows, self.atom_floors.shape[1]))
         np.add.at(blend, (*self.grid, self.atoms), np.asarray(dials.blend))
         offset = np.sum(blend * self.atom_floors[:, None], 2, where=blend != 0)
@@ -95,12 +97,12 @@ class _Ascent:
         slopes = np.asarray(weights.get(0, np.zeros((*self.rows, self.plan.graph.dimensions))))
         return Plane(slopes, np.asarray(offset)), met[::-1]
 
-    def follow(self, planes: Plane, met: list[Any]) -> tuple[Dials, dict[int, Any]]:
+    def follow(self, planes: Plane, met: list[Met]) -> tuple[Dials, Arrays]:
         """The gradient of the bound, from the values where the planes are lowest."""
         boxes = self.relaxed.boxes
         values = {0: np.where(planes.slopes > 0, boxes.low[:, None], boxes.high[:, None])}
-        slopes: dict[int, Any] = {}
-        costs: dict[int, Any] = {}
+        slopes: Arrays = {}
+        costs: Arrays = {}
         for (stage, known, sides, _), lines in zip(self.stages, met):
             check_time(self.relaxed.deadline)
             imports = stage.inward(values, stage.imports)
@@ -113,7 +115,7 @@ class _Ascent:
         return Dials(self.by_unit(slopes), blend), costs
 
 
-def _better(found: Any, best: Any) -> Any:
+def _better(found: PyTree, best: PyTree) -> PyTree:
     wins = found[0] > best[0]
     return jax.tree.map(
         lambda a, b: np.where(wins[(..., *[None] * (a.ndim - 2))], a, b), found, best
@@ -121,7 +123,9 @@ def _better(found: Any, best: Any) -> Any:
 
 
 @jax.jit
-def _adam(dials: Dials, gradient: Dials, moments: Any, rates: Dials, step: Any) -> Any:
+def _adam(
+    dials: Dials, gradient: Dials, moments: list[Dials], rates: Dials, step: Array
+) -> tuple[Dials, list[Dials]]:
     """One step, back into the dials' ranges."""
     blend = gradient.blend - jnp.sum(gradient.blend * dials.blend, 2, keepdims=True)
     gradient = jax.tree.map(jnp.nan_to_num, gradient._replace(blend=blend))

@@ -121,8 +121,9 @@ def _climb(
     np.divide(mean, np.sqrt(square, out=change), out=change)
     unbiased = (step + 1) ** 0.5 * (1 - _MOMENTUM) / (1 - _MOMENTUM ** (step + 1))
     pace = np.float32(unbiased * _LAST_PACE ** (step / effort.steps))
-    for part, rate in zip(dials_of(net, change), (effort.tilt_rate, effort.slope_rate, at.rates)):
-        part *= rate * pace
+    rates = effort.tilt_rate * pace, effort.slope_rate * pace, at.rates * pace
+    for part, rate in zip(dials_of(net, change), rates):
+        part *= rate
     dials += change
     passes.clip_dials(net, lines, dials)
     if blends:

@@ -77,7 +77,8 @@ class Condensed(NamedTuple):
         return self.matrix[rows.stop :, self.sources + rows.start : self.sources + rows.stop]
 
     def in_float32(self) -> Condensed:
-        return Condensed(*jax.tree.map(np.float32, self[:4]), *self[4:])
+        floats = {name: getattr(self, name) for name in ("matrix", "constant", "error", "hull")}
+        return self._replace(**jax.tree.map(lambda a: a.astype(np.float32), floats))
 
     def before(self, number: int) -> Condensed:
         """The levels before this one, with its rows in the place of the atoms."""
@@ -127,7 +128,8 @@ def condense(relaxed: Relaxation, box: int, atoms: np.ndarray) -> Condensed | No
         return planes.slopes[:, 0], planes.offset[:, 0], -planes.offset[:, 1], *bounds
 
     # From the atoms back, so that a unit that nothing reads gets no row.
-    blocks, curves = [rows(len(graph.ops) - 1, atoms)], []
+    blocks = [rows(len(graph.ops) - 1, atoms)]
+    curves: list[nonlinear.Curve | None] = []
     read = (blocks[0][0] != 0).any(0) | (np.arange(ends[-1]) < graph.dimensions)
     for part, start, stop in reversed([*zip(kept.values(), ends, ends[1:])]):
         if part.are_units and read[start:stop].any():
@@ -140,8 +142,8 @@ def condense(relaxed: Relaxation, box: int, atoms: np.ndarray) -> Condensed | No
     levels = tuple(Level(slice(*starts[n : n + 2]), curve) for n, curve in enumerate(curves))
     matrix, *others = map(np.concatenate, zip(*blocks))
     sizes = np.concatenate([part.sizes for part in kept.values()])[read[graph.dimensions :]]
-    ends = relaxed.boxes.low[box], relaxed.boxes.high[box]
-    net = _centred(np.compress(read, matrix, 1), *others, levels=levels, box=ends, sizes=sizes)
+    own_box = relaxed.boxes.low[box], relaxed.boxes.high[box]
+    net = _centred(np.compress(read, matrix, 1), *others, levels=levels, box=own_box, sizes=sizes)
     if balls := relaxed.problem.balls_at(relaxed.boxes.seed[box]):
         net = net._replace(balls=_in_sources(balls, net))
     return net if np.isfinite([net.error, net.low, net.high]).all() else None
@@ -149,8 +151,7 @@ def condense(relaxed: Relaxation, box: int, atoms: np.ndarray) -> Condensed | No
 
 def _curve_of(op: Nonlinear) -> nonlinear.Curve | None:
     """Without its place, so that equal curves share their code."""
-    is_curve = isinstance(op, nonlinear.Curve)
-    return dataclasses.replace(op, inputs=(), shape=()) if is_curve else None  # type: ignore[return-value]
+    return dataclasses.replace(op, inputs=(), shape=()) if isinstance(op, nonlinear.Curve) else None
 
 
 def _in_sources(balls: Balls, net: Condensed) -> Balls:

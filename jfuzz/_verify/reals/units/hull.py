@@ -11,22 +11,26 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
+_SPARSE = 0.05  # With a smaller share of weights, as in a convolution, a sparse product is faster.
 _BEYOND = 1 + 1e-5  # In place of 1, it keeps the shares from 0 to 1 under rounding.
 
 
 class Hull(NamedTuple):
     """The first level of a condensed network. Its rows go `reach` to either side of `middle`."""
 
-    weights: np.ndarray
-    sizes: np.ndarray
+    weights: np.ndarray | scipy.sparse.csr_array
+    sizes: np.ndarray | scipy.sparse.csr_array
     middle: np.ndarray
     reach: np.ndarray
 
     @classmethod
     def of(cls, weights: np.ndarray, constant: np.ndarray, error: np.ndarray) -> Hull:
-        sizes = abs(weights)
-        return cls(weights, sizes, constant[:, None], (sizes.sum(1) + error + 1e-300)[:, None])
+        reach = abs(weights).sum(1) + error + 1e-300
+        if (weights != 0).mean() < _SPARSE:
+            weights = scipy.sparse.csr_array(weights)
+        return cls(weights, abs(weights), constant[:, None], reach[:, None])
 
     def spans(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """Where a chord between these bounds is one over the whole box, and so can be tilted."""

@@ -74,12 +74,13 @@ def backward(net: Condensed, lines: Lines, dials: np.ndarray, pulls: np.ndarray)
     falling *= tilted.lean
     pulls[rows] -= falling
     offset += dot(falling, net.hull.middle) + net.constant @ pulls - net.error @ abs(pulls)
-    plane = net.matrix[:, : net.sources].T @ pulls
+    plane = net.matrix[rows.stop :, : net.sources].T @ pulls[rows.stop :]
+    plane += net.hull.weights.T @ pulls[rows]
     plane += gains * tilts
     point = -np.sign(plane)
     least = offset + dot(plane, point)
     if net.balls is not None:
-        gain, inside = net.balls.lowest(plane.T, np.float64(-1), np.float64(1))
+        gain, inside = net.balls.lowest(plane.T, np.array(-1.0), np.array(1.0))
         least += gain
         point[:] = inside.T
     return Bound(least, plane, offset, point, weights, tilted, gains)
@@ -90,7 +91,8 @@ def follow(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows at the bound's point, along the lines that it met, and its gradient in the tilts."""
     (tilts, slopes, _), first = dials_of(net, dials), net.levels[0].rows
-    values = net.matrix[:, : net.sources] @ bound.point
+    from_sources = net.hull.weights, net.matrix[first.stop :, : net.sources]
+    values = np.concatenate([block @ bound.point for block in from_sources])
     values += net.constant[:, None]
     falling = bound.weights[first].clip(-np.inf, 0)
     rise, gradient = net.hull.follow(bound.tilted, tilts * bound.point, values[first], falling)

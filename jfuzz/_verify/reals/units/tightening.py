@@ -32,7 +32,7 @@ def tighten(
     units, curve = loose_units(net, part, level), net.levels[level].curve
     if spread is None:
         net, fast = net.before(level), fast.before(level)
-    own = Parts(*(a[: len(net.matrix)] for a in part[:3]), Parts.whole(net).dials)
+    own = Parts(*(a[: len(net.matrix)] for a in part))._replace(dials=Parts.whole(net).dials)
     lines, half = lines_of(net, own), net.batch // 2
     for some in np.split(units, range(half, len(units), half)) if len(units) else ():
         count, both = len(some), np.tile(some, 2)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Generator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ Points = np.ndarray | None
 _ROOT = Effort(steps=40, tilt_rate=0.4, slope_rate=0.25, multiplier_rate=0.1)
 _PART = Effort(steps=8, tilt_rate=0.3, slope_rate=0.2, multiplier_rate=0.2)
 _FIRST_PARTS, _GROWTH = 128, 4  # A try may bound so many parts, and each next try more.
+_CHEAP_TIGHTENING = 5e8  # Multiplications in one pass of all its bounds: a second or so in all.
 _ROUNDS = 3  # Of tightening in one try. The third still gains a little.
 _WORTHWHILE = 0.1  # Of the gap. Once tightening gains less, the tree has no more limit.
 _FINEST = 1e-5  # Of a curve's range. Below it, its lines are off by rounding alone.
@@ -28,6 +29,12 @@ class Stuck(Exception):
     """Splitting units can't close a part. Halving inputs may."""
 
 
+class _Root(NamedTuple):
+    atoms: np.ndarray
+    part: Parts
+    bound: Bound
+
+
 def prove(net: Condensed, clauses: np.ndarray) -> Generator[Points]:
     """Works a batch at a time, and yields inputs that may fail. It ends once all is proved.
 
@@ -35,14 +42,20 @@ def prove(net: Condensed, clauses: np.ndarray) -> Generator[Points]:
     """
     fast = net.in_float32()
     roots = yield from _open_roots(net, fast, clauses)
-    if roots and len(net.levels) > 1:
+    # Tightening all units for all clauses is vital in deep, narrow networks. Where it is dear, as
+    # with convolutions, trees get as much work first.
+    bounds = 2 * (net.units - net.levels[0].rows.stop)
+    if bounds * net.matrix.size > _CHEAP_TIGHTENING:
+        while roots and (yield from _Clause(net, fast, roots[0]).prove(2 * bounds)):
+            del roots[0]
+    if roots and bounds:
         whole = Parts.whole(net)
         for level in range(1, len(net.levels)):
             yield from tightening.tighten(net, fast, whole, level)
         net, fast = (n._replace(low=whole.low[:, 0], high=whole.high[:, 0]) for n in (net, fast))
-        roots = yield from _open_roots(net, fast, clauses)
-    for root, bound in roots:
-        yield from _Clause(net, fast, root, bound).prove()
+        roots = yield from _open_roots(net, fast, np.stack([root.atoms for root in roots]))
+    for root in roots:
+        yield from _Clause(net, fast, root).prove(np.inf)
 
 
 def _bounded(net: Condensed, fast: Condensed, parts: Parts) -> tuple[Parts, Bound]:
@@ -53,7 +66,7 @@ def _bounded(net: Condensed, fast: Condensed, parts: Parts) -> tuple[Parts, Boun
 
 def _open_roots(
     net: Condensed, fast: Condensed, clauses: np.ndarray
-) -> Generator[Points, None, list[tuple[Parts, Bound]]]:
+) -> Generator[Points, None, list[_Root]]:
     """A part for each clause that one bound doesn't prove, the weakest first."""
     found = []
     for some in np.split(clauses, range(net.batch, len(clauses), net.batch)):
@@ -63,9 +76,9 @@ def _open_roots(
         dials_of(net, roots.dials)[2][:] = roots.sides / roots.sides.sum(0)
         roots, bound = _bounded(net, fast, roots)
         open_ = np.flatnonzero(~(bound.least > 0))
-        found += [columns((roots, bound), [n]) for n in open_]
+        found += [_Root(some[n], *columns((roots, bound), [n])) for n in open_.tolist()]
         yield net.inputs_at(bound.point[:, open_])
-    return sorted(found, key=lambda pair: pair[1].least[0])
+    return sorted(found, key=lambda root: root.bound.least[0])
 
 
 class _Clause:
@@ -74,16 +87,18 @@ class _Clause:
     Which of the two gains more varies widely between networks, so they get about equal work.
     """
 
-    def __init__(self, net: Condensed, fast: Condensed, root: Parts, bound: Bound) -> None:
-        self.net, self.fast, self.root, self.least = net, fast, root, bound.least[0]
-        self.spread = 2 * abs(bound.slopes).sum() - self.least
+    def __init__(self, net: Condensed, fast: Condensed, root: _Root) -> None:
+        self.net, self.fast, self.root, self.least = net, fast, root.part, root.bound.least[0]
+        self.spread = 2 * abs(root.bound.slopes).sum() - self.least
 
-    def prove(self) -> Generator[Points]:
-        for attempt in itertools.count():
-            room = _FIRST_PARTS * _GROWTH**attempt
-            is_last = (yield from self._tighten(room)) if attempt else len(self.net.levels) == 1
-            if self.least > 0 or (yield from self._grow(np.inf if is_last else room)):
-                return
+    def prove(self, most_room: float) -> Generator[Points, None, bool]:
+        """False if it would take a try with more than `most_room` parts."""
+        room, is_last = _FIRST_PARTS, len(self.net.levels) == 1
+        while not (self.least > 0 or (yield from self._grow(most_room if is_last else room))):
+            if is_last or (room := room * _GROWTH) > most_room:
+                return False
+            is_last = yield from self._tighten(room)
+        return True
 
     def _tighten(self, room: int) -> Generator[Points, None, bool]:
         """The last levels that fit, since they gain the most. True if no more is to be had."""
@@ -120,7 +135,7 @@ class _Clause:
             loose = abs(bound.slopes[len(net.middle) :]).sum(0)
             if (loose > 4 * costs.clip(0, np.inf).sum(0))[~is_leaf].any():
                 raise Stuck
-            for n in np.flatnonzero(is_leaf):
+            for n in np.flatnonzero(is_leaf).tolist():
                 is_closed, point = leaves.decide(net, columns(parts, [n]))
                 yield net.inputs_at(point[:, None])
                 if not is_closed:
