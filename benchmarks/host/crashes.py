@@ -47,7 +47,7 @@ def kernel(kinds, x):
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--keys", type=int, default=3)
+    parser.add_argument("--keys", type=int, default=1)
     options = parser.parse_args()
     kinds, keys = (list(FAULTS)[:3], 1) if options.quick else (list(FAULTS), options.keys)
     fn = jfuzz.on_host(lambda x: kernel(kinds, x), workers=1, timeout=TIMEOUT)

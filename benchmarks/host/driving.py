@@ -102,13 +102,14 @@ def first_collision(simulate, strategy, key, budget):
     for finding in result.findings:
         assert simulate(**{name: np.asarray(a) for name, a in finding.input.items()})["crashed"]
     episodes = crashed.index(True) + 1 if result.findings else None
+    print(f"{strategy.name}, key {key}: {common.count(episodes)} of {len(crashed)} run", flush=True)
     return episodes, episodes or len(crashed)
 
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--keys", type=int, default=8)
-    parser.add_argument("--episodes", type=int, default=800, help="the budget for each key")
+    parser.add_argument("--keys", type=int, default=4)
+    parser.add_argument("--episodes", type=int, default=500, help="the budget for each key")
     parser.add_argument("--strategies", nargs="+", default=["guided", "uniform"])
     options = parser.parse_args()
     simulate, keys = (coast, 1) if options.quick else (drive, options.keys)
@@ -123,6 +124,7 @@ def main():
             [name, hits, common.count(sum(spent)), each, " ".join(map(common.count, found))]
         )
     header = ["strategy", f"collisions in {keys} keys", "episodes", "per collision", "by key"]
+    print()
     common.print_table(header, rows)
 
 

@@ -76,7 +76,7 @@ def task(snippet, predict, spell):
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--executions", type=int, default=64, help="for each snippet")
+    parser.add_argument("--executions", type=int, default=24, help="for each snippet")
     parser.add_argument("--keys", type=int, default=1)
     options = parser.parse_args()
     common.print_machine()
