@@ -21,6 +21,7 @@ from jfuzz._verify.reals.problem import wide
 from jfuzz._verify.reals.units.condensing import Condensed
 
 Columns = TypeVar("Columns")
+_LEAST_FLOAT = 5e-324  # Any more would flatten the chord of a tiny unit.
 _CURVE_BATCH = 4096  # Lines of a curve are drawn so many at once, so that they compile once.
 
 
@@ -80,7 +81,7 @@ def columns(arrays: Columns, chosen: np.ndarray | Sequence[int]) -> Columns:
 def lines_of(net: Condensed, parts: Parts) -> Lines:
     low, high = parts.low[: net.units], parts.high[: net.units]
     below, above = np.clip(low, -np.inf, 0), np.clip(high, 0, np.inf)
-    chord = (above / (above - below + 1e-300)).clip(low >= 0, 1)
+    chord = (above / (above - below).clip(_LEAST_FLOAT, np.inf)).clip(low >= 0, 1)
     tiltable = net.hull.spans(low, high) & (net.levels[0].curve is None)
     flattest, steepest = ((low >= 0).astype(float), np.ceil(chord))
     lines = Lines(flattest, steepest, 0 * chord, chord, -chord * below, tiltable)
