@@ -73,7 +73,9 @@ class Finiteness:
             inputs = [x for x, _ in grid.readings(seed, low)] if (low == high).all() else []
             if time.monotonic() > self.deadline:
                 return first or TIME_RAN_OUT
-            if inputs and all(subject.confirmer.ends(subject.arrays, x) for x in inputs):
+            if grid.balls and grid.balls.of(seed).misses(low, high):
+                reason = ""
+            elif inputs and all(subject.confirmer.ends(subject.arrays, x) for x in inputs):
                 fails = any(subject.trial(seed, x) for x in inputs)
                 reason = "the function fails at a point on the domain's edge" * fails
             else:
@@ -92,7 +94,7 @@ class Finiteness:
 
     def _leaves(self, seed: int, low: np.ndarray, high: np.ndarray) -> list[Range]:
         """Decoding is monotonic, so the ends of a box give those of the input."""
-        ends = [jax.tree.leaves(x) for end in (low, high) for x, _ in self.grid.readings(seed, end)]
+        ends = map(jax.tree.leaves, self.grid.hull(seed, low, high))
         avals = [value.aval for value in self.program.inputs[len(self.params) :]]
         with np.errstate(all="ignore"):
             return [*map(_spanning, avals, *ends)]

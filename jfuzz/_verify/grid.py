@@ -28,6 +28,7 @@ from jfuzz.domains._space import Space
 
 _RANDOM_CORNERS = 5
 _BALL_ROOM = 1 + 1e-6  # A proof covers what is within the radius as float32 measures it.
+_ON_SPHERE = 1 - 1e-4, 1 + 1e-7  # Of the radius. Projection may move what is valid there.
 _PLAIN = Chart, intervals.SeedRange, intervals.Bounded, intervals.Around
 
 
@@ -92,7 +93,10 @@ class Grid:
         )
         kinds = [(not is_float(space.charts[n].code), p.free.sum()) for n, p in self.parts.items()]
         self.whole = np.repeat(*zip(*kinds))
-        self._decode = own_settings()(compiling.jit(self._decoded, {}))
+        self._decode = {
+            cut: own_settings()(compiling.jit(functools.partial(self._decoded, cut), {}))
+            for cut in (False, True)
+        }
         scales = [*map(self._scales, space.constraints.items())]
         self.balls = Balls(self.home, np.stack(scales)) if scales else None
 
@@ -107,9 +111,9 @@ class Grid:
             scales[part.place] = np.float64(steps) / (sphere.radius * _BALL_ROOM)
         return scales
 
-    def _decoded(self, codes: list[Array | None], seed: PyTree) -> PyTree:
+    def _decoded(self, cut: bool, codes: list[Array | None], seed: PyTree) -> PyTree:
         space = self.space
-        if space.constraints:
+        if cut:
             region = take(space.regions(jax.tree.map(lambda a: a[None], seed)), 0)
             codes = space.layout.unpack(space.project(space.layout.pack(codes), region))
         return space.decode_leaves(codes, seed)
@@ -151,14 +155,18 @@ class Grid:
         code[part.free] = point[part.place]
         return code
 
-    def decode(self, seed: int, point: np.ndarray) -> PyTree:
-        """The valid input that a point stands for."""
+    def _codes(self, seed: int, point: np.ndarray) -> list[Array]:
         codes: list[Array] = [None] * len(self.space.charts)
         for n, part in self.parts.items():
             like: Any = self.space.charts[n].code
             code = np.clip(self._code(n, seed, point), *(end[seed] for end in part.valid))
             codes[n] = code.astype(like.dtype).reshape(like.shape)
-        return self._decode(codes, take(self.seeds, seed))
+        return codes
+
+    def decode(self, seed: int, point: np.ndarray, in_balls: bool = True) -> PyTree:
+        """The input that a point stands for. It is valid if it is moved to be `in_balls`."""
+        decode = self._decode[in_balls and self.balls is not None]
+        return decode(self._codes(seed, point), take(self.seeds, seed))
 
     @functools.cached_property
     def _edges(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
@@ -172,10 +180,30 @@ class Grid:
 
     def readings(self, seed: int, point: np.ndarray) -> list[tuple[PyTree, bool]]:
         """`decode`, and if it differs the input without inward rounding; and if each is valid."""
-        leaves, structure = jax.tree.flatten(decoded := self.decode(seed, point))
+        return self._readings(seed, point, in_balls=True) + self._on_sphere(seed, point)
+
+    def hull(self, seed: int, low: np.ndarray, high: np.ndarray) -> list[PyTree]:
+        """Inputs between which all of a box lies. Moved into a ball, its corners would not do."""
+        return [x for end in (low, high) for x, _ in self._readings(seed, end, in_balls=False)]
+
+    def _on_sphere(self, seed: int, point: np.ndarray) -> list[tuple[PyTree, bool]]:
+        """The point as it is, where projection would take a whole step off it."""
+        if self.balls is None or not self.whole.any():
+            return []
+        codes = self._codes(seed, point)
+        stored = np.concatenate(
+            [codes[n].ravel()[p.free].astype(float) for n, p in self.parts.items()]
+        )
+        length = np.linalg.norm((stored - self.home[seed]) * self.balls.scales, axis=1).max()
+        if not _ON_SPHERE[0] < length <= 1:
+            return []
+        return [(self.decode(seed, point, in_balls=False), length * _BALL_ROOM <= _ON_SPHERE[1])]
+
+    def _readings(self, seed: int, point: np.ndarray, in_balls: bool) -> list[tuple[PyTree, bool]]:
+        leaves, structure = jax.tree.flatten(decoded := self.decode(seed, point, in_balls))
         differs, valid = False, True
         for n, (exact, rounded) in self._edges.items():
-            if self.space.charts[n].constraint:
+            if in_balls and self.space.charts[n].constraint:
                 continue
             own = np.asarray(leaves[n])
             value = self._code(n, seed, point).reshape(own.shape)
