@@ -4,11 +4,11 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-import milp
 import numpy as np
 import pytest
 
 import jfuzz
+from benchmarks.soundness import milp
 from jfuzz import domains
 from jfuzz._verify.ranges import closing, questions
 

@@ -8,13 +8,13 @@ import itertools
 import os
 
 import jax.numpy as jnp
-import milp
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import jfuzz
+from benchmarks.soundness import milp
 from jfuzz import domains, objectives
 from jfuzz._verify import verification
 

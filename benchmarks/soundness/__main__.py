@@ -1,6 +1,6 @@
 """Generated programs: proves with refutation off, and attacks every proof under `jit`.
 
-python -m benchmarks.soundness [--part floats|reals|ranges] [--programs N] [--log FILE] [--quick]
+python -m benchmarks.soundness [--part PART] [--programs N] [--log FILE] [--quick]
 """
 
 import collections
@@ -11,10 +11,15 @@ import time
 import jax
 
 from benchmarks import common
-from benchmarks.soundness import floats, ranges, reals
+from benchmarks.soundness import floats, networks, ranges, reals
 
 # With the programs for --quick.
-PARTS = {"floats": (floats.trial, 40), "reals": (reals.trial, 2), "ranges": (ranges.trial, 1)}
+PARTS = {
+    "floats": (floats.trial, 40),
+    "reals": (reals.trial, 2),
+    "networks": (networks.trial, 2),
+    "ranges": (ranges.trial, 1),
+}
 _BETWEEN_CLEARINGS = 200  # Compiled programs would otherwise fill the memory.
 
 
@@ -64,6 +69,9 @@ def main():
         common.print_table(
             header, [row(*each) for each in (*sorted(kinds.items()), ("all", found))]
         )
+        if part == "networks":
+            counts = (f"{sum(r.get(name, 0) for r in found):,} {name}" for name in networks.EVENTS)
+            print(f"In the trees: {', '.join(counts)}.\n")
         false += [record for record in found if "false" in record]
         if differing := sum("loop differs" in record for record in found):
             print(f"The attack's loop and the function alone disagreed on {differing} programs.\n")

@@ -1,4 +1,4 @@
-"""Decides a part whose ReLUs are all split, by linear programming.
+"""Decides a part whose units are as good as linear, by linear programming.
 
 The solver only suggests multipliers and a point. The multipliers are checked here, so its
 tolerances can't make a false proof.
@@ -16,11 +16,15 @@ from jfuzz._verify.reals.units.parts import Parts, dials_of, lines_of
 
 def decide(net: Condensed, part: Parts) -> tuple[bool, np.ndarray]:
     """Whether the part's assumptions contradict each other, and where they come closest to hold."""
-    # Tightening leaves units on one side of 0, which is then assumed too.
-    sides = np.where(net.kinks[:, None], np.where(part.low >= 0, 1, -1), part.sides)
-    rows = np.flatnonzero(sides)
-    each = part._replace(sides=sides, dials=np.repeat(part.dials, len(rows), 1))
-    dials_of(net, each.dials)[2][:] = np.arange(len(sides))[:, None] == rows
+    # Tightening leaves ReLUs on one side of 0, which is then assumed too. A curve has two ends.
+    numbers, low, high = np.arange(len(part.low)), part.low[:, 0], part.high[:, 0]
+    is_curve = ~net.kinks & (numbers < net.units)
+    has_low = np.where(net.kinks, low >= 0, is_curve | (part.sides[:, 0] > 0))
+    has_high = np.where(net.kinks, (high <= 0) & ~has_low, is_curve | (part.sides[:, 0] < 0))
+    unit = np.eye(len(numbers), dtype=np.int8)
+    sides = np.hstack([unit[:, has_low], -unit[:, has_high]])
+    each = part._replace(sides=sides, dials=np.repeat(part.dials, sides.shape[1], 1))
+    dials_of(net, each.dials)[2][:] = abs(sides)
     bound = passes.certain(net, lines_of(net, part), each)
     return separate(bound.slopes.T, bound.offset)
 

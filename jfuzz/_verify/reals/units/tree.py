@@ -22,6 +22,7 @@ _CHEAP_TIGHTENING = 5e8  # Multiplications in one pass of all its bounds: a seco
 _ROUNDS = 3  # Of tightening in one try. The third still gains a little.
 _WORTHWHILE = 0.1  # Of the gap. Once tightening gains less, the tree has no more limit.
 _FINEST = 1e-5  # Of a curve's range. Below it, its lines are off by rounding alone.
+_SLIGHT = 0.1  # Of the gap. If lines cost less, it is the multipliers that are off.
 _PROBED = 4  # Of each batch, the parts whose points are tried on the function.
 
 
@@ -135,12 +136,14 @@ class _Clause:
             loose = abs(bound.slopes[len(net.middle) :]).sum(0)
             if (loose > 4 * costs.clip(0, np.inf).sum(0))[~is_leaf].any():
                 raise Stuck
-            for n in np.flatnonzero(is_leaf).tolist():
+            is_open = np.ones_like(is_leaf)
+            for n in np.flatnonzero(is_leaf | _is_nearly_linear(net, costs, bound)).tolist():
                 is_closed, point = leaves.decide(net, columns(parts, [n]))
                 yield net.inputs_at(point[:, None])
-                if not is_closed:
+                if is_leaf[n] and not is_closed:
                     raise Stuck
-            if len(inner := np.flatnonzero(~is_leaf)):
+                is_open[n] = not is_closed
+            if len(inner := np.flatnonzero(is_open)):
                 stack.append(_split(net, parts, inner, costs.argmax(0)[inner], bound.weights))
         return not stack
 
@@ -177,6 +180,12 @@ def _costs(net: Condensed, parts: Parts, lines: Lines, bound: Bound) -> np.ndarr
             costs[rows] = sizes[rows] * abs(between + (lines.ceiling - lines.floor)[rows]) / 2
             can_split[rows] = (high - low)[rows] > _FINEST * (net.high - net.low)[rows, None]
     return np.where(can_split, costs, -1)
+
+
+def _is_nearly_linear(net: Condensed, costs: np.ndarray, bound: Bound) -> np.ndarray:
+    """Curves can be split without end, so a part is solved as a leaf once that gains little."""
+    has_curves = any(level.curve is not None for level in net.levels)
+    return has_curves & (costs.clip(0, np.inf).sum(0) < -_SLIGHT * bound.least)
 
 
 def _split(

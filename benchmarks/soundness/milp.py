@@ -33,7 +33,11 @@ def random_layers(rng, widths, kind="normal"):
 
 
 def least(layers, weights, low, high):
-    """The minimum over the box of the greatest row of `weights @ output`."""
+    return lowest(layers, weights, low, high)[0]
+
+
+def lowest(layers, weights, low, high):
+    """The minimum over the box of the greatest row of `weights @ output`, and where it is."""
     hidden = sum(len(bias) for _, bias in layers[:-1])
     unit, start = np.eye(len(low) + 2 * hidden + 1), len(low)
     lower, upper, whole = [*low], [*high], [0] * len(low)
@@ -56,4 +60,4 @@ def least(layers, weights, low, high):
     options = {"integrality": [*whole, 0], "bounds": bounds, "options": {"mip_rel_gap": 1e-9}}
     solution = milp(unit[-1], constraints=constraints, **options)
     assert solution.success
-    return solution.fun
+    return solution.fun, solution.x[: len(layers[0][0])]
