@@ -18,7 +18,7 @@ from jfuzz._verify.reals.tuning import Bounds, Effort
 from jfuzz._verify.reals.units import tree
 from jfuzz._verify.reals.units.condensing import MOST_ENTRIES, condense
 
-_FEW_INPUTS = Effort(steps=3, slope_rate=0.5, blend_rate=0.2)
+_FEW_INPUTS = Effort(steps=5, slope_rate=0.35, blend_rate=0.2)
 _MANY_INPUTS = Effort(steps=15, slope_rate=0.25, blend_rate=0.1)
 _PART_WORK = 2e7  # Multiplications that a part may spend on tightening its units.
 _MOST_STUCK = 2000

@@ -50,7 +50,7 @@ class Plan:
         varying = [op for op in graph.ops if not isinstance(op, Known)]
         self.work = sum(op.size * (getattr(op, "terms", 0) + 4) for op in varying)
         self.batch = (
-            _power_of_two(2e6 / self.work, 1, 256)
+            _power_of_two(3e6 / self.work, 1, 1024)
             if self.few_inputs
             else _power_of_two(4e6 / self.work, 1, 64)
         )

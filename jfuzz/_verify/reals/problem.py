@@ -22,7 +22,8 @@ from jfuzz._verify.reals.segments import Stage
 
 Rows = TypeVar("Rows")
 _WITH_FLOAT64 = "cpu", "gpu", "cuda", "rocm"
-_MOST_SLOTS = 4
+# Clauses in one box share its tightened units, but each slot is tuned even when it is empty.
+_MOST_SLOTS, _UNITS_PER_SLOT = 4, 64
 _ROOT_WORK = 2e10  # Multiplications that a whole box may spend on tightening its units.
 
 
@@ -91,7 +92,8 @@ class Problem:
     ) -> None:
         self.knowns, self.claim, self.whole, self.dtype = knowns, claim, whole, dtype
         self.plan, self.balls = plan_for(graph, balls is not None), balls
-        self.slots = min(len(claim.clauses), _MOST_SLOTS) if self.plan.few_inputs else 1
+        worthwhile = max(self.plan.units // _UNITS_PER_SLOT * self.plan.few_inputs, 1)
+        self.slots = min(len(claim.clauses), worthwhile, _MOST_SLOTS)
         self.evaluations = 0
         self._executables: dict[tuple[int, compiling.Jitted], Callable[..., PyTree]] = {}
         with wide():
