@@ -17,7 +17,7 @@ from jfuzz.domains._space import Space
 
 
 def doubt(case, fn):
-    """What the intervals can't clear, or "". No fuzzer runs, so none can hide a false proof."""
+    """What stays in doubt, or "". No fuzzer runs, so none can hide a false proof."""
     options = faults.options(case)
     seeds = examples.as_seeds(case.seeds)
     grid = Grid(Space(options["domain"], examples.one_example(seeds)), seeds)

@@ -82,3 +82,8 @@ def test_wide_arrays_lists_and_tables_become_seeds():
         "n": ("int32", [1, 2]),
         "l": ("float32", [[1, 2.5], [3, 4]]),
     }
+
+
+def test_a_list_of_examples_is_told_how_to_stack():
+    with pytest.raises(ValueError, match="stack them with"):
+        jfuzz.run(lambda batch: batch["x"].sum(), [{"x": np.ones(3)}, {"x": np.ones(3)}])

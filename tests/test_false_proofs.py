@@ -63,7 +63,7 @@ NOT_FINITE = {
 @pytest.mark.parametrize("fn, low, high, witness", NOT_FINITE.values(), ids=NOT_FINITE)
 def test_intervals_doubt_what_fails_under_jit(fn, low, high, witness):
     skip_if_finite(fn, witness)
-    assert "can't clear" in doubt(fn, witness, low, high)
+    assert "can't rule out" in doubt(fn, witness, low, high)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_intervals_doubt_what_fails_under_jit(fn, low, high, witness):
 def test_a_product_may_be_regrouped_with_the_factors_of_its_terms(factor, edge):
     """The constants can be multiplied last, after the other factors have overflowed."""
     fn = lambda x: jnp.prod(factor(x), dtype=half)
-    assert "can't clear" in doubt(fn, np.ones(4, half), 1, edge)
+    assert "can't rule out" in doubt(fn, np.ones(4, half), 1, edge)
     assert doubt(fn, np.ones(4, half), 1, 4) == ""
 
 

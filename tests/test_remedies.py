@@ -172,3 +172,13 @@ def test_a_custom_function_is_not_taken_for_the_softmax_that_it_ends_in():
 
     assert suggested(lambda x: jax.nn.softmax(x)) == ["jax.nn.log_softmax(x)"]
     assert suggested(lambda x: jax.nn.softmax(2 * x)) == []
+
+
+@pytest.mark.slow
+def test_a_clamp_on_a_mixture_says_that_it_stops_the_gradient():
+    def nll(y):
+        return -jnp.log((0.5 * jnp.exp(-0.5 * (y - jnp.arange(2.0)) ** 2)).sum())
+
+    result = jfuzz.run(nll, np.float32([0.5]), domain=domains.box(0, 30), max_findings=1)
+    report = " ".join(str(result).split())
+    assert "stops the gradient" in report and "logsumexp" in report

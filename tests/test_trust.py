@@ -53,7 +53,7 @@ def test_some_nan_on_both_sides_is_still_a_test():
 
 def test_a_test_whose_seed_fails_stops_there():
     with pytest.warns(jfuzz.HealthWarning, match="seeds_fail"):
-        with pytest.raises(AssertionError, match="after 0 executions"):
+        with pytest.raises(AssertionError, match="at the seeds"):
             assert_no_findings(lambda x: jnp.log(x - 1), ONES, domain=BALL)
 
 

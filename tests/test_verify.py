@@ -158,7 +158,7 @@ def test_what_has_a_witness_is_not_proved(fn, seed, domain, witness, no_fuzzer, 
     monkeypatch.setattr(finiteness, "_MOST_CUTS", 1)
     assert not np.isfinite(jax.tree.leaves(jax.jit(fn)(np.float32(witness)))).all()
     options = {"objective": objectives.non_finite(), "domain": domain}
-    assert "can't clear" in jfuzz.verify(fn, np.float32([seed]), **options).reasons[0]
+    assert "can't rule out" in jfuzz.verify(fn, np.float32([seed]), **options).reasons[0]
 
 
 @pytest.mark.parametrize(

@@ -147,3 +147,25 @@ def test_a_fused_search_with_64_bit_types_on():
         (finding,) = jfuzz.worst_error(gap_of_roots, np.float32([101]), **options).findings
     truth = gap_of_roots(np.float64(finding.input), np)
     assert finding.error == abs(float(jax.jit(gap_of_roots)(finding.input)) - truth) > 9e-7
+
+
+@slow
+@pytest.mark.parametrize("measure, is_blamed", [("absolute", False), ("relative", True)])
+def test_an_element_near_zero_makes_a_sum_the_cause_only_of_a_relative_error(measure, is_blamed):
+    def fn(x):
+        h = jnp.tanh(x)
+        return h @ np.float32([[1, 1], [-1, 0]])
+
+    seeds, fixed = np.float32([[0.703125, 0.70703125]]), domains.box(0.703, 0.708)
+    half = in_dtype(fn, "bfloat16")
+    result = jfuzz.worst_error(half, seeds, domain=fixed, measure=measure, max_executions=256)
+    finding = result.findings[0]
+    assert np.abs(finding.output - finding.expected).argmax() == 0
+    assert (finding.site.primitive == "dot_general") == is_blamed
+
+
+@slow
+def test_the_rounding_of_an_input_is_called_that():
+    half, seeds = in_dtype(lambda x: 2 * x, "bfloat16"), np.ones((1, 2), "f4")
+    result = jfuzz.worst_error(half, seeds, domain=domains.box(1, 2), max_executions=256)
+    assert "rounded as it comes in" in str(result)

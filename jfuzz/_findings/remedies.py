@@ -45,7 +45,7 @@ BY_KIND = {
     "check": "",
 }
 _BAD_DATA = "Find where it got into the data. To mask it, use jnp.where first, as 0 * NaN is NaN."
-_BAD_WEIGHTS = "The harm was done earlier. Go back to a sound checkpoint, and explain a later step."
+_BAD_WEIGHTS = "Restart from a good checkpoint, and explain the first step that spoils a weight."
 WRONG_RULE = "Correct the derivative rule of {} for these operands."
 STOPPED = "If that is meant, check the parts around it by themselves, or pick others with of=."
 TIE = "At the tie, JAX follows a branch that lacks the slope. Use one smooth formula, or a rule."

@@ -42,6 +42,7 @@ _SPARE = 0.5  # Of a finding's time, what is left for shrinking.
 _CANCELS = {"add", "add_any", "sub", "reduce_sum", "cumsum", "dot_general", "conv_general_dilated"}
 
 _WIDEN = "Do this step in float32, and cast afterwards."
+_STORED = "An input or a weight that this line reads is rounded as it comes in: keep it in float32."
 _REARRANGE = "Large, nearly equal values cancel here: rearrange the formula to avoid that."
 _SENSITIVE = "This step is very sensitive to its operand: use a form such as log1p, or more bits."
 _ROUNDS_OTHERWISE = " These figures are from running each operation by itself{}."
@@ -81,7 +82,7 @@ class RoundingSites:
                     errors = near if near.total > errors.total else errors
             if not 0 < errors.total < np.inf:
                 return None
-            amplifier, healed = errors.amplifier()
+            amplifier, healed = errors.amplifier(symptom.is_absolute)
             # What cancels is at fault, but a function is not for the few bits of its operand.
             if amplifier is not None and self.nodes[amplifier].name in _CANCELS:
                 return errors.amplifier_site(amplifier, healed)
@@ -103,6 +104,7 @@ class _Errors:
         self.worst: list[Worst] = jax.device_get(worst)
         self.own, self.exact = self._values(outputs)
         self.total, self.note = abs(self.own - self.exact), ""
+        self.leaf, self.inputs = np.asarray(outputs[element.leaf].exact), sites.program.inputs
 
     def _changes(self, heals: Sequence[int] = (), leaks: Sequence[int] = ()) -> Changes:
         return Changes(*(np.isin(np.arange(len(self.nodes)), some) for some in (heals, leaks)))
@@ -114,9 +116,12 @@ class _Errors:
     def _with(self, **changes: Sequence[int]) -> tuple[complex, complex]:
         return self._values(self._execute(self.args, self._changes(**changes))[0])
 
-    def amplifier(self) -> tuple[int | None, float]:
+    def amplifier(self, is_absolute: bool) -> tuple[int | None, float]:
         """Its number, and the share of the error that goes when it is put right."""
         gains = np.array([worst.gain for worst in self.worst])
+        if is_absolute:  # An ordinary error looks amplified in an element that is near 0 by chance.
+            size = max(abs(self.own), abs(self.exact))
+            gains *= size / np.abs(self.leaf).max(initial=size, where=np.isfinite(self.leaf))
         for number in np.argsort(-gains, kind="stable")[:_MOST_AMPLIFIERS].tolist():
             if gains[number] < LEAST_GAIN or must_hurry(_SPARE):
                 break
@@ -159,13 +164,17 @@ class _Errors:
         remedy += " Or do it and the steps before it in float32." * is_half(node)
         evidence = (
             f"This operation amplifies the relative error {self.worst[number].gain:.2g} times, "
-            f"and with its float64 result {healed:.0%} of the error goes away."
+            f"and {healed:.0%} of the final error passes through it."
         )
         return self._site(number, remedy, evidence)
 
     def source_site(self, number: int, share: float, amplifier: int | None) -> Site:
         evidence = f"With all else in float64, this line's rounding causes {share:.0%} of the error"
-        site = self._site(number, _WIDEN * is_half(self.nodes[number]), f"{evidence}.")
+        node = self.nodes[number]
+        is_stored = node.name == "convert_element_type" and node.inputs[0] in self.inputs
+        site = self._site(
+            number, (_STORED if is_stored else _WIDEN) * is_half(node), f"{evidence}."
+        )
         if amplifier is None:
             return dataclasses.replace(site, iteration=())
         later = self._site(amplifier, "", "")

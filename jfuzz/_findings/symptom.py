@@ -51,6 +51,11 @@ class Symptom:
         return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*examples))
 
     @property
+    def is_absolute(self) -> bool:
+        """Whether an error counts the same in an element of any size."""
+        return bool(self.expected) and not self.objective.tolerance[1]
+
+    @property
     def only_here(self) -> str:
         return "on this input" + ", but not on its seed" * (not self.is_at_seed)
 

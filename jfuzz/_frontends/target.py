@@ -160,6 +160,11 @@ class Target:
             return "Pass an NNX model that changes its state as params=model, not in a closure."
         if arguments.is_about_arguments(error):
             return CALLING_ADVICE
+        if isinstance(seeds, list) and len({jax.tree.structure(item) for item in seeds}) == 1:
+            return (
+                "The seeds are a list, which is read as one pytree. If each item is an example, "
+                "stack them with jax.tree.map(lambda *a: np.stack(a), *seeds)."
+            )
         try:
             jax.eval_shape(self.whole_batch, arrays, seeds)
         except Exception:

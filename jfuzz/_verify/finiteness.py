@@ -1,4 +1,4 @@
-"""Proves that no NaN or infinity can occur, or names the lines that intervals can't clear."""
+"""Proves that no NaN or infinity can occur, or names the lines that stay in doubt."""
 
 from __future__ import annotations
 
@@ -131,7 +131,8 @@ def _doubts(
     lines = sorted({_in_words(node, *line_of(node), analysis.without_rule) for node in causes})
     shown = [words for *_, words in lines[:_MOST_LINES]]
     shown += [f"{len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
-    return "intervals can't clear " + ("; ".join(shown) or "a value that is not finite as given")
+    sources = "; ".join(shown) or "a value that is not finite as given"
+    return f"intervals can't rule out a NaN or an infinity from {sources}"
 
 
 def _as_stored(a: Range, aval: ShapedArray) -> Range:

@@ -26,6 +26,10 @@ _FUNCTIONS = {
     "cholesky": "jnp.linalg.cholesky",
 }
 _STEPS_TO_A_CHOICE = 4  # From an operation to the `where` that leaves its result out.
+_STEPS_TO_A_DENSITY = 4  # From a sum back to an `exp`, past a weight and a scale.
+_CLAMPS = "jnp.maximum", "jnp.minimum", "jnp.clip", "jnp.where(jnp.abs"
+_FLAT = ", and stops the gradient there"
+_IN_LOGARITHMS = " To avoid both, compute the terms as logarithms and use jax.nn.logsumexp."
 
 
 def guards(graph: Graph, root: Node) -> Iterator[Rewrite]:
@@ -40,9 +44,14 @@ def guards(graph: Graph, root: Node) -> Iterator[Rewrite]:
         note = "The outer where drops this value, but not its gradient."
         yield Rewrite(root, call.format("x"), new, operands | {"ok": Operand(choice[0])}, note)
     for inner, changed in _limits(graph, root, operands["x"]):
-        yield Rewrite(
-            root, call.format("x"), call.format(inner), operands, f"This changes {changed}."
-        )
+        note = f"This changes {changed}{_FLAT * inner.startswith(_CLAMPS)}."
+        note += _IN_LOGARITHMS * _is_log_of_mixture(graph, root)
+        yield Rewrite(root, call.format("x"), call.format(inner), operands, note)
+
+
+def _is_log_of_mixture(graph: Graph, root: Node) -> bool:
+    total = graph.maker(root.inputs[0], "reduce_sum") if root.name == "log" else None
+    return bool(total and any(n.name == "exp" for n in graph.before(total, _STEPS_TO_A_DENSITY)))
 
 
 def _form(graph: Graph, root: Node) -> tuple[str, dict[str, Operand]] | None:

@@ -75,6 +75,8 @@ def headline_of(result: ResultFields) -> str:
         verdict = f"still fails on {failing:,}" if failing else "fails on none"
         return f"{result.function} {verdict} of {saved}"
     found = counted(len(result.findings), "finding") if result.findings else "No finding"
+    if result.findings and not result.executions:
+        return f"{found} in {result.function}, at the seeds"
     return f"{found} in {result.function} after {counted(result.executions, 'execution')}"
 
 
