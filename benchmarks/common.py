@@ -27,7 +27,8 @@ def parser(description):
 
 def print_machine():
     device = jax.devices()[0].device_kind
-    print(f"{device}, {os.cpu_count()} cores, {platform.machine()}, JAX {jax.__version__}\n")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    print(f"{device}, {cores} cores, {platform.machine()}, JAX {jax.__version__}\n")
 
 
 def print_table(header, rows):

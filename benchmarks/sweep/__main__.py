@@ -29,7 +29,7 @@ def main():
     parser.add_argument("--results", type=pathlib.Path, help="default: in ~/.cache/jfuzz")
     args = parser.parse_args()
     if not importlib.util.find_spec("mpmath"):
-        print("Skipped: the sweep needs mpmath. Install jfuzz[bench].")
+        print("Skipped: the sweep needs mpmath. Install the extra bench.")
         return
     parts, entries = QUICK if args.quick else args.only, PARTS.get(args.part, ENTRIES)
     entries = [entry for entry in entries if any(part in entry.name for part in parts)]
@@ -37,7 +37,7 @@ def main():
         parser.error(f"no function has {' or '.join(parts)} in its name")
     common.print_machine()
     if missing := sorted({entry.library for entry in entries if not version(entry.library)}):
-        print(f"Skipped: {', '.join(missing)}. Install jfuzz[bench].\n")
+        print(f"Skipped: {', '.join(missing)}. Install the extra bench.\n")
     if not (entries := [entry for entry in entries if entry.library not in missing]):
         return
     with tempfile.TemporaryDirectory() as scratch:

@@ -16,7 +16,7 @@ class MissingExtra(ModuleNotFoundError):
 
 def require_onnx() -> None:
     if importlib.util.find_spec("onnx") is None:
-        raise MissingExtra('ONNX models need the onnx package: pip install "jfuzz[onnx]"')
+        raise MissingExtra("ONNX models need the onnx package: pip install onnx")
 
 
 def load_onnx(path: str | os.PathLike[str]) -> tuple[Callable[..., PyTree], dict[str, Array]]:
