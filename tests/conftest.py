@@ -1,3 +1,5 @@
+import signal
+
 import jax
 import platformdirs
 import pytest
@@ -15,3 +17,11 @@ def cache_outside_the_home(tmp_path_factory):
         patch.setattr(platformdirs, "user_cache_path", lambda *_, **__: folder / "jfuzz")
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "started"))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_as_in_a_terminal():
+    """A job in the background starts with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)

@@ -120,16 +120,14 @@ def test_health_checks(name, fn, seeds, strategy):
     assert [warning.split(":")[0] for warning in result.warnings] == [name]
 
 
-def test_ctrl_c_returns_the_result_so_far(capsys, request):
+def test_ctrl_c_returns_the_result_so_far(capsys):
     def interrupt_once_searching():
         while signal.getsignal(signal.SIGINT) is before:
             threading.Event().wait(0.05)
         threading.Event().wait(3)
         os.kill(os.getpid(), signal.SIGINT)
 
-    before = signal.default_int_handler  # A job in the background starts with SIGINT ignored.
-    inherited = signal.signal(signal.SIGINT, before)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+    before = signal.default_int_handler
     threading.Thread(target=interrupt_once_searching, daemon=True).start()
     options = dict(domain=UNIT, strategy=strategies.uniform(), max_seconds=60, progress=True)
     result = jfuzz.run(near_a_corner, ZEROS, **options)
