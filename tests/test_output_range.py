@@ -18,7 +18,10 @@ ZERO = np.zeros(1, np.float32)
 def ordered(ranges):
     trees = ranges.low, ranges.reached_low, ranges.reached_high, ranges.high
     for ends in zip(*map(jax.tree.leaves, trees)):
-        assert all((np.float64(a) <= np.float64(b)).all() for a, b in itertools.pairwise(ends))
+        assert all(
+            np.all(np.asarray(a, float) <= np.asarray(b, float))
+            for a, b in itertools.pairwise(ends)
+        )
     return ranges
 
 

@@ -170,8 +170,10 @@ def test_a_custom_function_is_not_taken_for_the_softmax_that_it_ends_in():
         rewrites = (r for p in PATTERNS["log"] for r in p(Graph(program), program.nodes[-1]))
         return [rewrite.new for rewrite in rewrites]
 
-    assert suggested(lambda x: jax.nn.softmax(x)) == ["jax.nn.log_softmax(x)"]
-    assert suggested(lambda x: jax.nn.softmax(2 * x)) == []
+    # Not in the assertion, where older versions of pytest lose the columns of a call.
+    plain, scaled = lambda x: jax.nn.softmax(x), lambda x: jax.nn.softmax(2 * x)
+    assert suggested(plain) == ["jax.nn.log_softmax(x)"]
+    assert suggested(scaled) == []
 
 
 @pytest.mark.slow
