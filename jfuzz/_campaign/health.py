@@ -201,7 +201,7 @@ def of_search(engine: Engine, state: State, executions: int) -> Iterator[str]:
 
 def endless_loop(engine: Engine, state: State, unrun: int) -> Iterator[str]:
     totals = state.totals
-    if totals.cut_off > unrun and not engine.probe.counts_loops.any():
+    if float(totals.cut_off) > unrun and not engine.probe.counts_loops.any():
         yield (
             f"endless_loop: {float(totals.cut_off):,.0f} inputs were cut off after "
             f"{int(state.fuel):,} iterations of while_loop, and count as neither passing nor "
