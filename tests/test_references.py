@@ -98,6 +98,17 @@ def test_a_half_precision_copy_disagrees_near_every_seed():
     assert len(jfuzz.replay(classifier, result, **options).findings) == 1
 
 
+@pytest.mark.filterwarnings("ignore:unconfirmed")
+def test_many_seeds_each_reach_the_thin_band_where_a_copy_disagrees():
+    """The long steps that suit other objectives under `per_seed` jump across the band."""
+    rng = np.random.default_rng(2)
+    params = [np.float32(rng.normal(size=shape) / 11) for shape in ((128, 32), (32, 5))]
+    half, seeds = in_dtype(classifier, "float16"), np.float32(rng.normal(size=(64, 128)))
+    options = dict(params=params, objective=objectives.label_differs_from(half), per_seed=1)
+    result = jfuzz.run(classifier, seeds, domain=domains.ball(1), max_executions=16_000, **options)
+    assert result.failed_seeds.sum() >= 60
+
+
 def test_bad_input():
     with pytest.raises(jfuzz.InputError, match="dtype must be one of"):
         in_dtype(variance, "int8")

@@ -78,7 +78,8 @@ class Guide:
         self.probe, self.space, self.slopes = probe, space, slopes
         own = [(o, v) for o, values in zip(probe.objectives, probe.values.margins) for v in values]
         own = [(objective, value) for objective, value in own if value.aval.size]
-        self.attacks = per_seed and slopes and any(objective.weight > 1 for objective, _ in own)
+        suits_attacks = any(o.weight > 1 and not o.fails_in_a_band for o, _ in own)
+        self.attacks = per_seed and slopes and suits_attacks
         self.program = probe.full_program.keeping([*probe.program.outputs, *(v for _, v in own)])
         inputs = [Range() for _ in self.program.inputs]
         if are_answers:

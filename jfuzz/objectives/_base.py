@@ -69,6 +69,8 @@ class Objective:
         shows_observed: Whether a finding keeps what was observed, though there is no reference.
         weight: The share of lanes that its own margin gets, where a hazard gets about 1.
             Above 1, the margin leads straight to the failure, and `per_seed` relies on it.
+        fails_in_a_band: Whether its margin grows again beyond the failure. The long steps of an
+            attack would jump across it.
         factory, options: The call that made it, for `jfuzz.replay` and `Finding.as_test`.
     """
 
@@ -90,6 +92,7 @@ class Objective:
     weight: float = 6.0
     factory: str = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fails_in_a_band: bool = False
 
     @property
     def observes_as_written(self) -> bool:

@@ -46,7 +46,14 @@ def label_differs_from(
         distance = jnp.minimum(*gaps) + 0.01 * jnp.maximum(*gaps)
         return Verdict(differs, (jnp.where(differs, 0, distance),), has_a_class(own))
 
-    objective = Objective("label_differs_from", judge, observe, blame="label", reference=reference)
+    objective = Objective(
+        "label_differs_from",
+        judge,
+        observe,
+        blame="label",
+        reference=reference,
+        fails_in_a_band=True,
+    )
     return objective.made_by("label_differs_from", reference=reference, scores=scores)
 
 
