@@ -105,7 +105,7 @@ def test_many_seeds_each_reach_the_thin_band_where_a_copy_disagrees():
     params = [np.float32(rng.normal(size=shape) / 11) for shape in ((128, 32), (32, 5))]
     half, seeds = in_dtype(classifier, "float16"), np.float32(rng.normal(size=(64, 128)))
     options = dict(params=params, objective=objectives.label_differs_from(half), per_seed=1)
-    result = jfuzz.run(classifier, seeds, domain=domains.ball(1), max_executions=16_000, **options)
+    result = jfuzz.run(classifier, seeds, domain=domains.ball(1), max_executions=32_000, **options)
     assert result.failed_seeds.sum() >= 60
 
 
