@@ -29,13 +29,19 @@ from jfuzz._core.types import (
 )
 from jfuzz._findings.advising import Adviser, later
 from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.host_trials import HostConfirmer, host_function_in, with_crashes
+from jfuzz._findings.host_trials import (
+    HostConfirmer,
+    host_function_in,
+    output_unread,
+    with_crashes,
+    with_usable_examples,
+)
 from jfuzz._findings.locate import Locator
 from jfuzz._findings.measuring import by_layer
 from jfuzz._findings.names import array_names, leaf_names
 from jfuzz._findings.replaying import examined
 from jfuzz._findings.train_steps import is_train_step
-from jfuzz._frontends.host.calling import hosting
+from jfuzz._frontends.host.calling import dtypes_of, hosting
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._frontends.writes import Writing
 from jfuzz._jaxpr.compact import any_of, nans
@@ -82,16 +88,18 @@ def explain(
     clock = Clock()
     checks = () if objective is None else as_objectives(objective)
     if host_function_in(fn, checks):
-        with clock.running(), own_settings(), hosting(params):
+        dtypes = dtypes_of(examples.as_only_seed(x))
+        with clock.running(), own_settings(), hosting(fn, params, dtypes):
             result = _on_host(Target.of(fn, params, batched), checks, params, x)
-        return dataclasses.replace(result, seconds=clock.seconds)
-    with clock.running(), own_settings(), traced_afresh():
-        case = _Case(Target.of(fn, params, batched), arrays_of(params), x)
-        if objective is None:
-            findings = case.by_default()
-        else:
-            findings = [found for one in checks if (found := case.finding(one))]
-        result = case.result(findings, clock)
+        result = dataclasses.replace(with_usable_examples(result), seconds=clock.seconds)
+    else:
+        with clock.running(), own_settings(), traced_afresh():
+            case = _Case(Target.of(fn, params, batched), arrays_of(params), x)
+            if objective is None:
+                findings = case.by_default()
+            else:
+                findings = [found for one in checks if (found := case.finding(one))]
+            result = case.result(findings, clock)
     for warning in result.warnings:
         warnings.warn(warning, HealthWarning, stacklevel=2)
     return result
@@ -103,7 +111,7 @@ def _on_host(target: Target, checks: Sequence[Objective], params: PyTree, x: PyT
         _require_no_seed(check)
     if not checks:
         output = HostConfirmer(target, []).output(arrays_of(params), take(only, 0))
-        checks = [objectives.non_finite()] * bool(inexact_leaves(output))
+        checks = [objectives.non_finite()] if inexact_leaves(output) else []
     found = examined(target, with_crashes(target.fn, checks), params, only)
     none = take(found.failures, slice(0))
     return dataclasses.replace(
@@ -114,6 +122,7 @@ def _on_host(target: Target, checks: Sequence[Objective], params: PyTree, x: PyT
         failed_at_start=found.failed_seeds,
         domain=repr(domains.fixed()),
         strategy="explain",
+        warnings=output_unread(checks or [objectives.non_finite()]),
     )
 
 

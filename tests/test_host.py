@@ -1,12 +1,22 @@
 """`on_host` in this process. Each finding is checked by calling the plain function."""
 
+import asyncio
+import collections
+import ctypes
+import dataclasses
+import decimal
 import math
 import signal
+import sys
+import threading
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse
 
 import jfuzz
 from jfuzz import InputError, domains, objectives, on_host, references, strategies
@@ -120,6 +130,115 @@ def test_float64_outputs_keep_their_range_and_their_last_bits():
     assert abs(found.input[0]) >= 0.899
 
 
+def test_seeds_arrive_in_their_own_dtypes_and_findings_keep_them(tmp_path):
+    seeds = {"x": np.array([[0.1]]), "id": np.array([2**40 + 1]), "small": np.float32([0.5])}
+    calls = []
+
+    def grows(x, id, small):
+        calls.append((x.dtype, id.dtype, small.dtype, jax.enable_x64.value, x[0], int(id)))
+        return math.exp(x[0])
+
+    domain = {"x": domains.box(0, 1000), "id": domains.fixed(), "small": BOX}
+    result = run(fn := on_host(grows), None, seeds, domain=domain, save_to=tmp_path / "run")
+    (found,) = result.findings
+    assert calls[0][4:] == (0.1, 2**40 + 1)
+    assert found.input["x"][0] > math.log(sys.float_info.max) and found.input["id"] == 2**40 + 1
+    assert found.input["x"][:1].dtype == result.failures.inputs["x"][0].dtype == np.float64
+    assert jfuzz.replay(fn, tmp_path / "run").findings and str(result)
+    assert not jfuzz.explain(fn, found.input | {"x": np.array([700.0])}).findings
+    assert {call[:4] for call in calls} == {(*map(np.dtype, "dlf"), False)}
+
+
+def exp_in_float64(x):
+    assert x.dtype == np.float64
+    return np.minimum(np.exp(x), 2)
+
+
+def test_a_host_reference_of_a_traced_function_gets_float64_too(tmp_path):
+    differs = objectives.differs_from(on_host(exp_in_float64))
+    (found,) = run(jnp.exp, differs, np.zeros((1, 2)), save_to=tmp_path / "run").findings
+    assert found.output.dtype == np.float32 and found.input.max() > math.log(2)
+    mended = lambda x: jnp.minimum(jnp.exp(x), 2)
+    assert not jfuzz.replay(mended, tmp_path / "run", objective=differs).findings
+    assert "Not equal" in str(fails_as_a_test(found.as_test(fn="jax.numpy:exp")))
+
+
+@dataclasses.dataclass(slots=True)
+class State:
+    name: str
+    speed: object
+
+
+def in_a_ring(value):
+    ring = types.SimpleNamespace(value=value)
+    ring.next = ring
+    return ring
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda v: State("car", [State("wheel", np.array([v]))]),
+        in_a_ring,
+        lambda v: [[1.0], [2.0, v]],
+        lambda v: {1: v, "text": "ok"},
+        lambda v: collections.UserDict(a=collections.deque([{v}])),
+        lambda v: pd.DataFrame({"name": ["a"], "value": [v]}),
+        lambda v: np.array([("a", v)], "U1,f8"),
+        lambda v: scipy.sparse.csr_array([[v]]),
+        lambda v: (decimal.Decimal(v), 10**400, np.ma.masked_invalid([math.nan])),
+        lambda v: {"a": v}.values(),
+        np.longdouble,
+        ctypes.c_double,
+    ],
+)
+def test_a_nan_is_seen_in_whatever_holds_it(holding):
+    fn = on_host(lambda x: (1.0, holding(float(x))))
+    assert jfuzz.explain(fn, math.nan).findings and not jfuzz.explain(fn, 2.0).findings
+
+
+def test_a_generator_is_run_to_its_end():
+    assert jfuzz.explain(on_host(lambda x: (1 / float(a) for a in x)), [1.0, 0.0]).findings
+
+
+def test_a_search_reads_an_object_that_each_call_changes():
+    state = State("car", 0.0)
+
+    def step(x):
+        state.speed = math.nan if x[0] > 0.9 else float(x[0])
+        return state
+
+    assert run(on_host(step), None, batch_size=32).findings[0].input[0] > 0.9
+    slow = objectives.violates(lambda x, y: not y.speed < -0.9)
+    assert run(on_host(step), slow, batch_size=32).findings[0].input[0] < -0.9
+
+
+def test_an_output_that_cannot_be_read_is_named():
+    with pytest.warns(jfuzz.HealthWarning, match="output_unread: .* lock"):
+        run(on_host(lambda x: (x, threading.Lock())), None, max_executions=20)
+
+
+def test_the_users_errstate_holds_in_the_function():
+    with np.errstate(over="raise"):
+        (found,) = jfuzz.explain(on_host(lambda x: 1 / np.exp(x)), np.float32(100)).findings
+    assert found.site.primitive == "FloatingPointError"
+
+
+@pytest.mark.parametrize("error", [asyncio.CancelledError, GeneratorExit, pytest.fail.Exception])
+def test_an_exception_of_any_class_is_a_crash(error):
+    def raises(x):
+        raise error()
+
+    assert jfuzz.explain(on_host(raises), 0.0).findings[0].site.primitive == error.__name__
+
+
+@pytest.mark.parametrize("code", [None, 3])
+def test_an_exit_ends_the_program_and_never_as_a_success(code):
+    with pytest.raises(SystemExit) as stop:
+        run(on_host(lambda x: sys.exit(code)), objectives.crashes())
+    assert stop.value.code
+
+
 def clipped(x):
     return jnp.minimum(x, 0.9)
 
@@ -165,7 +284,7 @@ def test_a_new_output_leads_on_to_a_crash():
         return 1 / (3 - next((n for n in range(3) if x[n] != (17, 5, 11)[n]), 3))
 
     options = {"domain": domains.box(0, 31), "max_executions": 5000}  # Of 32,768 inputs.
-    result = run(on_host(gates), objectives.crashes(), np.zeros((1, 3), int), **options)
+    result = run(on_host(gates), objectives.crashes(), np.zeros((1, 3), np.int32), **options)
     assert result.findings[0].input.tolist() == [17, 5, 11]
 
 

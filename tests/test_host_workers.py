@@ -1,6 +1,6 @@
 """`on_host` with workers: deaths and hangs are findings, and no process is left."""
 
-import ctypes
+import importlib
 import os
 import signal
 import subprocess
@@ -8,24 +8,15 @@ import sys
 import threading
 import time
 
+import dying
 import numpy as np
 import pytest
+from dying import dies
 
 import jfuzz
 from jfuzz import domains, objectives, on_host
 
 SEEDS, BOX = np.zeros((1, 3), np.float32), domains.box(-1, 1)
-
-
-def dies(x):
-    if x[0] > 0.9:
-        os.abort()
-    if x[1] > 0.9:
-        ctypes.string_at(0)
-    while x[2] > 0.9:
-        x = x + 0
-        x = x * 1
-    return x
 
 
 def has_ended(pid):
@@ -45,7 +36,7 @@ def test_a_fatal_call_names_its_line(x, kind, source):
     timeout = 0.2 if kind == "timeout" else None
     (found,) = jfuzz.explain(on_host(dies, workers=1, timeout=timeout), np.float32(x)).findings
     assert (found.site.primitive, found.site.source) == (kind, source)
-    assert found.site.file == __file__ and "in dies" in found.site.traceback
+    assert found.site.file == dying.__file__ and "in dies" in found.site.traceback
 
 
 @pytest.mark.slow
@@ -72,6 +63,48 @@ def test_the_test_of_a_death_fails_and_lives():
     exec(found.as_test(), scope := {})
     with pytest.raises(AssertionError, match="SIGABRT"):
         scope["test_dies_crashes"]()
+
+
+SIMULATOR = """
+import os, sys
+import numpy as np
+import drag_laws
+
+class Air: pass
+
+drag_laws.LAWS[Air] = np.exp
+NOISE, GAIN, UNSET = np.random.rand(), 1, object()
+
+def simulate(x, option=UNSET):
+    assert option is UNSET
+    if x[0] < 0:
+        sys.exit(2)
+    return drag_laws.LAWS[type(Air())](x) * GAIN * drag_laws.SCALE + NOISE
+"""
+
+
+def test_a_worker_has_the_users_modules_and_errstate_as_they_are(tmp_path, monkeypatch):
+    (tmp_path / "drag_laws.py").write_text("LAWS, SCALE = {}, 1")
+    (tmp_path / "drag_simulator.py").write_text(SIMULATOR)
+    monkeypatch.syspath_prepend(tmp_path)
+    simulator = importlib.import_module("drag_simulator")
+    simulator.GAIN, simulator.drag_laws.SCALE = 3, 5
+    same = objectives.violates(lambda x, y: bool(y == simulator.simulate(x)))
+    fn, seeds = on_host(simulator.simulate, workers=1), np.array([[1.0], [-1.0], [800.0]])
+    with np.errstate(over="raise"), pytest.warns(jfuzz.HealthWarning, match="2 of 3 seeds"):
+        result = jfuzz.run(fn, seeds, objective=same, max_findings=2)
+    assert {f.site.primitive for f in result.findings} == {"SystemExit", "FloatingPointError"}
+
+
+@pytest.mark.slow
+def test_a_module_that_searches_as_it_is_imported_is_not_imported_again(tmp_path):
+    (tmp_path / "eager.py").write_text(
+        "import jfuzz\n"
+        "def same(x): return x\n"
+        "print(len(jfuzz.explain(jfuzz.on_host(same, workers=1), 1.0).findings))"
+    )
+    command = [sys.executable, "-c", "import eager"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).stdout.split() == [b"0"]
 
 
 SCRIPT = """

@@ -22,6 +22,7 @@ from jfuzz._engine.state import State
 from jfuzz._findings import hidden_nans
 from jfuzz._findings.casebook import Casebook
 from jfuzz._findings.examiner import Suspect
+from jfuzz._findings.host_trials import output_unread
 from jfuzz._results.result import Approach, Lineage, Result, Tried
 
 _LOCATED_SEEDS = 16  # Locating costs far more than confirming.
@@ -175,6 +176,7 @@ class Collector:
             *health.seeds_fail(failed_as_given),
             *[health.unconfirmed(casebook.unconfirmed)] * casebook.has_open_doubts,
             *health.unexamined(sum(self._unexamined.values())),
+            *output_unread(engine.objectives),
             *self._row_warnings,
             *self._nan_warnings,
         ]

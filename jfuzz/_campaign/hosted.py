@@ -32,8 +32,9 @@ from jfuzz._findings import host_trials
 from jfuzz._findings.host_examiner import HostExaminer
 from jfuzz._findings.host_trials import CRASHES, HostConfirmer, in_64_bits
 from jfuzz._findings.moving import Still
-from jfuzz._frontends.host.calling import Stops, numbers_of
+from jfuzz._frontends.host.calling import Stops
 from jfuzz._frontends.host.function import HostFunction, needs_tracing
+from jfuzz._frontends.host.outputs import numbers_of
 from jfuzz._frontends.target import Target
 from jfuzz.domains._space import Space
 from jfuzz.objectives._base import Objective, Trial, Verdict

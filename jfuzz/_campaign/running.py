@@ -29,7 +29,8 @@ from jfuzz._core.sharding import Placement
 from jfuzz._core.types import InputError, PyTree, require_count
 from jfuzz._engine.strategy import Strategy
 from jfuzz._findings.advising import with_advice
-from jfuzz._frontends.host.calling import hosting
+from jfuzz._findings.host_trials import with_usable_examples
+from jfuzz._frontends.host.calling import dtypes_of, hosting
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results import storage
 from jfuzz._results.result import Result
@@ -111,7 +112,9 @@ def run_campaign(
     words, names, arrays = key_words(key), examples.feature_names(seeds), arrays_of(params)
     clock = Clock(seconds)
     with clock.running(), compiling_time(), own_settings():
-        shapes = Shapes(search.domain, seeds, words)
+        dtypes = _given_dtypes(search, seeds)
+        with hosting(fn, params, dtypes):
+            shapes = Shapes(search.domain, seeds, words)
     placement = Placement.of(mesh, arrays)
     processes = Processes(placement)
     if processes.mesh:
@@ -128,7 +131,7 @@ def run_campaign(
 
     clock.hurries = not processes.mesh
     with clock.running(), own_settings(), placement.context(), contextlib.ExitStack() as stack:
-        stack.enter_context(hosting(params))
+        stack.enter_context(hosting(fn, params, dtypes))
         total = None if executions == math.inf else int(executions)
         bar = Progress(progress if processes.leads else False, total)
         stack.enter_context(contextlib.closing(bar))
@@ -146,7 +149,15 @@ def run_campaign(
             _save_advice(work.store, result)
     for warning in result.warnings:
         warnings.warn(warning, HealthWarning, stacklevel=3)
-    return result
+    return with_usable_examples(result) if search.host else result
+
+
+def _given_dtypes(search: Search, seeds: PyTree) -> tuple[str, ...]:
+    """Of the seeds' leaves before JAX narrows them, if a host function is to get them."""
+    if not search.host or seeds is None:
+        return ()
+    with jax.enable_x64(True):
+        return dtypes_of(Shapes(search.domain, seeds).own_seeds[0])
 
 
 def _work(searcher: Searcher, shapes: Shapes, budget: Budget, is_default: bool) -> Campaign | Tour:

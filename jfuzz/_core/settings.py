@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import contextvars
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
+
+_users_errstate = contextvars.ContextVar[Mapping[str, object]]("the user's np.errstate")
+
+
+def users_errstate() -> Mapping[str, object]:
+    """The arguments of `np.errstate` that held before `own_settings`."""
+    return _users_errstate.get({**np.geterr(), "call": np.geterrcall()})
 
 
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """NaN and infinity are ordinary values to a fuzzer. This holds for one thread and one block."""
-    with (
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        np.errstate(all="ignore"),
-    ):
-        yield
+    token = _users_errstate.set(users_errstate())
+    try:
+        with (
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+            np.errstate(all="ignore"),
+        ):
+            yield
+    finally:
+        _users_errstate.reset(token)

@@ -8,6 +8,8 @@ import jax
 
 from jfuzz._core.types import PyTree
 
+WIDE_DTYPES = frozenset({"float64", "int64", "uint64", "complex128"})
+
 
 def children_of(node: PyTree) -> list[tuple[Any, PyTree]] | None:
     """The (key, child) pairs of a node in JAX's order, or None for a leaf."""
@@ -31,5 +33,4 @@ def is_namedtuple(node: PyTree) -> bool:
 
 def needs_x64(tree: PyTree) -> bool:
     """Whether a leaf would be narrowed if JAX's 64-bit types were off."""
-    wide = ("float64", "int64", "uint64", "complex128")
-    return any(str(getattr(leaf, "dtype", "")) in wide for leaf in jax.tree.leaves(tree))
+    return any(str(getattr(leaf, "dtype", "")) in WIDE_DTYPES for leaf in jax.tree.leaves(tree))

@@ -13,14 +13,17 @@ import numpy as np
 
 from jfuzz import objectives
 from jfuzz._core import compiling
+from jfuzz._core.trees import needs_x64
 from jfuzz._core.types import Array, InputError, PyTree, Site, is_bool, take
 from jfuzz._findings.confirm import Confirmer
 from jfuzz._findings.host_sites import site_of_fault
 from jfuzz._findings.locate import Locator
 from jfuzz._frontends.arguments import call_property
-from jfuzz._frontends.host.calling import Stops, caller_of, is_numeric, numbers_of
+from jfuzz._frontends.host.calling import Stops, caller_of, unread_types
 from jfuzz._frontends.host.function import Function, HostFunction, needs_tracing, without_jax
+from jfuzz._frontends.host.outputs import as_returned, is_numeric, numbers_of
 from jfuzz._frontends.target import Target
+from jfuzz._results.result import Result
 from jfuzz.objectives._base import Objective, Trial, Verdict
 
 CRASHES = "crashes"
@@ -56,6 +59,37 @@ def judges_for(
     if host_function_in(target.fn, checks):
         return HostConfirmer(target, checks), HostLocator(target, checks)
     return Confirmer(target, checks, has_loops), Locator(target, checks)
+
+
+def output_unread(checks: Sequence[Objective]) -> list[str]:
+    """A warning if numbers may have escaped the checks. A property gets the objects themselves."""
+    types = unread_types()
+    if not types or all(check.factory in (CRASHES, "violates") for check in checks):
+        return []
+    return [
+        f"output_unread: the output holds a {', a '.join(types)}, whose numbers can't be read or "
+        "sent back from a worker, so they were not judged. Return those numbers as arrays."
+    ]
+
+
+def with_usable_examples(result: Result) -> Result:
+    """With its 64-bit examples as NumPy arrays, if JAX would narrow them at their next use."""
+    if jax.enable_x64.value:
+        return result
+
+    def usable(tree: PyTree) -> PyTree:
+        return without_jax(tree) if needs_x64(tree) else tree
+
+    findings = [
+        dataclasses.replace(f, input=usable(f.input), seed=usable(f.seed))
+        if needs_x64(f.input)
+        else f
+        for f in result.findings
+    ]
+    failures, seeds = usable((result.failures, result.seeds_of_failures))
+    return dataclasses.replace(
+        result, findings=findings, failures=failures, seeds_of_failures=seeds
+    )
 
 
 def never() -> bool:
@@ -192,7 +226,8 @@ class HostLocator(Locator):
 
 def margins_of(check: Objective, x: PyTree, output: PyTree) -> np.ndarray:
     """What a property says when it is called, as one vector. Bools are infinitely far from 0."""
-    said = jax.tree.leaves(call_property(check.options["prop"], without_jax(x), output))
+    returned = as_returned(output)
+    said = jax.tree.leaves(call_property(check.options["prop"], without_jax(x), returned))
     if not said:
         raise InputError("prop(x, y) returned nothing. Return a bool or margins; don't assert.")
     parts = [np.ravel(part) for part in said]

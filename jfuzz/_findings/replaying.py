@@ -18,8 +18,14 @@ from jfuzz._core.examples import count, shape_in_words
 from jfuzz._core.settings import own_settings
 from jfuzz._core.trees import needs_x64
 from jfuzz._core.types import Array, InputError, PyTree, is_key, take
-from jfuzz._findings.host_trials import CRASHES, judges_for, with_crashes
-from jfuzz._frontends.host.calling import hosting
+from jfuzz._findings.host_trials import (
+    CRASHES,
+    judges_for,
+    output_unread,
+    with_crashes,
+    with_usable_examples,
+)
+from jfuzz._frontends.host.calling import dtypes_of, hosting
 from jfuzz._frontends.host.function import HostFunction
 from jfuzz._frontends.target import Target, arrays_of, named_arrays, with_arrays
 from jfuzz._results.recipe import Recipe
@@ -67,6 +73,21 @@ def replay(
             "replay(fn, result) takes the result of jfuzz.run, or the directory that it was saved "
             f"to, not a {type(result).__name__}."
         )
+    with hosting(fn, params, _given_dtypes(result)):
+        again = _replayed(fn, result, objective, params, batched)
+    return dataclasses.replace(with_usable_examples(again), seconds=time.perf_counter() - started)
+
+
+def _given_dtypes(result: Result) -> tuple[str, ...]:
+    """Those in which the host functions of its search got an example's leaves."""
+    for finding in result.findings:
+        return (finding.recipe and finding.recipe.widened) or dtypes_of(finding.input)
+    return ()
+
+
+def _replayed(
+    fn: Callable[..., PyTree], result: Result, objective: Any, params: PyTree, batched: bool
+) -> Result:
     checks, warnings = _objectives_for(fn, result, objective)
     cases = list(_cases(result))
     if params is None and cases and cases[0].moved is not None:
@@ -75,11 +96,8 @@ def replay(
         params = result.findings[0].params
     target = Target.of(fn, params, batched)
     try:
-        with hosting(params):
-            seeds = len(result.failed_seeds)
-            checked = _check(
-                target, with_crashes(fn, checks), params, cases, seeds, result.findings
-            )
+        seeds = len(result.failed_seeds)
+        checked = _check(target, with_crashes(fn, checks), params, cases, seeds, result.findings)
     except _NotCallable as error:
         raise InputError(
             f"{str(error).splitlines()[0]}\nPass params= and batched= as for the run. If examples "
@@ -92,8 +110,7 @@ def replay(
         seeds_of_failures=checked.seeds_of_failures if cases else no_failures.inputs,
         failed_seeds=checked.failed_seeds & ~result.failed_at_start,
         failed_at_start=checked.failed_seeds & result.failed_at_start,
-        seconds=time.perf_counter() - started,
-        warnings=warnings,
+        warnings=warnings + checked.warnings,
         domain=result.domain,
     )
 
@@ -189,7 +206,7 @@ def _check(
         executions=len(cases),
         seconds=0.0,
         compile_seconds=0.0,
-        warnings=[],
+        warnings=output_unread(checks),
         unconfirmed=0,
         stop_reason="seeds_done",
         function=target.name,

@@ -29,6 +29,7 @@ class Recipe:
         by_step: Whether the objective judged each step of a rollout.
         hosted: Those of `"fn"` and the `functions` that were called on the host, each with its
             timeout or None.
+        widened: The dtype in which those got each leaf of the example, if JAX's was narrower.
     """
 
     function: str = ""
@@ -41,6 +42,7 @@ class Recipe:
     unpacked_params: tuple[str, ...] = ()
     by_step: bool = False
     hosted: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    widened: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, target: Target, objective: Objective) -> Recipe:
@@ -66,9 +68,11 @@ class Recipe:
         hosted = {name: caller.function.timeout for name, caller in callers.items()}
         call = import_path(target.fn), target.structure is not None, target.batched
         by_step = objective.of_steps and objective.observes(target)
-        return cls(
+        recipe = cls(
             *call, objective.factory, values, functions, unpacked, of_params, by_step, hosted
         )
+        widened = next((caller.session.widened for caller in callers.values()), ())
+        return dataclasses.replace(recipe, widened=widened)
 
 
 def import_path(thing: Any) -> str:

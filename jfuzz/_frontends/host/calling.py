@@ -12,10 +12,11 @@ import cachetools
 import jax
 import numpy as np
 
-from jfuzz._core.examples import is_array_like
-from jfuzz._core.types import Array, InputError, PyTree, is_bool, is_inexact, is_integer, is_key
+from jfuzz._core.settings import users_errstate
+from jfuzz._core.trees import WIDE_DTYPES
+from jfuzz._core.types import Array, InputError, PyTree, is_key
 from jfuzz._frontends import arguments
-from jfuzz._frontends.host import callee, faults
+from jfuzz._frontends.host import callee, faults, outputs
 from jfuzz._frontends.host.function import Function, HostFunction, without_jax
 from jfuzz._frontends.target import CALLING_ADVICE, Target
 
@@ -27,7 +28,7 @@ _MEMORY_BYTES, _ENTRY_BYTES = 64 << 20, 1 << 10
 
 
 class Answer(NamedTuple):
-    """Numbers in the output are NumPy arrays. Its other leaves, such as text, are as they came."""
+    """The output is as `outputs.read` leaves it."""
 
     output: PyTree
     fault: faults.Fault | None = None
@@ -36,9 +37,10 @@ class Answer(NamedTuple):
 class Caller:
     """For one function, and the params of one search."""
 
-    def __init__(self, function: HostFunction, params: PyTree, batched: bool) -> None:
-        self.function, self.batched = function, batched
-        self.first = () if params is None else (without_jax(params),)
+    def __init__(self, function: HostFunction, session: Session, batched: bool) -> None:
+        self.function, self.session, self.batched = function, session, batched
+        self.first = () if session.params is None else (without_jax(session.params),)
+        self.callee = callee.Callee(function.__wrapped__, self.first, users_errstate())
         self.unpacking: arguments.Unpacking | None = None
         self._memory = cachetools.LRUCache[bytes, Answer](_MEMORY_BYTES, _size)
         self._workers: Workers | None = None
@@ -49,7 +51,7 @@ class Caller:
         """None for those that it didn't get to before `stops()`."""
         keys = [*map(_key, examples)]
         known = {key: None if afresh else self._memory.get(key) for key in keys}
-        new = {key: x for key, x in zip(keys, examples) if known[key] is None}
+        new = {key: self._as_given(x) for key, x in zip(keys, examples) if known[key] is None}
         if new and not self.unpacking:
             key = next(iter(new))
             self.unpacking, known[key] = self._first_call(new.pop(key))
@@ -59,6 +61,13 @@ class Caller:
             if answer and _size(answer) <= _MEMORY_BYTES:
                 self._memory[key] = answer
         return [known[key] for key in keys]
+
+    def _as_given(self, x: PyTree) -> PyTree:
+        """In the dtypes that the user gave."""
+        leaves, structure = jax.tree.flatten(x)
+        dtypes = self.session.widened or [None] * len(leaves)
+        copies = [a if is_key(a) else np.array(a, dtype) for a, dtype in zip(leaves, dtypes)]
+        return jax.tree.unflatten(structure, copies)
 
     def _first_call(self, x: PyTree) -> tuple[arguments.Unpacking, Answer | None]:
         """Where the signature allows several ways to call, the first that returns is taken."""
@@ -84,75 +93,98 @@ class Caller:
         answers: list[Answer | None] = []
         for group, answer in zip(groups, self._send(way, batches, stops)):
             if answer and not answer.fault:
-                answers += self._rows(answer.output, len(group))
+                answers += map(
+                    Answer, outputs.rows_of(answer.output, len(group), self.function.__name__)
+                )
             elif answer and len(group) > 1:  # Only the rows that fail alone are to blame.
                 answers += [self._call(way, [x], stops)[0] for x in group]
             else:
                 answers += [answer] * len(group)
         return answers
 
-    def _rows(self, output: PyTree, count: int) -> list[Answer]:
-        def is_texts(node: object) -> bool:
-            return isinstance(node, list) and any(isinstance(item, str) for item in node)
-
-        leaves, structure = jax.tree.flatten(output, is_texts)
-        for leaf in leaves:
-            if (shape := np.shape(leaf))[:1] != (count,):
-                raise InputError(
-                    f"With batched=True, {self.function.__name__} must return one row per input "
-                    f"row, but for {count} it gave an output of shape {shape}. Return each row's "
-                    "own, or drop batched=True."
-                )
-        rows = ([_copy(leaf[n]) for leaf in leaves] for n in range(count))
-        return [Answer(jax.tree.unflatten(structure, row)) for row in rows]
-
     def _send(
         self, way: arguments.Unpacking, inputs: list[PyTree], stops: Stops
     ) -> list[Answer | None]:
         spell = way._replace(params=False).call
         requests = [spell((), x, lambda *args, **named: (way.params, args, named)) for x in inputs]
-        if not self.function.workers:
+        with jax.enable_x64(self.session.users_x64):
+            if self.function.workers:
+                return self._in_workers(requests, stops)
             return [None if stops() else self._here(request) for request in requests]
+
+    def _in_workers(self, requests: list[callee.Request], stops: Stops) -> list[Answer | None]:
         from jfuzz._frontends.host.workers import Workers  # Not needed at `import jfuzz`.
 
-        self._workers = self._workers or Workers(self.function, self.first)
+        self._workers = self._workers or Workers(self.function, self.callee)
         endings = self._workers.endings(requests, stops)
-        return [ending and Answer(_as_arrays(ending[0]), ending[1]) for ending in endings]
+        return [ending and self._answer(*ending) for ending in endings]
 
     def _here(self, request: callee.Request) -> Answer:
-        output, raised = callee.attempt(self.function.__wrapped__, self.first, request)
-        return Answer(_as_arrays(output), raised and faults.of_exception(raised))
+        try:
+            output, raised = callee.attempt(self.callee, request)
+        except SystemExit as error:
+            if error.code:
+                raise
+            # With code 0, a search that was cut short would look like one that passed.
+            raise SystemExit(
+                f"{self.function.__name__} exits the program during the search. To make that a "
+                "finding, pass workers=1 to jfuzz.on_host."
+            ) from error
+        return self._answer(output, raised and faults.of_exception(raised))
+
+    def _answer(self, output: object, fault: faults.Fault | None) -> Answer:
+        return Answer(outputs.read(output, self.session.unread), fault)
 
     def close(self) -> None:
         if self._workers:
             self._workers.close()
 
 
-class _Session(NamedTuple):
+class Session(NamedTuple):
+    """What the host functions of one `run`, `replay` or `explain` share."""
+
     params: PyTree
+    users_x64: bool
+    widened: tuple[str, ...]  # The dtype of each leaf as given, if the search has narrower ones.
+    unread: set[str]  # The types in outputs whose numbers can't be seen.
     callers: dict[int, Caller]  # By the id of the function, which each keeps alive.
     closing: contextlib.ExitStack
 
 
-_session: contextvars.ContextVar[_Session] = contextvars.ContextVar("host functions")
+_session: contextvars.ContextVar[Session] = contextvars.ContextVar("host functions")
 
 
 @contextlib.contextmanager
-def hosting(params: PyTree) -> Iterator[None]:
-    """Host functions can be called in this block, and their workers end with it."""
+def hosting(fn: Function, params: PyTree, dtypes: Sequence[str] = ()) -> Iterator[None]:
+    """Host functions can be called in this block, and their workers end with it.
+
+    They get the leaves of an example in the `dtypes`, even if JAX's 64-bit types are off. For a
+    host `fn`, the block then has those types on. A traced `fn` is searched in the narrow types
+    that it would get from `jax.jit`, and its references get the same values in the wide ones.
+    """
+    users_x64, is_host = jax.enable_x64.value, isinstance(fn, HostFunction)
+    would_narrow = not users_x64 and not WIDE_DTYPES.isdisjoint(dtypes)
+    widened = tuple(dtypes) if would_narrow and not is_host else ()
     with contextlib.ExitStack() as closing:
-        closing.callback(_session.reset, _session.set(_Session(params, {}, closing)))
+        session = Session(params, users_x64, widened, set(), {}, closing)
+        closing.callback(_session.reset, _session.set(session))
+        if would_narrow and is_host:
+            closing.enter_context(jax.enable_x64(True))
         yield
+
+
+def dtypes_of(example: PyTree) -> tuple[str, ...]:
+    return tuple(str(leaf.dtype) for leaf in jax.tree.leaves(example))
 
 
 def caller_of(target: Target) -> Caller:
     """A function that `on_host` has not marked is called in this process."""
-    params, callers, closing = _session.get()
-    if id(fn := target.fn) not in callers:
+    session = _session.get()
+    if id(fn := target.fn) not in session.callers:
         function = fn if isinstance(fn, HostFunction) else HostFunction(fn)
-        callers[id(fn)] = Caller(function, params, target.batched)
-        closing.callback(callers[id(fn)].close)
-    return callers[id(fn)]
+        session.callers[id(fn)] = Caller(function, session, target.batched)
+        session.closing.callback(session.callers[id(fn)].close)
+    return session.callers[id(fn)]
 
 
 def known_caller(fn: Function) -> Caller | None:
@@ -161,28 +193,10 @@ def known_caller(fn: Function) -> Caller | None:
     return session.callers.get(id(fn)) if session else None
 
 
-def is_numeric(leaf: object) -> bool:
-    return isinstance(leaf, np.ndarray) and (is_inexact(leaf) or is_integer(leaf) or is_bool(leaf))
-
-
-def numbers_of(output: PyTree) -> PyTree:
-    """With None for its other leaves."""
-    return jax.tree.map(lambda leaf: leaf if is_numeric(leaf) else None, output)
-
-
-def _as_arrays(output: PyTree) -> PyTree:
-    """Copies, since a function may use its buffers again."""
-
-    def convert(leaf: PyTree) -> PyTree:
-        if not (isinstance(leaf, int | float | complex | list) or hasattr(leaf, "__array__")):
-            return leaf
-        try:
-            array = np.array(leaf.detach().cpu().numpy() if hasattr(leaf, "detach") else leaf)
-        except (TypeError, ValueError):  # Such as a ragged list.
-            return leaf
-        return array if is_numeric(array) else leaf
-
-    return jax.tree.map(convert, output, is_leaf=is_array_like)
+def unread_types() -> list[str]:
+    """Those in the outputs of this block whose numbers can't be seen."""
+    session = _session.get(None)
+    return sorted(session.unread) if session else []
 
 
 def _copy(leaf: Array) -> Array:
@@ -203,4 +217,5 @@ def _key(x: PyTree) -> bytes:
 
 
 def _size(answer: Answer) -> int:
-    return _ENTRY_BYTES + sum(getattr(a, "nbytes", 0) for a in jax.tree.leaves(answer.output))
+    numbers = outputs.numbers_of(answer.output)
+    return _ENTRY_BYTES + sum(a.nbytes for a in jax.tree.leaves(numbers))

@@ -28,7 +28,8 @@ def is_fatal(site: Site) -> bool:
 
 def of_exception(raised: callee.Raised) -> Fault:
     kind, message, frames, text = raised
-    return Fault(kind, f"raises {kind}" + f": {message}" * bool(message), frames, text)
+    cause = f"raises {kind}: {message}" if message else f"raises {kind}"
+    return Fault(kind, cause, frames, text)
 
 
 def of_hang(dump: str, timeout: float) -> Fault:
@@ -54,7 +55,7 @@ def _fatal(kind: str, cause: str, dump: str) -> Fault:
         if callee.__file__ in files and callee.attempt.__name__ in thread:
             frames = tuple(reversed(own[: files.index(callee.__file__)]))
     lines = traceback.format_list([(*frame, None) for frame in frames])
-    text = "".join(["Traceback (most recent call last):\n"] * bool(lines) + lines)
+    text = "Traceback (most recent call last):\n" + "".join(lines) if lines else ""
     return Fault(kind, cause, frames, f"{text}The call {cause}.\n")
 
 

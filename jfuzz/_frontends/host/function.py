@@ -31,16 +31,17 @@ class HostFunction:
         return self.__wrapped__(*args, **kwargs)
 
     def __repr__(self) -> str:
-        options = f", workers={self.workers}" * bool(self.workers)
-        options += f", timeout={self.timeout}" * bool(self.timeout)
+        given = {"workers": self.workers, "timeout": self.timeout}
+        options = "".join(f", {name}={value}" for name, value in given.items() if value)
         return f"on_host({self.__name__}{options})"
 
 
 def on_host(callable: Function, *, workers: int = 0, timeout: float | None = None) -> HostFunction:
     """Lets `run`, `replay` and `explain` take any Python callable, as the function or a reference.
 
-    It gets NumPy arrays and is never traced. The search follows its objective's margin and the
-    novelty of its output. Whatever the objective, an exception is a finding of `crashes()`.
+    It gets NumPy arrays in the dtypes of the seeds, and is never traced. The search follows its
+    objective's margin and the novelty of its output. Whatever the objective, an exception is a
+    finding of `crashes()`.
 
     Args:
         callable: Called as a traced function would be, with its own copy of each example.

@@ -33,8 +33,8 @@ _ask = lambda request: getattr(sys, _SERVER)(request)  # noqa: E731
 
 
 class Workers:
-    def __init__(self, function: HostFunction, first: tuple[object, ...]) -> None:
-        self.function, pickled = function, pickling.packed(function, first)
+    def __init__(self, function: HostFunction, called: callee.Callee) -> None:
+        self.function, pickled = function, pickling.packed(called, function.__name__)
         self._folder = tempfile.TemporaryDirectory(prefix="jfuzz-", ignore_cleanup_errors=True)
         logs = (pathlib.Path(self._folder.name, str(n)) for n in range(function.workers))
         self._workers = [_Worker(function, pickled, log) for log in logs]
@@ -83,8 +83,9 @@ class _Worker:
     def __init__(self, function: HostFunction, pickled: bytes, log: pathlib.Path) -> None:
         self.function, self.log = function, log
         server = callee.Server(pickled, function.timeout, str(log), os.getpid())
-        self._server = pickling.pickled(server, by_value=callee)
-        self.task: futures.Future[tuple[bytes, callee.Raised | None]] | None = None
+        with pickling.by_value([callee]):
+            self._server = callee.pickled(server)
+        self.task: futures.Future[tuple[bytes | str, callee.Raised | None]] | None = None
         self._pool: loky.ProcessPoolExecutor | None = None
         self._pid, self._began = 0, 0.0
 
@@ -99,12 +100,13 @@ class _Worker:
         if self.task and self.task.done():
             task, self.task = self.task, None
             if error := task.exception():
+                cause = str(error).partition("\n")[0]
                 raise InputError(
                     f"A worker can't load {self.function.__name__} or its params "
-                    f"({type(error).__name__}: {str(error).splitlines()[0]}). They must unpickle "
+                    f"({type(error).__name__}: {cause}). They must unpickle "
                     "in a new process: import what they need inside the function, or use workers=0."
                 ) from error
-            self._pid = pickle.loads(task.result()[0])
+            self._pid = int(task.result()[0])
         return not self.task
 
     def begin(self, request: callee.Request) -> None:
@@ -132,7 +134,8 @@ class _Worker:
         except futures.BrokenExecutor as error:
             self.stop()
             return None, faults.of_death(self.log.read_text(errors="replace"), str(error), timeout)
-        return pickle.loads(output), raised and faults.of_exception(raised)
+        value = pickle.loads(output) if isinstance(output, bytes) else callee.Unsent(output)
+        return value, raised and faults.of_exception(raised)
 
     def stop(self) -> None:
         pool, pid, self._pool, self._pid, self.task = self._pool, self._pid, None, 0, None

@@ -39,6 +39,10 @@ def with_numpy(function):
 
     return lambda *args: arrays(function(*arrays(args)))
 """
+_WIDENED = """\
+wide = [np.asarray(a, dtype) for a, dtype in zip(jax.tree.leaves(x), {dtypes})]
+x = jax.tree.structure(x).unflatten(wide)
+"""
 _MOST_MOVED = 1 << 20  # Weights in a test, which make about 5 MB of text.
 _NUMBERS = "atol", "rtol", "min_loss", "max_norm"
 _WITH_SEED = "y, expected = jax.jit({fn})({args}), jax.jit({fn})({seed_args})\n"
@@ -127,6 +131,8 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
         return f"jax.tree.structure(like).unflatten({source.tree(jax.tree.leaves(example))})"
 
     body = f"x = {spell(finding.input)}\n"
+    if recipe.widened:  # For the reference on the host. `jax.jit` narrows it again.
+        body += _WIDENED.format(dtypes=list(map(str, recipe.widened)))
     if has_seed:
         body += f"seed = {spell(finding.seed)}\n"
     by_name = isinstance(finding.input, Mapping)
