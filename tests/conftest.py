@@ -1,6 +1,7 @@
 import signal
 
 import jax
+import numpy as np
 import platformdirs
 import pytest
 
@@ -17,6 +18,16 @@ def cache_outside_the_home(tmp_path_factory):
         patch.setattr(platformdirs, "user_cache_path", lambda *_, **__: folder / "jfuzz")
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "started"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_draws_in_any_order(request):
+    """Each test leaves its module's random generators as it found them."""
+    found = [a for a in vars(request.module).values() if isinstance(a, np.random.Generator)]
+    states = [rng.bit_generator.state for rng in found]
+    yield
+    for rng, state in zip(found, states):
+        rng.bit_generator.state = state
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from jax import lax
 
 from jfuzz import domains, objectives
@@ -125,18 +123,22 @@ def prepared(group):
     return subject.problem(grid), jax.jit(jax.vmap(flat(group)))
 
 
-ENDS = st.sampled_from([0.0, 1.0, -1.0, 0.5, 2.0, 1e-20, -1e-7, 80.0, -3e4, 1e19]) | st.floats(
-    -8, 8, width=32, allow_subnormal=False
-)
-WIDTHS = st.sampled_from([0.0, 1e-6, 0.01, 0.3, 1.0, 5.0, 1e4])
+ENDS = [0.0, 1.0, -1.0, 0.5, 2.0, 1e-20, 6.5e-20, 1.1e-19, -1e-7, 80.0, -3e4, 1e19]
+WIDTHS = [0.0, 1e-6, 0.01, 0.3, 1.0, 5.0, 1e4]
 
 
 @pytest.mark.parametrize("group", GROUPS)
-@settings(max_examples=15, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
-@given(st.lists(st.tuples(ENDS, WIDTHS), min_size=16, max_size=16))
-def test_intervals_and_planes_hold_at_sampled_points(group, drawn):
+def test_intervals_and_planes_hold_at_sampled_points(group):
+    rng = np.random.default_rng(0)
+    check_boxes(group, np.float32(np.resize(ENDS, (4, 4))), np.zeros((4, 4), np.float32))
+    for _ in range(15):
+        special, ordinary = rng.choice(ENDS, (4, 4)), rng.uniform(-8, 8, (4, 4))
+        low = np.where(rng.random((4, 4)) < 0.5, special, ordinary)
+        check_boxes(group, np.float32(low), np.float32(rng.choice(WIDTHS, (4, 4))))
+
+
+def check_boxes(group, low, width):
     problem, fn = prepared(group)
-    low, width = np.float32(drawn).T.reshape(2, 4, 4)
     low, high = np.float64(low), np.float64(low + width)
     share = np.clip(np.random.default_rng(0).uniform(-0.2, 1.2, (4, 300, 4)), 0, 1)
     points = np.float32(low[:, None] + (high - low)[:, None] * share)
@@ -155,6 +157,33 @@ def test_intervals_and_planes_hold_at_sampled_points(group, drawn):
     assert inside.all(), f"outputs {set(atom[~inside.all(1)])} leave their intervals"
     crosses = (heights > np.stack([values, -values], 1) + flushed).any((1, 2))
     assert not crosses.any(), f"outputs {set(atom[crosses])} cross their planes"
+
+
+CURVES = """exp exp2 expm1 log log1p sqrt rsqrt square reciprocal logistic tanh atan erf erfc
+sin cos"""
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.slow
+def test_curves_keep_to_their_bounds_at_every_size(dtype):
+    """A step inside a function may overflow or underflow, though its result would fit."""
+    functions = {name: getattr(lax, name) for name in CURVES.split()}
+    functions |= {f"**{n}": lambda x, n=n: x**n for n in (-5, -3, -2, 3, 7, -2.0, -1.5, 2.5)}
+    functions["3 / x"] = lambda x: 3 / x
+    fn = lambda x: jnp.stack([f(x[0]) for f in functions.values()]).astype(jnp.float32)
+    limits, seeds = jnp.finfo(dtype), np.zeros((1, 1), dtype)
+    subject = Subject(Target.of(fn, None, False), [], seeds, objectives.violates(lambda x, y: y))
+    problem = subject.problem(Grid(Space(domains.box(-1, 1), seeds[0]), seeds))
+    count = problem.plan.batch
+    sizes = np.geomspace(float(limits.tiny), float(limits.max) / 1.01, 2 * count)
+    sizes = np.append(sizes, np.linspace(0, 110, count))
+    for x in np.append(sizes, -sizes).astype(dtype).reshape(-1, count, 1):
+        with wide():
+            relaxed = Relaxation(problem, problem.roots(np.zeros(count, int), *np.float64([x, x])))
+            least, most = relaxed.flat(len(problem.plan.graph.ops) - 1)[:2]
+        values = np.float64(jax.jit(jax.vmap(fn))(x))
+        wrong = np.argwhere(~((least <= values) & (values <= most) | np.isnan(least)))
+        assert {[*functions][n]: (x[at, 0], values[at, n], least[at, n]) for at, n in wrong} == {}
 
 
 @pytest.mark.parametrize("group", GROUPS)

@@ -2,16 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from jfuzz import domains
 from jfuzz._core import examples
 from jfuzz._core.codes import region_of
 from jfuzz._core.types import take
 from jfuzz.domains._space import Space
-
-RNG = np.random.default_rng(0)
 
 
 def extremes(domain, seeds):
@@ -35,7 +31,7 @@ def extremes(domain, seeds):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
 def test_a_ball_is_rounded_inward_and_wastes_no_more_than_the_last_bit(dtype):
-    seeds = RNG.uniform(-2, 2, (50, 40)).astype(dtype)
+    seeds = np.random.default_rng(0).uniform(-2, 2, (50, 40)).astype(dtype)
     low, high, home = extremes(domains.ball(8 / 255), seeds)
     exact = seeds.astype(np.float64)
     assert (home == exact).all()
@@ -50,7 +46,7 @@ def test_exact_edges_stay_reachable():
 
 
 def test_relative_noise_respects_sign_and_within():
-    seeds = np.float32(RNG.uniform(-3, 3, (30, 20)))
+    seeds = np.float32(np.random.default_rng(0).uniform(-3, 3, (30, 20)))
     low, high, _ = extremes(domains.relative(0.1, within=domains.box(-3, 3)), seeds)
     reach = 0.1 * np.abs(np.float64(seeds))
     assert (low >= seeds - reach).all() and (high <= seeds + reach).all()
@@ -59,7 +55,8 @@ def test_relative_noise_respects_sign_and_within():
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int32])
 def test_an_l2_ball_spans_the_leaves(dtype):
-    seeds = {k: RNG.uniform(-50, 50, (20, n)).astype(dtype) for k, n in (("a", 3), ("b", 5))}
+    rng = np.random.default_rng(0)
+    seeds = {k: rng.uniform(-50, 50, (20, n)).astype(dtype) for k, n in (("a", 3), ("b", 5))}
     corner = extremes(domains.ball(7.3, norm=2), seeds)[1]
     norms = np.sqrt(sum(((corner[k] - seeds[k].astype(float)) ** 2).sum(1) for k in seeds))
     assert 5 < norms.min() and norms.max() <= 7.3
@@ -72,8 +69,8 @@ def test_an_integer_ball_stops_at_the_ends_of_its_type(dtype):
     assert low.tolist() == [info.min, info.max - 4] and high.tolist() == [info.min + 4, info.max]
 
 
-@settings(max_examples=8, derandomize=True, deadline=None, database=None)
-@given(st.floats(-1e6, 1e6), st.floats(2, 1e6), st.sampled_from([np.float32, np.int32]))
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("low, width", [(0, 2), (-1e6, 2.5), (-0.3, 1e6), (987654.321, 40.7)])
 def test_samples_fill_the_box_and_stay_inside(low, width, dtype):
     box = domains.box(low, low + width)
     drawn = np.float64(domains.sample(box, jax.ShapeDtypeStruct((5,), dtype), 200))

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import Phase, example, given, settings
-from hypothesis import strategies as st
 from jax import lax
 
 from jfuzz._jaxpr.program import trace
@@ -104,11 +102,19 @@ def prepared(group, dtype, compiled=False):
     return executable.read(fn, like, like).program, one_by_one
 
 
-ENDS = st.sampled_from(
-    [0.0, 1.0, -1.0, 2.0, 1e-38, 1e-20, -1e-7, 11.0, 88.5, -104.0, 250.0, -6e4, 2e19, -3e38]
-) | st.floats(-4, 4, width=32)
-WIDTHS = st.sampled_from([0.0, 0.0, 1e-6, 0.01, 1.0, 3.0, 1e3, 1e30])
+ENDS = [0.0, 1.0, -1.0, 2.0, 1e-38, 1e-20, -1e-7, 11.0, 88.5, -104.0, 250.0, -6e4, 2e19, -3e38]
+WIDTHS = [0.0, 0.0, 1e-6, 0.01, 1.0, 3.0, 1e3, 1e30]
 CASES = [(group, np.float32) for group in (elementwise, integers, arrays, idioms)]
+
+
+def boxes():
+    """The lower ends and the widths of x and y. In every other box, their elements are alike."""
+    yield np.repeat([[[1e-38], [-1e-38]], [[0], [1e-6]]], 4, 2)
+    rng = np.random.default_rng(0)
+    for shape in [(2, 4), (2, 1)] * 4:
+        special, ordinary = rng.choice(ENDS, shape), rng.uniform(-4, 4, shape)
+        low = np.where(rng.random(shape) < 0.5, special, ordinary)
+        yield np.broadcast_to([low, rng.choice(WIDTHS, shape)], (2, 2, 4))
 
 
 @pytest.mark.parametrize(
@@ -122,14 +128,13 @@ CASES = [(group, np.float32) for group in (elementwise, integers, arrays, idioms
         pytest.param(elementwise, np.float16, True, marks=pytest.mark.slow),
     ],
 )
-@settings(max_examples=8, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
-@given(st.lists(st.tuples(ENDS, WIDTHS), min_size=8, max_size=8), st.booleans())
-@example(drawn=[(1e-38, 0.0), (-1e-38, 1e-6)] * 4, alike=False)
-def test_ranges_hold_at_sampled_points(group, dtype, compiled, drawn, alike):
+def test_ranges_hold_at_sampled_points(group, dtype, compiled):
+    for low, width in boxes():
+        check_box(group, dtype, compiled, low, width)
+
+
+def check_box(group, dtype, compiled, low, width):
     program, fn = prepared(group, dtype, compiled)
-    low, width = np.reshape(np.transpose(drawn[:2] * 4 if alike else drawn), (2, 4, 2)).transpose(
-        0, 2, 1
-    )
     most = float(jnp.finfo(dtype).max)
     low, high = (np.float64(np.clip(end, -most, most).astype(dtype)) for end in (low, low + width))
     rng = np.random.default_rng(0)

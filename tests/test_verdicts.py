@@ -10,8 +10,6 @@ import os
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 
 import jfuzz
 from benchmarks.soundness import milp
@@ -23,10 +21,12 @@ FEW, MANY = (3, 6, 6, 3), (20, 6, 6, 3)  # Inputs are split in the first, and Re
 
 def random_cases(count):
     count *= int(os.environ.get("JFUZZ_EFFORT", 1))
-    options = settings(
-        max_examples=count, deadline=None, derandomize=True, database=None, phases=[Phase.generate]
-    )
-    return lambda test: options(given(rng=st.integers(0, 2**32).map(np.random.default_rng))(test))
+    return pytest.mark.parametrize("rng", range(count), indirect=True)
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(request.param)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -123,7 +123,11 @@ class Curve(Nonlinear):
         exact = Span.between(*self._extremes(x, jnp.zeros_like(x.low)))
         ends = self.precision.outward(exact, self._ulps)
         low, high = (jnp.clip(end, *self.image) for end in ends)
-        return Span.between(*self.precision.settle(low, high, ~self._defined(*x[:2])))
+        invalid = ~self._defined(*x[:2])
+        if not isinstance(self.kind, str) and self.kind < 0:
+            # It is one over a positive power, which may underflow though the result would fit.
+            invalid |= jnp.maximum(-low, high) * self.precision.tiny > 1
+        return Span.between(*self.precision.settle(low, high, invalid))
 
     def lines(self, own: Span, *args: Span) -> tuple[Line, Line]:
         (x,) = args
