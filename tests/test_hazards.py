@@ -140,6 +140,66 @@ def test_unreachable_hazards_are_dropped():
     assert harmful(lambda x: jnp.log(jnp.exp(x) - 1), 0, 80) == ["log reaches zero or less"]
 
 
+def centred(x, axis):
+    return x - x.max(axis, keepdims=True)
+
+
+def half(x):
+    return x.astype(jnp.float16)
+
+
+# A function, its box, and an input in it on which the function is not finite.
+REACHABLE = {
+    "absorbed by exp": (lambda x: jnp.log(1 - jnp.exp(-(x * x + 1e-8))), -1, 1, 0),
+    "absorbed by a sum": (lambda x: jnp.log((1 + (x * x + 1e-9)) - 1), -1, 1, 0),
+    "merged by XLA": (lambda x: jnp.log(1 - x + 1e-8), 0, 1, 1),
+    "too small for float16": (lambda x: 1 / (half(x) ** 2 + 1e-8), -1, 1, 0),
+    "cast away": (lambda x: jnp.log(half(x * x + 1e-9)), -1, 1, 0),
+    "cut to 5 bits": (lambda x: jnp.log(lax.reduce_precision(x * x + 1e-9, 5, 10)), -1, 1, 0),
+    "a square underflows": (lambda x: jnp.log(x * x), 1e-25, 1, 1e-25),
+    "a dot underflows": (lambda x: jnp.log(jnp.vdot(x, x)), 6e-20, 1, 6e-20),
+    "exp underflows": (lambda x: jnp.log(jnp.exp(x)) + jnp.log(2 * jnp.exp(x)), -120, 0, -120),
+    "exp overflows": (lambda x: jnp.log(1 / (1 + jnp.exp(x))), 0, 100, 100),
+    "sigmoid saturates": (lambda x: jnp.log(1 - jax.nn.sigmoid(x)), 0, 20, 20),
+    "a fill": (lambda x: jnp.log(x.at[np.array([5])].get(mode="fill", fill_value=0)), 1, 2, 1),
+    "a sum over other axes": (
+        lambda x: jnp.log(jnp.exp(centred(x, 0)).sum(1)),
+        *(-99, 99, [[-99, -99], [99, 99]]),
+    ),
+    "a maximum of all": (
+        lambda x: jnp.log(jnp.exp(x - x.max()).sum(1)),
+        *(-99, 99, [[-99, -99], [99, 99]]),
+    ),
+    "a maximum across": (
+        lambda x: jnp.sqrt(-(x - x.max(1))),
+        *(-9, 9, [[1, 9], [0, 0]]),
+    ),
+    "a raised maximum": (
+        lambda x: jnp.log(jnp.exp(x - jnp.maximum(x.max(), 0)).sum()),
+        *(-200, 1, -200),
+    ),
+    "a replaced maximum": (
+        lambda x: jnp.sqrt(-(x - jnp.where(x[0, 0] > 0, x.max(), 0))),
+        *(-1, 1, [[-1, 1], [1, 1]]),
+    ),
+}
+
+
+@pytest.mark.parametrize("fn, low, high, witness", REACHABLE.values(), ids=REACHABLE)
+def test_a_hazard_stays_if_rounding_or_other_axes_reach_it(fn, low, high, witness):
+    witness = np.broadcast_to(f32(witness), (2, 2))
+    assert not np.isfinite(jax.jit(fn)(witness)).all()
+    events = {watch.hazard.event for watch in survey(fn, witness, low, high)[1].watches}
+    assert events & {"reaches zero or less", "divides by zero"}
+
+
+def test_a_softmax_is_cleared_along_any_axis():
+    for axis in (0, 1, (0, 2), None):
+        for fn in (jax.nn.softmax, jax.nn.log_softmax, jax.nn.logsumexp):
+            watches = survey(lambda x, f=fn, a=axis: f(x, a), np.ones((2, 3, 2), f32))[1].watches
+            assert [name(w) for w in watches if w.hazard.harmful] == []
+
+
 @jax.custom_vjp
 def custom(x):
     return jnp.log(x)
