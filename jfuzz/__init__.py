@@ -22,7 +22,7 @@ from jfuzz._core.types import InputError
 from jfuzz._explaining import explain
 from jfuzz._findings.replaying import replay
 from jfuzz._frontends.host.function import on_host
-from jfuzz._frontends.loading import load_onnx
+from jfuzz._frontends.onnx import load_onnx
 from jfuzz._frontends.rollouts import rollout
 from jfuzz._results.result import Finding, Result
 from jfuzz._results.storage import load

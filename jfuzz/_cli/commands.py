@@ -23,7 +23,7 @@ from jfuzz._cli.seeds import Table, read_seeds
 from jfuzz._core import disk_cache
 from jfuzz._core.types import InputError, PyTree, take
 from jfuzz._frontends.imports import resolve
-from jfuzz._frontends.loading import MissingExtra, require_onnx
+from jfuzz._frontends.onnx import MissingExtra, require
 from jfuzz._results.result import Result
 
 CLEAN, FINDINGS, BAD_INPUT, CRASH, UNDECIDED, INTERRUPTED = 0, 1, 2, 3, 4, 130
@@ -83,7 +83,7 @@ def _dispatch(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    require_onnx()
+    require("onnx", "onnxruntime")
     from jfuzz._verify.vnnlib.deciding import decide
 
     if not args.timeout > 0:

@@ -12,6 +12,7 @@ import onnx
 from jax import lax
 
 from jfuzz._core.types import Array, InputError, is_integer
+from jfuzz._frontends.onnx import narrowing
 from jfuzz._frontends.onnx.calls import OPERATORS, Call, Operator, operator, widened
 
 Function = Callable[..., Array]
@@ -29,7 +30,8 @@ _PLAIN: dict[str, Function] = {
     "Sigmoid": jax.nn.sigmoid, "Sign": jnp.sign, "Sin": jnp.sin, "Sinh": jnp.sinh,
     "Softplus": jax.nn.softplus, "Softsign": jax.nn.soft_sign, "Sqrt": jnp.sqrt,
     "Sub": jnp.subtract, "Tan": jnp.tan, "Tanh": jnp.tanh, "Where": jnp.where,
-    "Xor": jnp.logical_xor,
+    "Xor": jnp.logical_xor, "BitwiseAnd": jnp.bitwise_and, "BitwiseNot": jnp.bitwise_not,
+    "BitwiseOr": jnp.bitwise_or, "BitwiseXor": jnp.bitwise_xor,
     "Div": lambda a, b: lax.div(*jnp.broadcast_arrays(a, b)) if is_integer(a) else jnp.divide(a, b),
     "Max": lambda *parts: functools.reduce(jnp.maximum, parts),
     "Mean": lambda *parts: functools.reduce(jnp.add, parts) / len(parts),
@@ -72,7 +74,7 @@ def _position(fn: Function, call: Call) -> Array:
 
 def _normalized(fn: Function, call: Call) -> Array:
     x, axis = widened(call[0]), call.get("axis", -1 if call.opset >= 13 else 1)
-    y = fn(x, axis) if call.opset >= 13 else fn(x.reshape(*x.shape[:axis], -1), -1)
+    y = fn(x, axis) if call.opset >= 13 else fn(lax.collapse(x, axis % x.ndim), -1)
     return y.reshape(x.shape).astype(call[0].dtype)
 
 
@@ -86,18 +88,24 @@ _enter(_position, ArgMax=jnp.argmax, ArgMin=jnp.argmin)
 _enter(_normalized, Softmax=jax.nn.softmax, LogSoftmax=jax.nn.log_softmax)
 
 _WITH_ATTRIBUTES: dict[str, Operator] = {
-    "CastLike": lambda c: _cast_to(c[1].dtype, c),
+    "CastLike": lambda c: _cast_to(c.given[1].dtype, c),
     "Celu": lambda c: jax.nn.celu(c[0], c.get("alpha", 1.0)),
     "Einsum": lambda c: jnp.einsum(c.get("equation", ""), *c.inputs),
     "Elu": lambda c: jax.nn.elu(c[0], c.get("alpha", 1.0)),
     "Gelu": lambda c: jax.nn.gelu(c[0], c.only("approximate", "none", "tanh") == "tanh"),
     "HardSigmoid": lambda c: jnp.clip(c.get("alpha", 0.2) * c[0] + c.get("beta", 0.5), 0, 1),
     "LeakyRelu": lambda c: jax.nn.leaky_relu(c[0], c.get("alpha", 0.01)),
+    "LpNormalization": lambda c: _unit_length(c[0], c.only("p", 2, 1), c.get("axis", -1)),
     "Mod": lambda c: (jnp.fmod if c.get("fmod", 0) else jnp.mod)(c[0], c[1]),
     "Selu": lambda c: c.get("gamma", 1.05070102) * jax.nn.elu(c[0], c.get("alpha", 1.67326319)),
     "ThresholdedRelu": lambda c: jnp.where(c[0] > c.get("alpha", 1.0), c[0], 0),
 }
 OPERATORS |= _WITH_ATTRIBUTES
+
+
+def _unit_length(x: Array, order: int, axis: int) -> Array:
+    length = jnp.linalg.norm(widened(x), order, axis, keepdims=True)
+    return (x / jnp.where(length == 0, 1, length)).astype(x.dtype)
 
 
 @operator("Cast")
@@ -106,13 +114,13 @@ def _cast(call: Call) -> Array:
 
 
 def _cast_to(dtype: np.dtype, call: Call) -> Array:
-    x = jnp.asarray(call[0])
+    x = call[0]
     if dtype == jnp.float8_e8m0fnu:
         raise InputError("a cast to float8e8m0 is not supported")
     if dtype.name.startswith("float8") and call.get("saturate", 1):
         largest = float(jnp.finfo(dtype).max)
         x = jnp.clip(x.astype(float), -largest, largest)
-    return x.astype(jax.dtypes.canonicalize_dtype(dtype))
+    return x.astype(narrowing.held_as(dtype))
 
 
 @operator("Clip")
@@ -123,12 +131,12 @@ def _clip(call: Call) -> Array:
 
 @operator("CumSum")
 def _cumulative_sum(call: Call) -> Array:
-    x, (axis,) = jnp.asarray(call[0]), jax.tree.leaves(call.known(1))
+    x, (axis,) = call[0], jax.tree.leaves(call.known(1))
     is_reversed, axis = bool(call.get("reverse", 0)), axis % call[0].ndim
     if call.get("exclusive", 0):
         shift = (-1, 1, 0) if is_reversed else (1, -1, 0)
         x = lax.pad(x, x.dtype.type(0), [shift if n == axis else (0, 0, 0) for n in range(x.ndim)])
-    return lax.cumsum(x, axis, is_reversed)
+    return lax.cumsum(widened(x), axis, is_reversed).astype(x.dtype)
 
 
 @operator("Gemm")
@@ -139,7 +147,9 @@ def _gemm(call: Call) -> Array:
         return term if call.get(name, 1.0) == 1 else call.get(name, 1.0) * term
 
     product = scaled(jnp.matmul(a, b), "alpha")
-    return product if call[2] is None else product + scaled(call[2], "beta")
+    if call[2] is not None and call.get("beta", 1.0) != 0:
+        product += scaled(call[2], "beta")
+    return product.astype(a.dtype)
 
 
 @operator("IsInf")
@@ -150,9 +160,9 @@ def _is_infinite(call: Call) -> Array:
 
 @operator("Pow")
 def _power(call: Call) -> Array:
-    base, exponent = call.inputs
+    base, exponent = call[0], call.given[1]
     # A fixed whole exponent has a slope everywhere, and tighter bounds in a proof.
-    if not isinstance(exponent, jax.Array) and call[1].size == 1 and call[1].item() % 1 == 0:
-        if not is_integer(base) and call[1].ndim <= call[0].ndim:
-            return lax.integer_pow(call[0], int(call[1].item()))
-    return jnp.power(call[0], call[1]).astype(call[0].dtype)
+    if call.is_known(1) and exponent.size == 1 and exponent.item() % 1 == 0:
+        if not is_integer(base) and exponent.ndim <= base.ndim and abs(exponent.item()) < 2**31:
+            return lax.integer_pow(base, int(exponent.item()))
+    return jnp.power(base, call[1]).astype(base.dtype)
