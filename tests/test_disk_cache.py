@@ -54,6 +54,19 @@ def test_a_quick_compilation_is_kept_privately_and_only_inside_the_block(folder,
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [0, 50])
+def test_a_cut_entry_is_replaced(size, folder, set_for_jax):
+    entries_after_compiling(folder)
+    (entry,), (time_of_use,) = folder.glob("*-cache"), folder.glob("*-atime")
+    os.truncate(entry, size)
+    time_of_use.unlink()
+    with disk_cache.turned_on():
+        compile_something(6)
+        compile_something()
+    assert entry.stat().st_size > 50
+
+
 def test_the_size_is_bounded(folder, set_for_jax, monkeypatch):
     entries_after_compiling(folder)
     (entry,) = folder.glob("*-cache")

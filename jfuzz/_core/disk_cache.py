@@ -6,12 +6,15 @@ The library itself never uses this, because it leaves the user's JAX settings al
 from __future__ import annotations
 
 import contextlib
+import functools
+import glob
 import os
 import pathlib
+import re
 import stat
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import platformdirs
@@ -20,6 +23,7 @@ from jax.experimental.compilation_cache import compilation_cache
 MOST_BYTES = 128 << 20  # JAX lists the whole folder at each write, so a larger one would be slow.
 _FOLDER, _SIZE = "jax_compilation_cache_dir", "jax_compilation_cache_max_size"
 _LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
+_UNREADABLE = re.compile("Error reading persistent compilation cache entry for '(.+?)'")
 _JAX_DEFAULTS = {_FOLDER: None, _SIZE: -1, _LEAST_SECONDS: 1.0}
 
 
@@ -32,6 +36,8 @@ def turned_on() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Cache value for key .* exceeds the maximum")
+            warnings.filterwarnings("always", _UNREADABLE.pattern)
+            warnings.showwarning = functools.partial(_mend_or_show, warnings.showwarning)
             yield
     finally:
         _apply(before)
@@ -46,6 +52,29 @@ def turned_off() -> Iterator[None]:
         yield
     finally:
         _apply(before)
+
+
+def _mend_or_show(show: Callable[..., None], message: Warning | str, *origin: object) -> None:
+    """JAX never replaces an entry that it can't read, but writes a new one if that is gone.
+
+    It names only the program, so the other entries of that name go too.
+    """
+    if unreadable := _UNREADABLE.match(str(message)):
+        folder = pathlib.Path(jax.config.values[_FOLDER] or "")
+        entries = list(folder.glob(f"{glob.escape(unreadable[1])}-*-cache"))
+        if entries and os.access(folder, os.W_OK):
+            for entry in entries:
+                entry.unlink(missing_ok=True)
+            return
+    show(message, *origin)
+
+
+def _date_entries(folder: pathlib.Path) -> None:
+    """A write that is cut short leaves no time of use, and JAX then fails at every later write."""
+    names = set(os.listdir(folder))
+    for key in (name.removesuffix("-cache") for name in names if name.endswith("-cache")):
+        if f"{key}-atime" not in names:
+            (folder / f"{key}-atime").touch()
 
 
 def _changes() -> dict[str, object]:
@@ -76,6 +105,8 @@ def _private_folder() -> pathlib.Path | None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder = folder.resolve()
         problem = _problem_with(folder) if os.name == "posix" else None
+        if not problem:
+            _date_entries(folder)
     except (OSError, RuntimeError):
         return None
     if problem:
