@@ -57,6 +57,20 @@ def test_faults_at_both_ends_and_in_between(c):
     assert abs(first(lambda x: jnp.sqrt(abs(x + 731e3) - 10), c.real) + 731e3) < 10
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("given_as", [float, np.float32])
+def test_the_last_value_that_a_closed_end_allows_is_tried(c, dtype, given_as):
+    low, high = given_as(0.7), given_as(1.1)
+    supports = c.interval(low, high), c.greater_than_eq(low), c.less_than_eq(high), c.circular
+    seeds = (np.ones((1, 1), jnp.dtype(dtype)),) * len(supports)
+    for support, found in zip(supports, mutants(supports, seeds, rounds=24)[0]):
+        found = jnp.asarray(found)
+        assert np.all(support(found))
+        for end, side in (found.min(), "lower_bound"), (found.max(), "upper_bound"):
+            beyond = jnp.nextafter(end, np.inf if side == "upper_bound" else -np.inf)
+            assert not (hasattr(support, side) and support(beyond)), (support, side)
+
+
 def test_a_support_that_is_a_box_can_be_proved(c):
     def status(support):
         options = dict(objective=objectives.non_finite(), domain=support)

@@ -60,11 +60,22 @@ def _beyond(bound: np.ndarray, leaf: Leaf, direction: int) -> np.ndarray:
     return np.where(np.isinf(bound), bound, np.where(abs(past) < least, direction * least, past))
 
 
+def _as_compared(bound: Array, leaf: Leaf) -> np.ndarray:
+    """NumPyro rounds a bound before it compares, so float32(0.7), a little less, is in [0.7, 2]."""
+    exact = per_leaf("The constraint's bound", bound, leaf)[0]
+    if not is_float(leaf):
+        return exact
+    rounded = nearest(exact, jnp.result_type(leaf.dtype, *jax.tree.leaves(bound))).astype(
+        np.float64
+    )
+    return np.where(np.isinf(exact), exact, rounded)
+
+
 def _between(leaf: Leaf, low: Array, high: Array, open_ends: Array = False) -> Bounded:
     """Elements with an infinite end are searched on a log scale."""
     if is_complex(leaf):
         raise InputError(f"{leaf.name} is complex, which only constraints.complex allows.")
-    low, high = (per_leaf("The constraint's bound", end, leaf)[0] for end in (low, high))
+    low, high = _as_compared(low, leaf), _as_compared(high, leaf)
     is_unbounded = np.isinf(low) | np.isinf(high)
     hull = float(low.min()), float(high.max())
     if np.any(open_ends):
