@@ -29,6 +29,7 @@ WITH_HEADER = {
     "spaces and decimal commas": "a   b  c\n1,5  -2  1234,5\n0,25  3  7\n",
     "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
     "savetxt's header": "# a b c\n1.5 -2 1234.5\n# a comment\n0.25   3 7\n",
+    "Ctrl-Z at the end": CLEAN + "\x1a",
     "two files joined": "a,b,c\n1.5,-2,1234.5\na,b,c\n0.25,3,7\n",
 }
 
@@ -102,6 +103,7 @@ def test_doubt_gets_a_message_and_a_flag_settles_it(read, content, message, opti
         ("a,b\n1,5,2,5\n", "2 names stand above 4 columns"),
         ("a;b\n1,5;2\n3.5;4\n", "line 2: '1,5' has a decimal comma, but '3.5' on line 3"),
         (",a\nx,1\ny,2\nTotal,3\n", "line 4: 'Total' marks a summary"),
+        ("a,b\n1.5,1\n2,1\n0.1,2\n3.6,4\n", "line 5: it is the sum of the rows above"),
         (",a,a\n,2020,2021\n0,1,2\n", "line 2: .*second line of names"),
         (b"PK\x03\x04", "is a spreadsheet"),
         (b"\x93NUMPY\x01\x00", "not text"),

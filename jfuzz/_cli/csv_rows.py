@@ -1,4 +1,4 @@
-"""Splits a text file into cells, whatever its encoding and delimiter."""
+"""Splits a text file into cells, and reads them as people and spreadsheets write numbers."""
 
 from __future__ import annotations
 
@@ -8,20 +8,21 @@ import dataclasses
 import functools
 import io
 import itertools
-import math
 import pathlib
 import re
 from typing import NamedTuple
 
-from jfuzz._cli.csv_numbers import Reading, read_number
 from jfuzz._core.types import InputError
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
+_SAY_ENCODING = "Name its encoding with --encoding, or save the file as UTF-8."
 _DELIMITERS = "\t;|, "
 _NO_DELIMITER = "\N{INFORMATION SEPARATOR ONE}"  # The csv module must be given one.
 _NAMED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "none": _NO_DELIMITER}
 _SAMPLE = 20  # Lines that decide the delimiter: the last, since titles stand at the top.
 _HAS_VALUE = re.compile("[0-9]|true|false|inf", re.IGNORECASE).search
+_WORDS = {"true": 1.0, "false": 0.0}
+_MISSING = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "none"}
 
 
 class Format(NamedTuple):
@@ -31,6 +32,42 @@ class Format(NamedTuple):
     header: bool | None
     delimiter: str | None
     encoding: str | None
+
+
+class Reading(NamedTuple):
+    """What a cell means if the decimal mark is a point, and if it is a comma. None: nothing."""
+
+    point: float | None
+    comma: float | None
+
+    @property
+    def is_number(self) -> bool:
+        return self.point is not None or self.comma is not None
+
+
+@functools.lru_cache(maxsize=2**16)
+def read_number(cell: str) -> Reading:
+    text = cell.replace("\N{MINUS SIGN}", "-").lower()
+    if text in _WORDS:
+        return Reading(_WORDS[text], _WORDS[text])
+    return Reading(_number(text, ".", ","), _number(text, ",", "."))
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
+
+
+def _number(text: str, mark: str, other: str) -> float | None:
+    if not (match := _number_pattern(mark, other).fullmatch(text)):
+        return None
+    separator = match[1]  # Of thousands.
+    return float((text.replace(separator, "") if separator else text).replace(mark, "."))
+
+
+@functools.cache
+def _number_pattern(mark: str, other: str) -> re.Pattern[str]:
+    whole = rf"\d+|[1-9]\d{{0,2}}([\s'’{other}])\d{{3}}(?:\1\d{{3}})*"
+    return re.compile(rf"[-+]?(?:(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+]?\d+)?|inf)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +91,7 @@ class Row:
 def read_rows(file: pathlib.Path, given: Format) -> tuple[list[Row], str]:
     """The rows that aren't empty, and the delimiter."""
     text = _decode(file, given.encoding).replace("\N{ZERO WIDTH NO-BREAK SPACE}", "")
-    lines, delimiter = io.StringIO(text.rstrip("\x1a"), newline=None).readlines(), given.delimiter
+    lines, delimiter = io.StringIO(text, newline=None).readlines(), given.delimiter
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\n', lines[0])):  # Excel's own hint.
         lines[0], delimiter = "\n", delimiter or declared[1]
     delimiter = delimiter or _delimiter_of(lines, given.decimal)
@@ -74,30 +111,20 @@ def usual_width(rows: list[Row]) -> int:
 
 
 def _decode(file: pathlib.Path, encoding: str | None) -> str:
-    import charset_normalizer
+    import chardet
 
-    content = file.read_bytes()
+    content = file.read_bytes().rstrip(b"\x1a")  # Old Windows programs end a file with Ctrl-Z.
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{file} is a spreadsheet with the name of a CSV. Export it as CSV.")
-    if encoding:
-        try:
-            return content.decode(encoding)
-        except (LookupError, UnicodeError) as error:
-            raise InputError(f"Can't read {file} with --encoding {encoding}: {error}.") from error
-    # The library ranks its readings as prose. Of a table, the right one is the richest in digits.
-    readings = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
-    texts = (content.decode(name) for reading in readings for name in reading.could_be_from_charset)
-    text = max(texts, key=_share_of_digits, default="\0")
-    if "\0" not in text and (not text or any(map(str.isascii, text))):
-        return text
-    raise InputError(
-        f"{file} is not text in an encoding that jfuzz knows. Name it with --encoding, or save "
-        "the file as UTF-8."
-    )
-
-
-def _share_of_digits(text: str) -> float:
-    return sum(map(text.count, "0123456789\r\n")) / (len(text) or 1)
+    if not encoding:
+        found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+        encoding = found["encoding"]
+    if not encoding:
+        raise InputError(f"{file} is not text in an encoding that jfuzz knows. {_SAY_ENCODING}")
+    try:
+        return content.decode(encoding)
+    except (LookupError, UnicodeError) as error:
+        raise InputError(f"Can't read {file} as {encoding}: {error}. {_SAY_ENCODING}") from error
 
 
 def _delimiter_of(lines: list[str], decimal: str | None) -> str:
@@ -117,8 +144,8 @@ def _delimiter_of(lines: list[str], decimal: str | None) -> str:
 def _outline(line: str) -> str:
     """The line without what misleads the detector: padding, and the marks inside numbers."""
     line = re.sub(r" *([\t;|, ]) *", r"\1", line.strip(" \n"))
-    cell = r"[^\t;|]+" if re.search(r"[\t;|]", line) else r"[^ ]+" if " " in line else r"[^,]+"
-    return re.sub(cell, lambda m: "0" if read_number(m[0]).is_number else m[0], line)
+    marks = next((marks for marks in ("\t;|", " ") if re.search(f"[{marks}]", line)), ",")
+    return re.sub(f"[^{marks}]+", lambda m: "0" if read_number(m[0]).is_number else m[0], line)
 
 
 def _split(lines: list[str], delimiter: str) -> list[Row]:

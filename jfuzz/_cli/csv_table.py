@@ -8,9 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jfuzz._cli import csv_doubts
-from jfuzz._cli.csv_numbers import is_missing, read_number
-from jfuzz._cli.csv_rows import Format, Row, read_rows, usual_width
+from jfuzz._cli.csv_rows import Format, Row, is_missing, read_number, read_rows, usual_width
 from jfuzz._core.types import InputError
 
 _SAY_HEADER = "Say whether it names the columns, with --header or --no-header."
@@ -18,6 +16,10 @@ _SAY_DECIMAL = "Name the decimal mark with --decimal . or --decimal ,"
 _SAY_FORMAT = "Give one seed on each line. If it has that, name its --delimiter or --encoding."
 _ROW_LABELS = re.compile(r"(Unnamed: \d+(\.\d+)*|\.\.\.\d+)?")  # As pandas and R name them.
 _MISTYPED = re.compile(r"(?<!\w)\d|^#[A-Z]")  # As "about 3" or "#DIV/0!".
+_YEARS = range(1900, 2101)
+_FAR = 10  # A first value this many times larger or smaller than all below it stands out.
+_FEWEST_TERMS = 3  # A row is too often the sum of two others by chance.
+_TOTAL = re.compile(r"(grand )?totals?|sum|mean|average|all", re.IGNORECASE)
 
 
 class _LineError(Exception):
@@ -48,6 +50,7 @@ def read_csv(
             _refuse_what_may_be_labels(rows, columns)
         _refuse_rows_that_are_no_seeds(rows, names, columns)
         values = _values(rows, columns, decimal or _decimal_mark(rows, columns, delimiter))
+        _refuse_unlabelled_total(rows, values)
     except _LineError as error:
         raise InputError(f"{file}, {error}") from None
     for number, own in enumerate(gaps):
@@ -81,7 +84,7 @@ def _split_header(
         at = fitting[0]
         if width == 1:  # A title is as wide as the header here, and so is a mistyped first value.
             at = max((i for i in fitting if not _MISTYPED.search(rows[i].cells[0])), default=at)
-    elif header is not False and _lacks_a_name_for_row_numbers(rows[start - 1 :] * (start > 0)):
+    elif header is not False and start and _lacks_a_name_for_row_numbers(rows[start - 1 :]):
         return ["", *rows[start - 1].cells], rows[start:]
     elif header:
         at = next(i for i, row in enumerate(rows) if len(row.cells) >= width)
@@ -114,14 +117,14 @@ def _is_frame_header(rows: list[Row], width: int) -> bool:
     names = rows[0].cells
     if len(names) != width or names[0]:
         return False
-    return names[1:] == [*map(str, range(width - 1))] or csv_doubts.is_numbering(rows[1:], (0,))
+    return names[1:] == [*map(str, range(width - 1))] or _is_numbering(rows[1:], (0,))
 
 
 def _lacks_a_name_for_row_numbers(rows: list[Row]) -> bool:
     """Whether R's write.table wrote it."""
     if len(rows) < 3 or rows[0].is_comment or not _is_words(rows[0]):
         return False
-    return 1 < len(rows[0].cells) == len(rows[1].cells) - 1 and csv_doubts.is_numbering(rows[1:])
+    return 1 < len(rows[0].cells) == len(rows[1].cells) - 1 and _is_numbering(rows[1:])
 
 
 def _columns(
@@ -184,12 +187,13 @@ def _refuse_split_numbers(rows: list[Row], delimiter: str, decimal: str | None) 
 
 
 def _refuse_what_may_be_labels(rows: list[Row], columns: list[int]) -> None:
-    if csv_doubts.may_be_names(rows, columns):
-        start = ", ".join(rows[0].cells[c] for c in columns[:3]) + ", ..." * (len(columns) > 3)
+    if _may_be_names(rows, columns):
+        start = ", ".join(rows[0].cells[c] for c in columns[:3])
+        start += ", ..." if len(columns) > 3 else ""
         raise _LineError(
             rows[0], f"{start} may be a seed, or names, as in pandas's header. {_SAY_HEADER}"
         )
-    if columns[0] == 0 and csv_doubts.may_be_numbered(rows):
+    if columns[0] == 0 and _may_be_numbered(rows):
         raise _LineError(
             rows[0],
             "column 1 counts 0, 1, ..., as row labels do. Leave it out with --drop 1, or keep it "
@@ -203,8 +207,75 @@ def _refuse_rows_that_are_no_seeds(
     is_labelled = names and not names[0] and rows[1:] and all(row.cells[0] for row in rows[1:])
     if is_labelled and not rows[0].cells[0]:
         raise _LineError(rows[0], "it has no row label, like a second line of names. Delete it.")
-    if label := csv_doubts.total_label(rows, columns):
+    if label := _total_label(rows, columns):
         raise _LineError(rows[-1], f"{label!r} marks a summary, not a seed. Delete or rename it.")
+
+
+def _refuse_unlabelled_total(rows: list[Row], values: np.ndarray) -> None:
+    """It would stretch the seeds' range, and so the default domain."""
+    above, last = values[:-1], values[-1]
+    is_telling = np.isfinite(values).all() and np.count_nonzero(above, 0).max() >= _FEWEST_TERMS
+    if is_telling and last.any() and np.allclose(above.sum(0), last, rtol=1e-9, atol=0):
+        raise _LineError(
+            rows[-1], "it is the sum of the rows above. Delete it, or if it is a seed, move it up."
+        )
+
+
+def _may_be_names(rows: list[Row], columns: list[int]) -> bool:
+    """Whether the first row, though it holds only numbers, is unlike the rows below it."""
+    first, *rest = rows
+    names, values = [first.cells[c] for c in columns], [_any_value(first, c) for c in columns]
+    if names == [*map(str, range(len(names)))] and (rest or len(names) > 1):
+        return True  # As pandas names the columns of an array.
+    if not rest or len(set(names)) < len(names):
+        return False
+    below = [[_any_value(row, c) for row in rest] for c in columns]
+    if all(v in _YEARS for v in values) and not all(v in _YEARS for c in below for v in c):
+        return True
+    if len(rest) == 1:
+        return False
+    if "fraction" not in map(_spelling, names):
+        for name, column in zip(names, columns):
+            spellings = {_spelling(row.cells[column]) for row in rest}
+            if _spelling(name) not in spellings:
+                return True
+    is_rising = values == sorted(values) and (len(names) > 1 or _spelling(names[0]) == "whole")
+    return is_rising and all(map(_stands_out, values, below))
+
+
+def _is_numbering(rows: list[Row], starts: tuple[int, ...] = (0, 1)) -> bool:
+    """Whether the first column counts the rows."""
+    labels = [row.cells[0] for row in rows]
+    return any(labels == [*map(str, range(start, start + len(rows)))] for start in starts)
+
+
+def _may_be_numbered(rows: list[Row]) -> bool:
+    """As pandas writes a table without its header. Two rows of integers are too weak a sign."""
+    enough_rows = 2 if "fraction" in map(_spelling, rows[0].cells) else 3
+    return len(rows[0].cells) > 1 and len(rows) >= enough_rows and _is_numbering(rows, (0,))
+
+
+def _total_label(rows: list[Row], columns: list[int]) -> str | None:
+    """What marks the last row as a summary, in a column that is left out."""
+    labels = (cell for c, cell in enumerate(rows[-1].cells) if c not in columns)
+    earlier = {cell for row in rows[:-1] for cell in row.cells}
+    return next((cell for cell in labels if _TOTAL.fullmatch(cell) and cell not in earlier), None)
+
+
+def _any_value(row: Row, column: int) -> float:
+    point, comma = row.readings[column]
+    return point or comma or 0.0
+
+
+def _spelling(cell: str) -> str:
+    if cell.lower() in ("true", "false"):
+        return "truth"
+    return "whole" if re.fullmatch(r"[-+\N{MINUS SIGN}]?\d+", cell) else "fraction"
+
+
+def _stands_out(value: float, others: list[float]) -> bool:
+    sizes = [*map(abs, others)]
+    return abs(value) > _FAR * max(sizes) or 0 < _FAR * abs(value) < min(sizes)
 
 
 def _decimal_mark(rows: list[Row], columns: list[int], delimiter: str) -> str:
@@ -232,7 +303,8 @@ def _decimal_mark(rows: list[Row], columns: list[int], delimiter: str) -> str:
 
 def _values(rows: list[Row], columns: list[int], mark: str) -> np.ndarray:
     def value(row: Row, column: int) -> float:
-        if (number := row.readings[column][mark == ","]) is None:
+        point, comma = row.readings[column]
+        if (number := comma if mark == "," else point) is None:
             raise _LineError(row, f"{row.cells[column]!r} is not a number with --decimal {mark}")
         return number
 
