@@ -40,6 +40,10 @@ def campaign(operation, directory, *flags):
     return summary, report
 
 
+def test_a_campaign_that_checks_nothing_does_not_pass():
+    assert main(["compiler", "--max-seconds", "1e-9"]) == 4
+
+
 @pytest.mark.parametrize(
     ("operation", "check"),
     [

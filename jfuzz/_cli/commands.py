@@ -51,13 +51,15 @@ def _dispatch(args: argparse.Namespace) -> int:
             demo.main()
         return CLEAN
     if args.command == "compiler":
-        from jfuzz._jaxtest import command
+        from jfuzz._jaxtest import campaign
 
-        summary = command.run(args)
+        summary = campaign.command(args)
         _print(summary.to_json() if args.json else str(summary))
         if any(report.confirmed for report in summary.reports):
             return FINDINGS
-        return INTERRUPTED if summary.stop_reason == "interrupted" else CLEAN
+        if summary.stop_reason == "interrupted":
+            return INTERRUPTED
+        return CLEAN if summary.checks() else UNDECIDED
     if args.command == "verify":
         return _verify(args)
     page = _page_path(args.html) if args.html else None  # Checked before a long run, not after.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import concurrent.futures
 import dataclasses
 import math
@@ -13,6 +14,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from tqdm import tqdm
+
+from jfuzz._core.types import InputError
 from jfuzz._jaxtest import inputs, scripts
 from jfuzz._jaxtest.generate import generate, vocabulary
 from jfuzz._jaxtest.programs import Case
@@ -23,19 +27,45 @@ from jfuzz._jaxtest.worker import Fault, Worker
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    programs: int = 100
-    first: int = 0
-    key: int = 0
-    workers: int = 1
-    timeout: float = 60
-    max_seconds: float | None = None
-    operations: Sequence[str] = ()
-    preload: Sequence[str] = ()
+    """The flags of `jfuzz compiler` that decide what is run."""
+
+    programs: int
+    first: int
+    key: int
+    workers: int
+    timeout: float
+    max_seconds: float | None
+    operations: Sequence[str]
+    preload: Sequence[str]
 
 
-def run(
-    settings: Settings, summary: Summary, on_record: Callable[[Record], None] = lambda record: None
-) -> None:
+def command(args: argparse.Namespace) -> Summary:
+    """Runs the campaign that the shell's flags ask for."""
+    for name in ("programs", "workers", "timeout", "max_seconds"):
+        if (value := getattr(args, name)) is not None and not 0 < value <= 1e6:
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} must be above 0 and at most a million, not {value}.")
+    if args.first < 0:
+        raise InputError(f"Programs are numbered from 0, so --first can't be {args.first}.")
+    vocabulary(args.operations)  # A wrong name is refused before a directory is made.
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
+    summary = Summary(given, args.save_to)
+    hidden = None if args.progress is None else not args.progress
+    with tqdm(
+        desc="jfuzz", total=args.programs, unit=" programs", leave=False, disable=hidden
+    ) as bar:
+
+        def show(record: Record) -> None:
+            if record.report and not bar.disable:
+                bar.write(f"jfuzz: program {record.program}: {record.report.summary}", bar.fp)
+            bar.update()
+
+        _run(Settings(**given), summary, show)
+    summary.save()
+    return summary
+
+
+def _run(settings: Settings, summary: Summary, on_record: Callable[[Record], None]) -> None:
     """Fills `summary`. On Ctrl-C it returns with what is done."""
     operations = vocabulary(settings.operations)
     numbers = iter(range(settings.first, settings.first + settings.programs))

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._jaxtest.executing import op_by_op
-from jfuzz._jaxtest.programs import LANES, Case, Variable, is_float
+from jfuzz._core.types import Array
+from jfuzz._jaxtest.programs import LANES, Case, Variable, is_float, op_by_op
 
 _TRIES_FOR_FIRST_LANE, _TRIES_FOR_OTHERS = 150, 10
 _FINITE = (math.inf, 0)
@@ -29,7 +28,7 @@ def values(case: Case, lane: int) -> dict[str, np.ndarray]:
     """The value of each statement, op by op."""
     seen: dict[str, np.ndarray] = {}
 
-    def watch(name: str, value: Any) -> Any:
+    def watch(name: str, value: Array) -> Array:
         if not isinstance(value, jax.core.Tracer):
             seen[name] = np.asarray(value)
         return value
@@ -44,7 +43,7 @@ class Finiteness:
     def __init__(self, case: Case) -> None:
         self.fn, self.passed = case.function(self._watch), 0
 
-    def _watch(self, name: str, value: Any) -> Any:
+    def _watch(self, name: str, value: Array) -> Array:
         if not isinstance(value, jax.core.Tracer):  # `jax.checkpoint` traces even without jit.
             if bad := int(np.sum(~np.isfinite(np.asarray(value)))):
                 raise _NotFinite(bad)

@@ -1,23 +1,25 @@
-"""Generated programs as plain data, and their Python source."""
+"""Generated programs as plain data, their Python source, and ways to call them."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jfuzz._core.types import Array, PyTree
+
 # Larger inputs repeat a pattern of this length, so that any input fits in a short script.
 # A prime, so that rows and columns don't repeat with it.
 LONGEST_PATTERN = 29
 SMALL, LARGE = (3, 4), (33, 128)
 LANES = 4
+Arrays = list[np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,10 +108,10 @@ class Case:
         return tuple(self.axes[v.name] for v in self.program.inputs)
 
     def function(
-        self, watch: Callable[[str, Any], Any] | None = None, in_float64: bool = False
-    ) -> Callable[..., list[Any]]:
+        self, watch: Callable[[str, Array], Array] | None = None, in_float64: bool = False
+    ) -> Callable[..., list[Array]]:
         """The program. `watch(name, value)` is handed each statement's value, and returns it."""
-        names: dict[str, Any] = {"jax": jax, "jnp": jnp, "lax": jax.lax, "watch": watch}
+        names: dict[str, PyTree] = {"jax": jax, "jnp": jnp, "lax": jax.lax, "watch": watch}
         names["M"], names["N"] = self.sizes
         source = self.program.source(watched=watch is not None)
         exec(re.sub(r"b?float\d+", "float64", source) if in_float64 else source, names)
@@ -118,3 +120,25 @@ class Case:
 
 def is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    lane: int
+    got: float
+    want: float
+    tolerance: float
+    output: int = 0
+    index: tuple[int, ...] = ()
+    tangents: Sequence[np.ndarray] = ()  # For derivatives, which are compared as ct · J · t.
+    cotangents: Sequence[np.ndarray] = ()
+
+
+def call(fn: Callable[..., PyTree], args: Sequence[Array], backend: str) -> Arrays:
+    results = fn(*jax.device_put(args, jax.devices(backend)[0]))
+    return [np.asarray(y) for y in jax.tree.leaves(results)]
+
+
+def op_by_op(fn: Callable[..., PyTree], example: Arrays) -> Arrays:
+    with jax.disable_jit():
+        return [np.asarray(y) for y in fn(*map(jax.device_put, example))]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from jfuzz._core.types import Array
 from jfuzz._jaxtest import inputs
 from jfuzz._jaxtest.programs import SMALL, Block, Case, Statement, Variable
 from jfuzz._jaxtest.worker import OP_BY_OP, Fault, Worker
@@ -36,13 +36,13 @@ def reduce(fault: Fault, worker: Worker) -> Fault:
             return fault
 
 
-def _values(fault: Fault, worker: Worker) -> list[dict[str, Any]] | None:
+def _values(fault: Fault, worker: Worker) -> list[dict[str, Array]] | None:
     if (fault.check, fault.backend) == OP_BY_OP:
         return None
     return worker.run(fault.case, OP_BY_OP, values=True).values
 
 
-def _smaller(case: Case, values: list[dict[str, Any]] | None) -> Iterator[Case]:
+def _smaller(case: Case, values: list[dict[str, Array]] | None) -> Iterator[Case]:
     """Simpler cases, the boldest first."""
     program = case.program
 
@@ -115,7 +115,7 @@ def _pruned(block: Block) -> Block:
     return replace(block, statements=tuple(reversed(kept)))
 
 
-def _with_program(case: Case, block: Block, values: list[dict[str, Any]] | None) -> Case:
+def _with_program(case: Case, block: Block, values: list[dict[str, Array]] | None) -> Case:
     """A statement that has become an input keeps the values it had, if they are known."""
     block = _pruned(block)
     read = replace(block, inputs=()).free()

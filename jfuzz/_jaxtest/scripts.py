@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from jfuzz._jaxtest.checks import COMPARES
-from jfuzz._jaxtest.executing import Mismatch
-from jfuzz._jaxtest.programs import LANES, Case, is_float
+from jfuzz._jaxtest.programs import LANES, Case, Mismatch, is_float
 from jfuzz._jaxtest.worker import Fault
 
 _HEAD = """\

@@ -18,8 +18,7 @@ import jax
 from jfuzz._core.types import InputError
 from jfuzz._frontends.imports import import_module
 from jfuzz._jaxtest import checks, inputs
-from jfuzz._jaxtest.executing import Mismatch
-from jfuzz._jaxtest.programs import LANES, Case
+from jfuzz._jaxtest.programs import LANES, Case, Mismatch
 
 OP_BY_OP = ("op_by_op", "cpu")  # The stage before the checks, in which inputs are found.
 _SECONDS_TO_START = 300

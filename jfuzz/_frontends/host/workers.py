@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import os
 import pathlib
 import pickle
 import signal
 import sys
+import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
+from types import ModuleType
 
+import cloudpickle
 import jax
 from joblib.externals import loky
 
 from jfuzz._core.clock import compiling_time
 from jfuzz._core.types import InputError
-from jfuzz._frontends.host import callee, faults, pickling
+from jfuzz._frontends.host import callee, faults
 from jfuzz._frontends.host.function import HostFunction
 
 Ending = tuple[object, faults.Fault | None]
@@ -34,7 +39,7 @@ _ask = lambda request: getattr(sys, _SERVER)(request)  # noqa: E731
 
 class Workers:
     def __init__(self, function: HostFunction, called: callee.Callee) -> None:
-        self.function, pickled = function, pickling.packed(called, function.__name__)
+        self.function, pickled = function, _packed(called, function.__name__)
         self._folder = tempfile.TemporaryDirectory(prefix="jfuzz-", ignore_cleanup_errors=True)
         logs = (pathlib.Path(self._folder.name, str(n)) for n in range(function.workers))
         self._workers = [_Worker(function, pickled, log) for log in logs]
@@ -83,7 +88,7 @@ class _Worker:
     def __init__(self, function: HostFunction, pickled: bytes, log: pathlib.Path) -> None:
         self.function, self.log = function, log
         server = callee.Server(pickled, function.timeout, str(log), os.getpid())
-        with pickling.by_value([callee]):
+        with _by_value([callee]):
             self._server = callee.pickled(server)
         self.task: futures.Future[tuple[bytes | str, callee.Raised | None]] | None = None
         self._pool: loky.ProcessPoolExecutor | None = None
@@ -144,3 +149,66 @@ class _Worker:
         if pid and sys.platform != "win32":
             with contextlib.suppress(OSError):  # Usually nothing else is in its group.
                 os.killpg(pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def _by_value(modules: Iterable[ModuleType]) -> Iterator[None]:
+    """In this block, a pickle holds what it needs from these modules, and doesn't import them."""
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _packed(called: callee.Callee, name: str) -> bytes:
+    """The function, and the globals of the user's modules that it can reach, as they are now."""
+    own = _users_modules()
+    importable = {name: module for name, module in own.items() if _can_be_imported(name)}
+    with _by_value(module for name, module in own.items() if name not in importable):
+        reached: set[str] = set()
+        try:
+            function = callee.pickled(tuple(called), reached)
+        except Exception as error:
+            raise InputError(
+                f"{name} or its params can't be sent to a worker ({error}). Open libraries, files "
+                "and connections inside the function or in a module that it imports, or use "
+                "workers=0."
+            ) from error
+        # A script isn't run again, but it may import a module only for what that registers.
+        for script in reached & (own.keys() - importable.keys() | {"__main__"}):
+            held = vars(sys.modules[script]).values()
+            reached |= {value.__name__ for value in held if isinstance(value, ModuleType)}
+        modules: callee.Globals = {}
+        while waiting := [n for n in importable if n in reached and n not in modules]:
+            modules |= {n: _globals_of(importable[n], reached) for n in waiting}
+    return pickle.dumps((modules, function))
+
+
+def _globals_of(module: ModuleType, reached: set[str]) -> dict[str, bytes]:
+    """One that can't be pickled stays as the worker's own import makes it."""
+    public = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+    packs = {name: callee.pickled_if_possible(value, reached) for name, value in public.items()}
+    return {name: pack for name, pack in packs.items() if pack}
+
+
+def _users_modules() -> dict[str, ModuleType]:
+    """Those that are neither Python's, nor installed, nor jfuzz's."""
+    found, pythons = {}, sysconfig.get_path("stdlib")
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(file, str) and file.endswith(".py") and module.__name__ == name:
+            is_installed = "-packages" in file or file.startswith(pythons)
+            if not is_installed and name.partition(".")[0] not in ("jfuzz", "__main__"):
+                found[name] = module
+    return found
+
+
+def _can_be_imported(name: str) -> bool:
+    """Not if it was loaded from a path, nor if importing it is what started this search."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == name:
+            return False
+    package = name.partition(".")[0]
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
