@@ -1,5 +1,6 @@
 """Functions that look safe as they are written, and are not."""
 
+import functools
 import math
 import types
 
@@ -13,11 +14,14 @@ import jfuzz
 from jfuzz import domains, objectives
 from jfuzz._core import compiling
 from jfuzz._frontends.target import Target
-from jfuzz._verify import verification
 from jfuzz._verify.finiteness import Finiteness
 from jfuzz._verify.floats import ranges
+from jfuzz._verify.grid import Grid
+from jfuzz._verify.reals.crown import Relaxation
+from jfuzz._verify.reals.graph import Unsupported
 from jfuzz._verify.reals.problem import wide
 from jfuzz._verify.subject import Subject
+from jfuzz.domains._space import Space
 
 half, single = np.float16, np.float32
 SMALL = np.full((2, 2), 1e-3, single)
@@ -56,6 +60,16 @@ NOT_FINITE = {
         *(-1, 1, np.zeros(4, single)),
     ),
     "a sort moves its indices": (lambda x: jnp.log(1.0 - jnp.argsort(x)[0]), 0, 1, half([1, 0])),
+    "squares underflow upstream": (
+        lambda x: jnp.sqrt(
+            3 - single(1) * x / jnp.sqrt(jnp.square(x).astype(single).sum() + 1e-12)
+        ),
+        *(-1, 1, np.full(4, 1e-4, half)),
+    ),
+    "a mean of squares underflows": (
+        lambda x: jnp.sqrt(5 - x * lax.rsqrt((x * x).astype(single).mean() + 1e-12)),
+        *(-1, 1, np.full(4, 1e-4, half)),
+    ),
     "asin underflows early": (lambda x: jnp.log(jnp.arcsin(x)), 1.3e-38, 1, single([1.6e-38])),
 }
 
@@ -64,6 +78,26 @@ NOT_FINITE = {
 def test_intervals_doubt_what_fails_under_jit(fn, low, high, witness):
     skip_if_finite(fn, witness)
     assert "can't rule out" in doubt(fn, witness, low, high)
+
+
+@pytest.mark.parametrize(
+    "nothing",
+    [
+        lambda y: lax.reduce_precision(y, 8, 23),
+        lambda y: y.view(np.uint32).view(single),
+        lambda y: y.astype(np.float64).astype(single),
+        lambda y: lax.clamp(single(-np.inf), y, single(np.inf)),
+        lambda y: lax.complex(y, y).real,
+        jnp.abs,
+    ],
+)
+def test_a_product_fuses_through_an_operation_that_does_nothing(nothing):
+    def fn(x):
+        y = nothing(x * x)
+        return jnp.sqrt(y.max() - y)
+
+    with jax.enable_x64(True):
+        assert "can't rule out" in doubt(fn, np.ones(8, single), 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +135,7 @@ def recurrent(x):
         (lambda x: x * jax.random.normal(jax.random.key(0), (2,)), np.ones(2, single), None),
         (lambda x: jnp.exp(x @ np.full((2, 999), 1e-3, single)), np.ones(2, single), None),
         (lambda x: jnp.log(jnp.arccos(jnp.clip(x, -0.9, 0.9))), np.ones(2, single), None),
+        (lambda x: jnp.sqrt(9 - x * lax.rsqrt(jnp.mean(x * x) + 1e-6)), np.ones(4, single), None),
         (recurrent, np.ones((9, 2), single), None),
     ],
 )
@@ -120,25 +155,88 @@ def test_an_unknown_dtype_parameter_or_algorithm_proves_nothing(fn, what):
     assert what in doubt(fn, np.ones(2, single), 0, 1)
 
 
+def stalls(x):
+    return jax.ops.segment_sum(jnp.tile(x, 1024), np.zeros(1024, int), 1)[0]
+
+
+def drifts(x):
+    terms = jnp.append(x, np.full(4095, 5e-8, single))
+    return jnp.zeros(1).at[np.zeros(4096, int)].add(terms)[0]
+
+
+def falls_below(rare, usual):
+    return lambda x: jnp.where(jnp.where(x[0] > 0.5, rare, usual) < usual, -1.0, 1.0)
+
+
+FAR, BRAIN = np.finfo(np.float64).min, jnp.bfloat16
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+# Over the reals a function is above 0 around this input, but not at it under jit on JAX 0.10.
+NOT_POSITIVE = [
+    pytest.param(lambda x: stalls(x).astype(single) - 900, np.full(1, 2, BRAIN), id="long sum"),
+    slow(lambda x: drifts(x) - x[0] - 1e-4, single([1.5]), id="long sum in float32"),
+    pytest.param(falls_below(-np.inf, FAR), np.ones(1), id="huge constants"),
+    slow(falls_below(-1e200, -1e150), np.ones(1), id="large constants"),
+    slow(falls_below(2**60, 2**60 + 1), np.ones(1), id="large integers"),
+    slow(lambda x: jnp.where(x[0] < 1e200, -1.0, 1.0), np.full(1, 1e150), id="large inputs"),
+    slow(lambda x: x[0] * 1e30, single([1e-39]), id="a subnormal input"),
+    slow(lambda x: x[0] * single(1e-39), single([1e30]), id="a subnormal weight"),
+    slow(lambda x: x[0] / 2e38, single([1e30]), id="a subnormal inverse"),
+    slow(lambda x: x[0] * 1e-25 * 1e-25, single([1e30]), id="constants merge"),
+    pytest.param(lambda x: 9 - (x[0] / 255) * (x[1] / 255), half([300, 300]), id="regrouped"),
+    slow(lambda x: (x[0] * 100) * (x[1] * 100), half([1e-4, 1e-4]), id="regrouped to underflow"),
+    slow(lambda x: x[0] / x[1] / x[2], half([1e3, 300, 300]), id="divisors multiply"),
+    slow(lambda x: 6e4 - single(1) * (x[0] / 4 + x[1] / 4), half([5e4, 5e4]), id="factored"),
+    slow(lambda x: 1.1e-7 - x[0].astype(half).astype(single), single([1e-7]), id="coarse cast"),
+    slow(
+        lambda x: 2051.9 - jnp.dot(x, np.eye(2, dtype=single), precision="F16_F16_F16")[0],
+        single([2051.5, 1]),
+        id="a dot casts",
+    ),
+]
+
+
+@pytest.mark.parametrize("fn, witness", NOT_POSITIVE)
+def test_bounds_over_the_reals_hold_what_the_function_gives(fn, witness):
+    with jax.enable_x64(witness.dtype == np.float64):
+        if jax.jit(fn)(witness) > 0:
+            pytest.skip("this version of XLA gives a positive value")
+        ends = np.float64(witness) * [[1], [1 + 1e-4]]
+        assert not least_over_the_reals(fn, witness, *ends) > 0
+
+
 @pytest.mark.parametrize(
-    "fn, high, limit",
+    "fn, x",
     [
-        (lambda x: jnp.dot(x, np.eye(2, dtype=single), precision="F16_F16_F16")[0], 2051.5, 2051.9),
-        (lambda x: x[0].astype(half).astype(single), 1e-7, 1.1e-7),  # Subnormals round coarsely.
+        (lambda x: drifts(x) - 1.49, single([1.5])),
+        slow(lambda x: (x[0] / 255) * (x[1] / 255) - 1.3, single([300, 300])),
+        slow(lambda x: jnp.where(np.array([True, False]), x, FAR).max(), np.ones(2)),
+        slow(falls_below(FAR, -np.inf), np.ones(1)),
     ],
 )
-def test_casts_count_over_the_reals(fn, high, limit, monkeypatch):
-    monkeypatch.setattr(verification._Attempt, "_refute", lambda *args: False)
-    monkeypatch.setattr(verification._Attempt, "_fuzz", lambda *args: None)
-    monkeypatch.setattr(
-        verification.Search, "_last_resort", lambda s, box, _: s.stuck.update([0] * 2000)
-    )
-    assert jax.jit(fn)(single([high, 0])) > limit
-    below = objectives.violates(lambda x, y: limit - y)
-    proof = jfuzz.verify(
-        fn, np.zeros((1, 2), single), objective=below, domain=domains.box(0, high), max_seconds=4
-    )
-    assert proof.status == "unknown"
+def test_their_likes_with_room_are_still_bounded(fn, x):
+    with jax.enable_x64(x.dtype == np.float64):
+        assert least_over_the_reals(fn, x, np.float64(x), np.float64(x) * 1.001) > 0
+
+
+def least_over_the_reals(fn, like, low, high):
+    """By the bounds alone. NaN if they can't tell."""
+    seeds, positive = like[None], objectives.violates(lambda x, y: y)
+    subject = Subject(Target.of(fn, None, False), [], seeds, positive)
+    try:
+        problem = subject.problem(Grid(Space(domains.relative(0.1), like), seeds))
+    except Unsupported:
+        return np.nan
+    with wide(), np.errstate(all="ignore"):
+        relaxed = Relaxation(problem, problem.roots(np.zeros(1, int), low[None], high[None]))
+        return relaxed.flat(len(problem.plan.graph.ops) - 1).low[0, 0]
+
+
+def test_products_on_an_accelerator_keep_fewer_bits(monkeypatch):
+    monkeypatch.setattr(compiling, "on_cpu", lambda: False)
+    x, weights = single([1 + 2**-9]), single([[1]])  # In bfloat16, x is 1.
+    for precision, is_proved in (("default", False), ("highest", True)):
+        fn = lambda x, p=precision: jnp.dot(x, weights, precision=p)[0] - 1.001
+        assert (least_over_the_reals(fn, x, *np.float64([x, x])) > 0) == is_proved
 
 
 def test_the_function_itself_has_the_last_word(monkeypatch):

@@ -91,10 +91,10 @@ def test_another_domain_is_only_sampled():
     assert 0 <= ranges.reached_low < 0.2 and 1.8 < ranges.reached_high <= 2
 
 
-def test_a_value_beyond_a_bound_widens_it_or_voids_it(monkeypatch):
+def test_a_value_beyond_a_bound_voids_it(monkeypatch):
     def overstated(self, seeds, *boxes):
         yield questions.Pairs(
-            np.array([0, 1]), np.zeros(2, int), np.array([[6 + 1e-5, -42], [9, -42]])
+            np.array([0, 1]), np.zeros(2, int), np.array([[6 - 1e-5, -42], [9, -42]])
         )
 
     monkeypatch.setattr(questions.Questions, "bounds", overstated)

@@ -17,7 +17,7 @@ from jfuzz._verify.subject import Subject
 
 _HALVINGS, _POINTS = 5, 2048
 _SHARE_OF_GRADIENTS = 0.3
-_CHECKED_ALONE = 10  # One program in so many also runs alone, to check the loop that stands for it.
+_ALONE = 200  # Points that also run alone, since a loop may not fuse multiply-adds as that does.
 
 
 def _family(rng, dtype):
@@ -95,6 +95,7 @@ def _points(case, low, high, rng):
         values = np.where(
             rng.random(shape).T < share, rng.choice(ends, shape).T, rng.choice(pool, shape).T
         ).T
+        values[::4] = rng.choice(pool, _POINTS // 4).reshape(-1, *(1,) * a.ndim)  # All alike.
         values[: len(ends)] = ends.reshape(-1, *(1,) * a.ndim)
         return values
 
@@ -111,7 +112,8 @@ def trial(number):
     gradient = rng.random() < _SHARE_OF_GRADIENTS
     case = programs.sample(number, gradient=gradient)
     objective = objectives.non_finite_grad() if gradient else objectives.non_finite()
-    record = {"kind": f"{case.dtype.name}{' gradient' * gradient}", "claims": 1, "proved": 0}
+    kind = case.trap or case.dtype.name + (" gradient" if gradient else "")
+    record = {"kind": kind, "claims": 1, "proved": 0}
     if (box := _widest(case, objective, rng)) is None:
         return record
 
@@ -124,11 +126,11 @@ def trial(number):
 
     fn = slopes if gradient else case.fn
     points = _points(case, *box, np.random.default_rng(number))
-    # A loop's body is compiled as the function alone would be, which `vmap` would not be.
+    # A loop's body is rewritten as the function alone would be, which `vmap` would not be.
     fenced = lambda x: lax.optimization_barrier(fn(lax.optimization_barrier(x)))
     finite = _is_finite(jax.jit(lambda xs: lax.map(fenced, xs))(points), len(points[0]))
     rows = np.flatnonzero(~finite)[:8].tolist()
-    rows += np.linspace(0, len(finite) - 1, 32, dtype=int).tolist() * (number % _CHECKED_ALONE == 0)
+    rows += np.linspace(0, len(finite) - 1, _ALONE, dtype=int).tolist()
     alone = jax.jit(fn)
     passes = {n: bool(_is_finite(alone([a[n] for a in points]), 1)[0]) for n in rows}
     record |= {"proved": 1, "exhaustive": case.kind == "scalar" and case.dtype.itemsize == 2}

@@ -3,9 +3,12 @@
 import dataclasses
 import random
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from benchmarks.soundness import traps
 from jfuzz._jaxtest.generate import generate
 from jfuzz._jaxtest.operations import OPERATIONS, WITHOUT_REVERSE_MODE, Operation
 from jfuzz._jaxtest.programs import SMALL
@@ -31,6 +34,7 @@ _CASTS = [
     ("T:ab -> T:ab", "jax.nn.softmax({0} ** 2.0 * @)"),
     ("T:ab -> T:ab", "jax.nn.standardize({0} * @, algorithm='stable')"),
 ]
+_TRAP_EVERY = 4
 _DTYPES = {"float16": 9, "bfloat16": 3, "float32": 8}
 _WITHOUT_REAL_BOUNDS = """sort argsort top_k while_loop lgamma remainder cbrt tan sinh arcsin
 arcsinh arctan2 prod power gather scatter scatter_add scatter_max dynamic_slice conv
@@ -46,6 +50,7 @@ class Sample:
     dtype: np.dtype
     kind: str
     source: str
+    trap: str = ""
 
 
 def _constant(rng, dtype, mild):
@@ -57,10 +62,12 @@ def _constant(rng, dtype, mild):
 
 
 def _vocabulary(rng, dtype, arrays, over_reals, gradient):
+    mild = over_reals and rng.random() < 0.5
+
     def filled(template):
-        same = _constant(rng, dtype, over_reals) if rng.random() < 0.5 else None
+        same = _constant(rng, dtype, mild) if rng.random() < 0.5 else None
         first, *rest = template.replace("@@", "\0").split("@")
-        numbers = (same or _constant(rng, dtype, over_reals) for _ in rest)
+        numbers = (same or _constant(rng, dtype, mild) for _ in rest)
         return (first + "".join(f"{c}{text}" for c, text in zip(numbers, rest))).replace("\0", "@")
 
     def split(text):
@@ -85,9 +92,28 @@ def _vocabulary(rng, dtype, arrays, over_reals, gradient):
     return [found[0], *rng.sample(found, 14), *rng.sample(usual, 40 if arrays else 8)]
 
 
+def needs_x64(number):
+    """Whether the program over the reals is the kind of trap that has constants of 64 bits."""
+    return _trap(number, traps.OVER_REALS) == "constants"
+
+
+def _trap(number, kinds):
+    lap, place = divmod(number, _TRAP_EVERY)
+    return [*kinds][lap % len(kinds)] if place == _TRAP_EVERY - 1 else ""
+
+
 def sample(number, over_reals=False, gradient=False):
     rng = random.Random(f"{number} {over_reals}")
     (dtype,) = rng.choices([*_DTYPES], [*_DTYPES.values()])
+    kinds = traps.OVER_REALS if over_reals else traps.IN_FLOATS
+    if trap := _trap(number, kinds):
+        source = traps.source(
+            rng,
+            kinds[trap],
+            lambda: _constant(rng, dtype, trap != "regrouped" and rng.random() < 0.7),
+        )
+        exec(source, names := {"jax": jax, "jnp": jnp, "lax": lax, "np": np})
+        return Sample(names["fn"], [np.ones(4, dtype)], np.dtype(dtype), "arrays", source, trap)
     kind = rng.choice(["scalar", "scalar", "scalars", "scalars", "arrays"][2 * over_reals :])
     case = generate(0, number, _vocabulary(rng, dtype, kind == "arrays", over_reals, gradient))
     # Short programs are proved on wider boxes, which reach more edges.

@@ -12,6 +12,11 @@ _POINTS, _SECONDS = 2048, 15
 
 
 def trial(number):
+    with jax.enable_x64(programs.needs_x64(number)):
+        return _trial(number)
+
+
+def _trial(number):
     case, rng = programs.sample(number, over_reals=True), np.random.default_rng(number)
     moves, radius = [a.dtype == case.dtype for a in case.seed], rng.choice([2**-6, 0.25, 2])
     domain = [domains.ball(radius) if m else domains.fixed() for m in moves]

@@ -29,8 +29,12 @@ class _Unrefuting(Search):
         pass
 
 
-@np.errstate(all="ignore")
 def trial(number):
+    with jax.enable_x64(programs.needs_x64(number)), np.errstate(all="ignore"):
+        return _trial(number)
+
+
+def _trial(number):
     segments._jit = lambda fn: compiling.jit(fn, compiling.HASTY)
     case, rng = programs.sample(number, over_reals=True), np.random.default_rng(number)
     side, fraction = rng.choice([-1, 1]), rng.choice([1e-3, 0.02, 0.3, 1.5])
@@ -77,7 +81,7 @@ def trial(number):
     space = Space({"at": parts, "limit": domains.fixed()}, jax.tree.map(lambda a: a[0], seeds))
     objective = objectives.violates(lambda x, y: x["limit"] - y)
     subject, grid = Subject(Target.of(fn, None, False), [], seeds, objective), Grid(space, seeds)
-    record = {"kind": case.dtype.name, "claims": _BOXES, "proved": 0}
+    record = {"kind": case.trap or case.dtype.name, "claims": _BOXES, "proved": 0}
     try:
         problem = subject.problem(grid)
     except Unsupported:

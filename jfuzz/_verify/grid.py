@@ -256,7 +256,7 @@ class Grid:
             )
         code = code if code.shape == shape else b.rearrange(code, [0], shape)
         if not isinstance(inner, intervals.Stepped):
-            return code
+            return b.flushed(code, Precision.of(seeds.dtype))
         return self._stepped(b, code, n, inner, seeds)
 
     def _stepped(

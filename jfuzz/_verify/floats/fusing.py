@@ -9,18 +9,25 @@ from __future__ import annotations
 import functools
 import math
 
+import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core.types import is_float
-from jfuzz._jaxpr.primitives.facts import MOVES, Role, with_role
+from jfuzz._core.types import is_bool, is_float
+from jfuzz._jaxpr.primitives.facts import FACTS, MOVES, Role, Rounding, with_role
 from jfuzz._jaxpr.program import Node
 from jfuzz._verify.floats.ranges import Range, eps_of
 
 _SUMS = ("add", "add_any", "sub")
-_PRODUCTS = ("mul", "div", "square", "integer_pow")  # LLVM turns some quotients into products.
-_PASSES_ON = (*MOVES, *with_role(Role.JOINS), "neg", "select_n", "convert_element_type")
+# LLVM turns some quotients and powers into products.
+_PRODUCTS = ("mul", "div", "square", "integer_pow", "pow")
+# Any exact operation may turn out to do nothing, as a cast there and back does, and be left out.
+_PASSES_ON = tuple(name for name, facts in FACTS.items() if facts.rounding is Rounding.EXACT)
 _DEEPEST_FACTOR = 100  # Beyond it nothing is claimed, which keeps the recursion short.
-_NO_STEEPER = (*_PASSES_ON, "max", "min", "abs", "clamp", "reduce_max", "reduce_min")
+_NO_STEEPER = (
+    *MOVES,
+    *with_role(Role.JOINS),
+    *"neg select_n convert_element_type max min abs clamp reduce_max reduce_min".split(),
+)
 _FEW_ROUNDINGS = 8  # By which copies differ where nothing cancels.
 
 
@@ -29,8 +36,9 @@ def _products_in(a: Range) -> list[Range]:
     found, seen, stack = [], {a}, [a]
     while stack:
         top = stack.pop()
-        found += [top] * bool(top.made_by(*_PRODUCTS))
-        sources = {s for s in top.made_by(*_PASSES_ON) if s.dtype == a.dtype} - seen
+        if is_float(top) and top.made_by(*_PRODUCTS):
+            found.append(top)
+        sources = {s for s in top.made_by(*_PASSES_ON) if not is_bool(s)} - seen
         seen |= sources
         stack += sources
     return found
@@ -69,7 +77,11 @@ def _size(a: Range) -> float:
 
 def as_term(a: Range) -> float:
     """How far `a` may be, as the term of a sum, from what another operation sees."""
-    return a.wobble + eps_of(a.dtype) * max(map(_size, _products_in(a)), default=0.0)
+    if not (products := _products_in(a)):
+        return a.wobble
+    size = min(max(map(_size, products)), _size(a))
+    underflow = float(jnp.finfo(a.dtype).smallest_subnormal)
+    return a.wobble + eps_of(a.dtype) * size + underflow
 
 
 def wobble(node: Node, args: list[Range], out: Range) -> tuple[float, bool]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,18 +54,20 @@ def narrowed(node: Node, args: list[Range], out: Range) -> Range:
         return out
     if node.name == "exp":
         error = (function_ulps(out.dtype) + 2 * abs(peak.least)) * eps_of(out.dtype)
-        out.peak = Peak(peak.axes, math.exp(min(peak.least, 0)) * max(1 - error, 0))
+        least = math.exp(min(peak.least, 0)) * max(1 - error, 0)
+        out.peak = Peak(peak.axes, float(rounded(least, least, False, out.dtype).low))
     elif node.name == "convert_element_type" and is_float(out):
         out.peak = Peak(peak.axes, float(rounded(peak.least, peak.least, False, out.dtype).low))
     elif node.name == "reduce_sum" and set(peak.axes) <= set(node.params["axes"]):
         if (args[0].low >= 0).all() and peak.least > 4 * float(jnp.finfo(out.dtype).tiny):
-            least = rounded(peak.least, peak.least, False, out.dtype).low
-            out.low = np.minimum(np.maximum(out.low, least), out.high)
+            floor = rounded(peak.least, peak.least, False, out.dtype).low
+            out.low = np.minimum(np.maximum(out.low, floor), out.high)
     return out
 
 
 def _difference(a: Range, b: Range, *, out: Range) -> Range:
     error = 2 * (fusing.as_term(a) + fusing.as_term(b))
+    error = float(rounded(error, error, False, out.dtype, 0).high)
     if _at_least(b, a):
         out.high = np.maximum(np.minimum(out.high, error), out.low)
     elif _at_least(a, b):
@@ -96,7 +98,7 @@ def _at_least(b: Range, a: Range, depth: int = 4) -> bool:
 def _fits_in(a: Range, dtype: np.dtype, depth: int = 8) -> bool:
     """Whether `dtype` holds each value of `a` exactly."""
     own, other = jnp.finfo(a.dtype), jnp.finfo(dtype)
-    if own.nmant <= other.nmant and own.nexp <= other.nexp:
+    if own.nmant <= other.nmant and own.minexp >= other.minexp and own.maxexp <= other.maxexp:
         return True
     if a.is_point:
         return bool(np.all(a.low.astype(dtype).astype(np.float64) == a.low))
@@ -150,41 +152,54 @@ def _normalised(node: Node, a: Range, b: Range, *, out: Range) -> Range:
         if not _fits(scale, x.shape) or out.nan.any() or not scale.is_finite:
             continue
         root, places = _unmoved(scale, x.shape)
-        inside = root.made_by("rsqrt" if node.name == "mul" else "sqrt")
-        if inside and (share := _share_of_squares(x, inside[0], places)):
-            floor = inside[0].low.min()
-            if inside[0].is_finite and floor > 1e3 * float(jnp.finfo(x.dtype).tiny) * max(share, 1):
-                most = 2 / math.sqrt(share) + 2 * x.wobble / math.sqrt(floor)  # Copies may differ.
-                return between(
-                    np.clip(out.low, -most, most), np.clip(out.high, -most, most), 0, x.dtype
-                )
+        for total in root.made_by("rsqrt" if node.name == "mul" else "sqrt"):
+            squares, floor = _squares_in(x, total, places), total.low.min()
+            if squares and squares.share > 0 and total.is_finite and floor > 0:
+                ratio = math.sqrt((1 + squares.lost / floor) / squares.share)
+                most = 2 * (ratio + x.wobble / math.sqrt(floor))  # Copies may differ.
+                low, high = np.clip([out.low, out.high], -most, most)
+                return rounded(low, high, False, out.dtype, 0)
     return out
 
 
-def _share_of_squares(x: Range, total: Range, places: np.ndarray) -> float:
-    """A `c > 0` for which the element of `total` at `places` is about `c * x * x` or more."""
+class _Squares(NamedTuple):
+    """A value is at least `share * x * x - lost`, where `lost` is what may have underflowed."""
+
+    share: float
+    lost: float
+
+    def times(self, factor: float, dtype: np.dtype) -> _Squares:
+        """After one operation in `dtype`."""
+        kept = factor * (1 - 2 * eps_of(dtype))
+        return _Squares(self.share * kept, self.lost * kept + float(jnp.finfo(dtype).tiny))
+
+
+def _squares_in(x: Range, total: Range, places: np.ndarray) -> _Squares | None:
+    """How much of `x * x` the elements of `total` at `places` hold."""
     total, moved = _unmoved(total, total.shape)
-    places, same = moved.ravel()[places], lambda a: a.shape == total.shape
+    places = moved.ravel()[places]
+    scaled = []  # The operands that the total is at least a multiple of.
     for side, other in zip(terms := total.made_by("add"), terms[::-1]):
-        if (other.low >= 0).all() and same(side) and (share := _share_of_squares(x, side, places)):
-            return share
-    if (pair := total.made_by("div")) and same(pair[0]) and (pair[1].low > 0).all():
-        return _share_of_squares(x, pair[0], places) / pair[1].high.max()
+        if (other.low >= 0).all():
+            scaled.append((side, 1.0))
     for side, other in zip(factors := total.made_by("mul"), factors[::-1]):
-        if other.constant and (other.low > 0).all() and same(side):
-            return _share_of_squares(x, side, places) * other.low.min()
+        if other.constant and (other.low > 0).all():
+            scaled.append((side, other.low.min()))
+    if (pair := total.made_by("div")) and (pair[1].low > 0).all():
+        scaled.append((pair[0], 1 / pair[1].high.max()))
+    for side, factor in scaled:
+        if side.shape == total.shape and (found := _squares_in(x, side, places)):
+            return found.times(factor, total.dtype)
     for squares in map(_uncast, total.made_by("reduce_sum")):
         factors = squares.made_by("mul", "square", "integer_pow")
         if factors and squares.node and squares.node.params.get("y", 2) == 2:
-            if (
-                all(_uncast(f) is _uncast(x) for f in factors)
-                and _reduced_along(x, total, places) is not None
-            ):
-                return 1.0
-    return 0.0
+            is_square = all(_uncast(factor) is _uncast(x) for factor in factors)
+            if is_square and _reduced_along(x, total, places) is not None:
+                return _Squares(1, 0).times(1, squares.dtype)
+    return None
 
 
-def assuming(test: Range, truth: bool, value: Range, redo: Callable[..., Any]) -> Range:
+def assuming(test: Range, truth: bool, value: Range, redo: Callable[..., Range | None]) -> Range:
     """`value` where the bool `test` is `truth`. `redo(node, args)` runs a rule again, or not."""
     known = _facts(test, truth)
     if not known:

@@ -29,11 +29,11 @@ from jfuzz.domains._shapes import Shapes
 from jfuzz.domains._space import Space
 
 _DRAWS, _MOST_DRAWS = 256, 16384  # For a seed without bounds, and in all: a few seconds.
-_ROUNDING = 1e-3  # Of an element's size. A gap or an excess beyond it is more than rounding.
+_ROUNDING = 1e-3  # Of an element's size. A gap beyond it is more than rounding.
 _ROUNDING_ULPS = 64  # The same in half precision, where a few dozen operations round by more.
 _UNDEFINED = "the function gives NaN, raises or doesn't end for some input"
 _MAY_BE_UNDEFINED = "bounds can't show that every value is defined and finite"
-_ESCAPES = "the compiled function rounds its way far outside its bounds over the reals"
+_ESCAPES = "the compiled function gave a value outside its bounds"
 _JUMPS = "rounding error, or a jump that it can tip, keeps a gap open"
 
 
@@ -175,12 +175,10 @@ class _Survey:
         seen, proved, nowhere = attained.seen, self._proved, np.zeros(attained.seen.shape, bool)
         sizes = np.nan_to_num(np.abs(seen), posinf=0).sum(1, keepdims=True)
         rounding = sizes * np.maximum(_ROUNDING, _ROUNDING_ULPS * attained.eps) * (attained.eps > 0)
-        # Rounding that builds up over a long sum can carry a value past a bound over the reals.
-        excess = np.fmax(proved - seen, 0)
-        escapes, undefined = (excess > rounding).any(1, keepdims=True), attained.undefined[:, None]
-        bounds = np.where(excess > 0, seen - excess, proved)
-        is_rounded = (attained.eps == 0) & (np.abs(bounds) >= 2**53)  # An integer, by float64.
-        bounds = np.where(is_rounded, np.nextafter(bounds, -np.inf), bounds)
+        # No value should pass a proved bound, but the function has the last word.
+        escapes, undefined = (proved > seen).any(1, keepdims=True), attained.undefined[:, None]
+        is_rounded = (attained.eps == 0) & (np.abs(proved) >= 2**53)  # An integer, by float64.
+        bounds = np.where(is_rounded, np.nextafter(proved, -np.inf), proved)
         bounds = np.where(escapes | undefined, -np.inf, bounds)
 
         is_open = nowhere.copy()

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import Array
+from jfuzz._core.types import Array, is_integer
 from jfuzz._verify.reals import kernels, linear, nonlinear
 from jfuzz._verify.reals.graph import (
     INFINITY,
+    LARGEST,
     Call,
     Graph,
     Input,
@@ -29,6 +30,7 @@ from jfuzz._verify.reals.graph import (
 EXACT = Precision()
 _BIT = Precision.of(np.bool_)
 _MOST_OPERATIONS = 4000
+_LARGEST_WHOLE = 2.0**53  # From here on, float64 takes different integers for the same.
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,7 +46,11 @@ class Fixed:
 
     @property
     def floats(self) -> np.ndarray:
-        return np.asarray(self.array).astype(np.float64)
+        given = np.asarray(self.array)
+        values = given.astype(np.float64)
+        if is_integer(given) and (np.abs(values) >= _LARGEST_WHOLE).any():
+            raise Unsupported("the function has integers beyond 2**53")
+        return values
 
     def map(self, fn: Callable[[np.ndarray], np.ndarray]) -> Fixed:
         with np.errstate(all="ignore"):
@@ -66,6 +72,14 @@ def is_zero(a: Operand) -> bool:
     return isinstance(a, Fixed) and not a.per_seed and not a.floats.any()
 
 
+def _with_stand_ins(values: np.ndarray, large_sizes: np.ndarray) -> np.ndarray:
+    """Sizes beyond `LARGEST` would overflow the bounds, so they keep only their order."""
+    sizes = np.abs(values)
+    ranks = 2 + np.searchsorted(large_sizes, sizes)
+    stand_ins = np.copysign(np.where(np.isinf(sizes), INFINITY, ranks * LARGEST), values)
+    return np.where(sizes > LARGEST, stand_ins, values)
+
+
 class Builder:
     def __init__(self, dimensions: int) -> None:
         self.ops: list[Op] = [Input((), (dimensions,))]
@@ -75,11 +89,12 @@ class Builder:
 
     def finish(self, result: Term) -> tuple[Graph, Knowns]:
         graph, moved = pruned(self.ops, result.position)
-        knowns = Knowns({}, {})
-        for fixed, position in self._known.items():
-            if position in moved:
-                values = np.clip(fixed.floats, -INFINITY, INFINITY)
-                (knowns.per_seed if fixed.per_seed else knowns.shared)[moved[position]] = values
+        known = {fixed: fixed.floats for fixed, at in self._known.items() if at in moved}
+        large = [np.abs(a[np.abs(a) > LARGEST]) for a in known.values()]
+        large_sizes, knowns = np.unique(np.concatenate([[], *large])), Knowns({}, {})
+        for fixed, values in known.items():
+            own = knowns.per_seed if fixed.per_seed else knowns.shared
+            own[moved[self._known[fixed]]] = _with_stand_ins(values, large_sizes)
         return graph, knowns
 
     def add(
@@ -147,10 +162,16 @@ class Builder:
 
     def total(self, a: Operand, axis: int, precision: Precision) -> Term:
         shape = a.shape[:axis] + a.shape[axis + 1 :]
-        return self.add(linear.Sum, [a], shape, call(jnp.sum, axis=axis), (), precision)
+        fn = call(jnp.sum, axis=axis)
+        return self.add(linear.Sum, [a], shape, fn, (), precision, a.shape[axis])
 
     def rounded(self, a: Operand, precision: Precision) -> Term:
         return self.add(linear.Sum, [a], a.shape, call(kernels.same), (), precision)
+
+    def flushed(self, a: Operand, precision: Precision) -> Operand:
+        if precision.underflow < precision.tiny or precision.whole:
+            return a
+        return self.add(linear.Flushed, [a], a.shape, precision)
 
     def blur(self, a: Operand, by: Fixed) -> Term:
         return self.add(linear.Blur, [a, by], a.shape)

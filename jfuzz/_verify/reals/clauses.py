@@ -26,7 +26,7 @@ from jfuzz._verify.reals.lowering import Lowering
 
 _MOST_COMBINATIONS = 512
 _MOST_ELEMENTS = 1 << 17
-_TIE = 1e-290  # Lets a strict comparison accept an exact tie.
+_TIE = float(np.finfo(np.float64).tiny)  # Lets a strict comparison accept an exact tie.
 
 
 class Claim(NamedTuple):
@@ -35,6 +35,7 @@ class Claim(NamedTuple):
     clauses: np.ndarray  # [clauses, width] atoms; short clauses repeat their first.
     strict: np.ndarray  # Per atom: whether 0 fails.
     exact: np.ndarray  # Per atom: it has at most two terms, so rounding can't change its sign.
+    most: float = math.inf  # The terms of an atom may overflow if their sizes add up to more.
 
 
 class _Atom(NamedTuple):
@@ -110,7 +111,7 @@ class _Reader:
         self.builder, self.operands, self.network = lowering.builder, lowering.operands, network
         self.makers = {value: node for node in program.nodes for value in node.outputs}
         self.pool: dict[Operand, np.ndarray] = {}
-        self.eps = Precision().eps
+        self.eps, self.most = Precision().eps, math.inf
         self.read = functools.cache(self._read)
 
     def _elements(self, a: Operand) -> np.ndarray:
@@ -166,6 +167,7 @@ class _Reader:
         if name == "convert_element_type" and inputs[0].aval.dtype == node.outputs[0].aval.dtype:
             return self.read(inputs[0], sign)
         if name in ("add", "sub"):
+            self.most = min(self.most, Precision.of(node.outputs[0].aval.dtype).most)
             second = self.read(inputs[1], sign if name == "add" else -sign)
             return _each(_sum, self.read(inputs[0], sign), second)
         if name == "abs":
@@ -252,4 +254,6 @@ class _Reader:
         picked = b.take(b.flat(pool, b.negate(pool)), Fixed(index))
         result = b.total(b.rearrange(picked, [0], terms.shape), 1, Precision(self.eps))
         flags = zip(*((atom.strict, len(atom.terms) <= 2) for atom in atoms))
-        return result, Claim(np.array(table), *map(np.array, flags))
+        strict, exact = map(np.array, flags)
+        # With three terms or fewer, a partial sum that overflows has the sign of the whole.
+        return result, Claim(np.array(table), strict, exact, self.most if depth > 3 else math.inf)

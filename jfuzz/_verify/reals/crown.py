@@ -200,7 +200,9 @@ class Relaxation:
         terms = Span(*(np.asarray(a)[: self.count] for a in self.spans[ops[-1].inputs[0]]))
         atoms = rows_of(self.flat(len(ops) - 1), slice(self.count))
         cancels = (terms.high > LARGEST).any(2) & (terms.low < -LARGEST).any(2)
-        defined = ~(np.isnan(atoms.low) | np.isnan(atoms.high) | cancels).any(1)
+        sizes = np.maximum(-terms.low, terms.high)
+        overflows = sizes.sum(2, where=sizes <= LARGEST) > claim.most
+        defined = ~(np.isnan(atoms.low) | np.isnan(atoms.high) | cancels | overflows).any(1)
         low, high = (np.where(claim.exact, terms[end].sum(2), atoms[end]) for end in (0, 1))
         holds = np.where(claim.strict, low > 0, low >= 0)
         return defined, holds, np.where(claim.strict, high <= 0, high < 0)

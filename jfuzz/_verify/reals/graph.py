@@ -21,7 +21,9 @@ from jfuzz._jaxpr.primitives.facts import function_ulps
 
 OWN_ROUNDING = 2.0**-40  # Covers the float64 arithmetic of the bounds themselves.
 LARGEST = 1e100
-INFINITY = 1e120  # Stands for a known infinity. It may be moved and compared, not computed with.
+# It stands for a known infinity, and numbers between the two for large constants in their order.
+# They may be moved and compared, but not computed with.
+INFINITY = 1e120
 
 
 class Unsupported(Exception):
@@ -81,7 +83,10 @@ def spoil(value: Array, where: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
-    """How much an operation may round, and where it overflows."""
+    """How much an operation may round, and where it overflows.
+
+    Below `tiny`, a result may be off by `underflow`.
+    """
 
     eps: float = OWN_ROUNDING
     tiny: float = 0.0
@@ -89,6 +94,7 @@ class Precision:
     most: float = math.inf
     whole: bool = False
     function_ulps: int = 1
+    underflow: float = 0.0
 
     @classmethod
     def of(cls, dtype: np.dtype | type) -> Precision:
@@ -96,9 +102,11 @@ class Precision:
             info = jnp.finfo(dtype)
             most = min(float(info.max), LARGEST)
             eps = max(float(info.eps), OWN_ROUNDING)
-            return cls(
-                eps, float(info.tiny), -most, most, function_ulps=function_ulps(np.dtype(dtype))
-            )
+            tiny, ulps = float(info.tiny), function_ulps(np.dtype(dtype))
+            # Devices flush subnormals, except those of a dtype that they compute in float32.
+            is_flushed = tiny <= float(np.finfo(np.float32).tiny)
+            underflow = tiny if is_flushed else float(info.smallest_subnormal)
+            return cls(eps, tiny, -most, most, function_ulps=ulps, underflow=underflow)
         if jnp.issubdtype(dtype, jnp.bool_):
             return cls(least=0, most=1, whole=True)
         if not jnp.issubdtype(dtype, jnp.integer):
@@ -108,8 +116,9 @@ class Precision:
 
     def outward(self, span: Span, ulps: float = 1) -> tuple[Array, Array]:
         """The bounds, each moved by its own rounding error. Their signs stay."""
-        eps = ulps * self.eps
-        return span.low - eps * jnp.abs(span.low), span.high + eps * jnp.abs(span.high)
+        shrink, grow = max(1 - ulps * self.eps, 0), 1 + ulps * self.eps
+        low = jnp.where(span.low < 0, span.low * grow - self.underflow, span.low * shrink)
+        return low, jnp.where(span.high > 0, span.high * grow + self.underflow, span.high * shrink)
 
     def settle(self, low: Array, high: Array, overflows: Array = False) -> tuple[Array, Array]:
         """Bounds after underflow; NaN where the result may not fit."""

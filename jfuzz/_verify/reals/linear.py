@@ -70,17 +70,80 @@ class Blur(Linear):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sum(Move):
-    """Adds elements, and rounds."""
+class Flushed(Linear):
+    """A stored value, which is read as 0 if it is subnormal."""
 
-    precision: Precision = Precision()
+    precision: Precision
+
+    def value(self, *args: Array) -> Array:
+        return args[0]
 
     def span(self, *args: Span) -> Span:
-        ends = zip(*map(self.precision.outward, args))
+        (a,) = args
+        return Span(*self.precision.settle(a.low, a.high), a.shift, a.slack + self.precision.tiny)
+
+
+@dataclasses.dataclass(frozen=True)
+class Regrouped(Linear):
+    """The first input, a product of the others to their `powers`, which XLA may regroup.
+
+    It turns `(a / 255) * (b / 255)` into `a * b / 65025`. So the product of any few factors must
+    fit the dtype, and what underflows there is lost.
+    """
+
+    powers: tuple[int, ...]
+    precision: Precision
+
+    @property
+    def given(self) -> tuple[int, ...]:
+        return tuple(range(1, len(self.inputs)))
+
+    def value(self, *args: Array) -> Array:
+        return args[0]
+
+    def span(self, *args: Span) -> Span:
+        (product, *factors), precision = args, self.precision
+        largest = divisors = jnp.ones(())
+        for factor, power in zip(factors, self.powers):
+            sizes = factor.magnitude
+            if power < 0:
+                inverses = 1 / jnp.maximum(factor.low, -factor.high)
+                divisors *= _greatest(jnp.maximum(sizes, inverses)) ** -power
+                sizes = inverses
+            largest *= _greatest(sizes) ** abs(power)
+        lost = largest * len(factors) * precision.underflow
+        low, high = _widened(product.low, product.high, lost, product.low < 0, product.high > 0)
+        fits = (largest * (1 + len(factors) * precision.eps) <= precision.most) & (
+            divisors * precision.tiny < 1
+        )
+        return Span(*precision.settle(low, high, ~fits), product.shift, product.slack + lost)
+
+
+def _greatest(sizes: Array) -> Array:
+    """At least 1. An element that isn't finite spoils only its own result."""
+    return jnp.max(sizes, where=sizes <= LARGEST, initial=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum(Move):
+    """Adds up to `terms` elements for each result, in any order.
+
+    The error of n terms is at most n - 1 roundings of the sum of their sizes (Jeannerod and Rump,
+    2013), and one rounding is `eps / 2`.
+    """
+
+    precision: Precision = Precision()
+    terms: int = 2
+
+    def span(self, *args: Span) -> Span:
+        ulps = max(self.terms / 2, 1)
+        error = ulps * self.precision.eps
+        ends = zip(*(self.precision.outward(a, ulps) for a in args))
         low, high = (self._on(parts, args) for parts in ends)
-        slack = self._on([a.slack + self.precision.eps * a.magnitude for a in args], args)
-        slack = jnp.where(slack > 0, slack + self.precision.tiny, slack)
-        return _rounded(self.precision, low, high, self._on([a.shift for a in args], args), slack)
+        slack = self._on([a.slack + error * a.magnitude for a in args], args)
+        slack = jnp.where(slack > 0, slack + self.terms * self.precision.underflow, slack)
+        shift = self._on([a.shift for a in args], args)
+        return _rounded(self.precision, Span(low, high, shift, slack), error)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,22 +166,33 @@ class Weighted(Linear):
 
     def span(self, *args: Span) -> Span:
         x, weights, *layout = args[0], *(a.low for a in args[1:])
+        precision = self.precision
 
         def weigh(values: Array, by: Array) -> Array:
             return self.fn(values, by, *layout)
 
-        weights = spoil(weights, jnp.abs(weights) > LARGEST)
+        weights = spoil(weights, jnp.abs(weights) > min(precision.most, LARGEST))
         plus, minus = jnp.maximum(weights, 0), jnp.minimum(weights, 0)
-        low, high = self.precision.outward(x)
-        error = spoil(x.slack + self.precision.eps * x.magnitude, x.magnitude > LARGEST)
-        slack = weigh(error, jnp.abs(weights))
-        return _rounded(
-            self.precision,
-            weigh(low, plus) + weigh(high, minus),
-            weigh(high, plus) + weigh(low, minus),
-            weigh(x.shift, weights),
-            jnp.where(slack > 0, slack + self.precision.tiny, slack),
-        )
+        least, most = precision.outward(x, (self.terms + 1) / 2)
+        falling, rising = weigh(most, minus), weigh(most, plus)
+        low, high = weigh(least, plus) + falling, rising + weigh(least, minus)
+        sizes = spoil(x.magnitude, x.magnitude > LARGEST)
+        total = weigh(sizes, jnp.abs(weights))
+        if self.terms == 1:
+            count, may_fall, may_rise = total > 0, low < 0, high > 0
+        else:
+            count = weigh((sizes > 0) * 1.0, (weights != 0) * 1.0)  # Adding a zero is exact.
+            sizes, has_negatives = _greatest(sizes), (x.low < 0).any()
+            may_fall, may_rise = has_negatives | (falling < 0), has_negatives | (rising > 0)
+        # Each product may underflow, and so may a weight, such as the inverse of a divisor.
+        lost = count * precision.underflow * (2 + sizes)
+        # No partial sum is beyond that of the terms of one sign.
+        partial = (total + jnp.maximum(-low, high)) / 2
+        error = (count + 1) * precision.eps / 2
+        error *= 1 + error
+        slack = weigh(x.slack, jnp.abs(weights)) + error * partial + lost
+        low, high = _widened(low, high, lost, may_fall, may_rise)
+        return _rounded(precision, Span(low, high, weigh(x.shift, weights), slack), error)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +205,16 @@ class Sparse(Weighted):
         return span._replace(low=spoil(span.low, is_spoiled), high=spoil(span.high, is_spoiled))
 
 
-def _rounded(precision: Precision, low: Array, high: Array, shift: Array, slack: Array) -> Span:
-    # The slack grows with the terms, so it also shows an overflow that cancels in the result.
+def _widened(
+    low: Array, high: Array, by: Array, may_fall: Array, may_rise: Array
+) -> tuple[Array, Array]:
+    """Underflow takes a result across 0 only if it has terms on that side."""
+    low = jnp.where(may_fall, low - by, jnp.maximum(low - by, 0))
+    return low, jnp.where(may_rise, high + by, jnp.minimum(high + by, 0))
+
+
+def _rounded(precision: Precision, span: Span, error: Array) -> Span:
+    # The slack is at least `error` times any partial sum, so it shows an overflow that cancels.
     most = LARGEST if precision.whole else precision.most
-    return Span(*precision.settle(low, high, ~(slack <= precision.eps * most)), shift, slack)
+    low, high = precision.settle(span.low, span.high, ~(span.slack <= error * most))
+    return span._replace(low=low, high=high)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jfuzz._core import compiling
 from jfuzz._core.types import Array, is_bool, is_float
 from jfuzz._jaxpr.evaluate import evaluate
 from jfuzz._jaxpr.primitives.curves import CURVES
@@ -34,6 +35,9 @@ _DATA_OPERANDS = {
     "reduce_sum": _ALL,
     "cumsum": _ALL,
 }
+# Their rules allow for subnormal weights. A loop or a branch only hands its operands on.
+_WEIGHING = ("mul", "div", "dot_general", "conv_general_dilated", "scan", "cond")
+_ON_ACCELERATORS = Precision(eps=2.0**-7 + 2.0**-15)  # Two factors, each rounded to bfloat16.
 _FUEL = np.int32(1_000_000)
 
 
@@ -43,6 +47,7 @@ class Lowering:
     def __init__(self, builder: Builder, deadline: float = math.inf) -> None:
         self.builder, self.deadline = builder, deadline
         self.operands: dict[Value, Operand] = {}
+        self._products = patterns.Products(builder)
 
     def run(self, program: Program, args: Sequence[Operand]) -> list[Operand]:
         self.operands.update(zip(program.inputs, args))
@@ -53,6 +58,8 @@ class Lowering:
         for value, arg in zip(node.inputs, args):
             if value.constant is not None and isinstance(arg, Fixed) and is_float(value.aval):
                 arg.array = np.asarray(arg.array, value.aval.dtype)  # A literal may be unrounded.
+        if node.name not in _WEIGHING and not all(isinstance(a, Fixed) for a in args):
+            args = [*map(self._as_read, node.inputs, args)]
         self.operands.update(zip(node.inputs, args))
         try:
             outputs = self._outputs(node, args)
@@ -62,12 +69,20 @@ class Lowering:
         self.operands.update(zip(node.outputs, outputs))
         return outputs
 
+    def _as_read(self, value: Value, a: Operand) -> Operand:
+        """A constant that is subnormal may be read as 0."""
+        if not (isinstance(a, Fixed) and is_float(value.aval)):
+            return a
+        precision, sizes = Precision.of(value.aval.dtype), np.abs(a.floats)
+        is_subnormal = (sizes > 0) & (sizes < precision.tiny)
+        return self.builder.flushed(a, precision) if is_subnormal.any() else a
+
     def _outputs(self, node: Node, args: list[Operand]) -> list[Operand]:
         if node.has_effects and not node.bodies:
             raise _NoRule("(it has side effects)")
         fixed = [a for a in args if isinstance(a, Fixed)]
         if len(fixed) == len(args):
-            return _run_fixed(node, fixed)
+            return [self._products.guarded(node, args, out) for out in _run_fixed(node, fixed)]
         if node.name in ("scan", "cond"):
             return self._scan(node, args) if node.name == "scan" else self._cond(node, args)
         if node.name not in RULES:
@@ -76,7 +91,8 @@ class Lowering:
         if casting := with_casts(node):
             return self.run(casting, args)
         out = RULES[node.name](self.builder, node, *args)
-        return out if isinstance(out, list) else [out]
+        outputs = out if isinstance(out, list) else [out]
+        return [self._products.guarded(node, args, one) for one in outputs]
 
     def _scan(self, node: Node, args: list[Operand]) -> list[Operand]:
         constants, carry, scanned = node.scan_operands(args)
@@ -174,7 +190,9 @@ def _as_it_is(b: Builder, node: Node, *args: Operand) -> list[Operand]:
         "casts": tuple(v.aval.dtype if n in steering else None for n, v in enumerate(node.inputs)),
     }
     adds = node.name in ("reduce_sum", "cumsum")
-    kind, rest = (linear.Sum, [_precision(node)]) if adds else (linear.Move, [])
+    axes = node.params.get("axes", [node.params.get("axis")]) if adds else ()
+    terms = math.prod(args[0].shape[axis] for axis in axes)
+    kind, rest = (linear.Sum, [_precision(node), terms]) if adds else (linear.Move, [])
     return [
         b.add(kind, args, out.aval.shape, call(kernels.bind, output=n, **options), steering, *rest)
         for n, out in enumerate(node.outputs)
@@ -183,12 +201,20 @@ def _as_it_is(b: Builder, node: Node, *args: Operand) -> list[Operand]:
 
 @rule("scatter", "scatter-add")
 def _scatter(b: Builder, node: Node, *args: Operand) -> Operand:
-    _require(isinstance(args[1], Fixed), "with an index that varies")
+    into, indices, updates = args
+    if not isinstance(indices, Fixed):
+        raise _NoRule("with an index that varies")
     params = _unpromised(node)
     options = {name: params[name] for name in ("dimension_numbers", "mode", "unique_indices")}
     fn = call(kernels.scatter, add=node.name == "scatter-add", **options)
     if node.name == "scatter-add":
-        return b.add(linear.Sum, args, _shape(node), fn, (1,), _precision(node))
+        terms = math.prod(indices.shape[:-1])
+        if not indices.per_seed:
+            hits = fn(
+                np.zeros(into.shape, np.int32), indices.array, np.ones(updates.shape, np.int32)
+            )
+            terms = int(np.max(hits, initial=0))
+        return b.add(linear.Sum, args, _shape(node), fn, (1,), _precision(node), terms + 1)
     _require(node.params["update_jaxpr"] is None, "with a function to apply")
     return b.add(linear.Move, args, _shape(node), fn, (1,))
 
@@ -217,8 +243,16 @@ def _div(b: Builder, node: Node, x: Operand, y: Operand) -> Operand:
     return b.times(x, inverse, _precision(node))
 
 
+def _as_factor(b: Builder, node: Node, a: Operand) -> Operand:
+    """A GPU or TPU multiplies matrices of float32 with fewer bits, unless it is asked not to."""
+    is_highest = node.params["precision"] == (lax.Precision.HIGHEST,) * 2
+    is_coarse = node.outputs[0].aval.dtype == np.float32 and not (is_highest or compiling.on_cpu())
+    return b.rounded(a, _ON_ACCELERATORS) if is_coarse else a
+
+
 @rule("dot_general")
 def _dot(b: Builder, node: Node, x: Operand, y: Operand) -> Operand:
+    x, y = (x, _as_factor(b, node, y)) if isinstance(x, Fixed) else (_as_factor(b, node, x), y)
     (x_sum, y_sum), (x_batch, y_batch) = numbers = node.params["dimension_numbers"]
     terms = math.prod(x.shape[n] for n in x_sum)
     if isinstance(x, Fixed) or isinstance(y, Fixed):
@@ -257,6 +291,7 @@ def _convolution(b: Builder, node: Node, image: Operand, kernel: Operand) -> Ope
     window = {name: tuple(node.params[name]) for name in names}
     fn = call(kernels.convolve, numbers=numbers, groups=groups, **window)
     terms = math.prod(kernel.shape) // kernel.shape[numbers[1][0]]
+    image = _as_factor(b, node, image)
     return b.add(linear.Weighted, [image, kernel], _shape(node), fn, _precision(node), terms)
 
 

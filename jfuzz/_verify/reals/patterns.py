@@ -1,19 +1,24 @@
-"""Groups of operations that are bounded much better as a whole."""
+"""Groups of operations that are bounded as a whole."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jfuzz._core.types import is_float
+from jfuzz._jaxpr.primitives.facts import MOVES, is_known_dtype
 from jfuzz._jaxpr.primitives.moves import keeps_order
 from jfuzz._jaxpr.program import Node, Value
 from jfuzz._verify.reals import kernels, linear, nonlinear
-from jfuzz._verify.reals.builder import Builder, Fixed, Operand, Term, is_zero
+from jfuzz._verify.reals.builder import EXACT, Builder, Fixed, Operand, Term, is_zero
 from jfuzz._verify.reals.graph import Precision, call
 
+Factors = list[tuple[Operand, int]]  # Each with its power.
+_KEEP_FACTORS = (*MOVES, "neg", "convert_element_type")
 _LARGE_MATRIX = 1 << 13  # Smaller ones stay dense, so that networks of one shape share their code.
 _GATHER_COST = 16  # In products of a dense matrix.
 _SAME_ORDER = ("reshape", "squeeze", "broadcast_in_dim", "slice", "stop_gradient")
@@ -39,6 +44,7 @@ def leaky(b: Builder, test: Operand, if_true: Operand, if_false: Operand) -> Ope
 
 def _factor(b: Builder, a: Operand, x: Term) -> np.ndarray | np.float64:
     """`a / x` where that is known, and NaN where it isn't."""
+    a = (*b.operands(a, linear.Regrouped), a)[0]
     if a == x or is_zero(a):
         return np.float64(a == x)
     scaled, by = b.operands(a, linear.Weighted) or (None, None)
@@ -46,6 +52,59 @@ def _factor(b: Builder, a: Operand, x: Term) -> np.ndarray | np.float64:
         if getattr(b.ops[a.position], "fn", None) == call(jnp.multiply):
             return by.floats
     return np.float64("nan")
+
+
+class Products:
+    """Follows chains of products and quotients, whose factors XLA may regroup."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self._factors: dict[Operand, Factors] = {}
+
+    def guarded(self, node: Node, args: list[Operand], out: Operand) -> Operand:
+        """The result of a node, with bounds that hold however its factors are grouped."""
+        if not (is_known_dtype(aval := node.outputs[0].aval) and is_float(aval)):
+            return out
+        b, precision = self.builder, Precision.of(aval.dtype)
+        if node.name in _KEEP_FACTORS and args[0] in self._factors:
+            self._factors[out] = self._factors[args[0]]
+        factors = []
+        for a, power in zip(args, _powers(node, args)):
+            factors += [(inner, power * own) for inner, own in self._factors.get(a, [(a, 1)])]
+        is_chain = isinstance(out, Term) and any(a in self._factors for a in args)
+        if (
+            is_chain
+            and node.name in ("add", "add_any", "sub")
+            and (common := self._common_factor(*args))
+        ):
+            # XLA turns `a * c + b * c` into `(a + b) * c`.
+            constant, power = common
+            inverse = Fixed(np.abs(constant.floats).min() ** -power)
+            factors = [(b.times(out, inverse, EXACT), 1), common]
+        if factors and is_chain:
+            operands, powers = zip(*factors)
+            out = b.add(linear.Regrouped, [out, *operands], out.shape, powers, precision)
+        if factors:
+            self._factors[out] = factors
+        return out
+
+    def _common_factor(self, a: Operand, b: Operand) -> tuple[Fixed, int] | None:
+        pairs = itertools.product(self._factors.get(a, ()), self._factors.get(b, ()))
+        for (first, power), (second, other_power) in pairs:
+            if isinstance(first, Fixed) and isinstance(second, Fixed) and power == other_power:
+                values = np.union1d(first.floats, second.floats)
+                if len(values) == 1 and 0 < abs(values[0]) < math.inf:
+                    return first, power
+        return None
+
+
+def _powers(node: Node, args: list[Operand]) -> list[int]:
+    """Those of the operands, if the node is a product of them."""
+    if node.name == "pow" and isinstance(args[1], Fixed):
+        exponent = args[1].floats.max()
+        return [int(exponent)] if exponent % 1 == 0 else []
+    known = {"mul": [1, 1], "div": [1, -1], "square": [2], "integer_pow": [node.params.get("y", 1)]}
+    return known.get(node.name, [])
 
 
 def sparse(b: Builder, x: Operand, matrix: Fixed, precision: Precision) -> Term | None:

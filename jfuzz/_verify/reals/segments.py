@@ -210,6 +210,7 @@ class Passes:
 
     def _transpose(self, op: Op, known: Arrays, weight: Array) -> list[tuple[int, Array]]:
         free = [n for n, position in enumerate(op.inputs) if self.graph.varies(position)]
+        free = [n for n in free if not (isinstance(op, Linear) and n in op.given)]
         if type(op) is linear.Move:  # JAX can't transpose `pad` in its fill value alone.
             free = [n for n in range(len(op.inputs)) if n not in op.steering]
         positions = [op.inputs[n] for n in free]
