@@ -15,7 +15,7 @@ from jfuzz._core.types import Array, InputError, is_float
 from jfuzz._frontends.onnx import narrowing
 
 T = TypeVar("T")
-MOST_IN_A_VALUE = 1 << 30  # Elements. That is 4 GiB of float32 for each input of a batch.
+MOST_IN_A_VALUE = 1 << 28  # Elements. That is 1 GiB of float32 for each input of a batch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +76,10 @@ def widened(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, np.float32)) if is_float(x) else x
 
 
-def require_room(shape: Sequence[int]) -> None:
+def require_room(shape: Sequence[int], most: int = MOST_IN_A_VALUE) -> None:
     """Call it before NumPy or Python does work that grows with a shape from the file."""
-    if math.prod(map(int, shape)) > MOST_IN_A_VALUE:
+    if math.prod(map(int, shape)) > most:
         raise InputError(
-            f"the shape {list(map(int, shape))} has over {MOST_IN_A_VALUE:,} elements, which "
+            f"the shape {list(map(int, shape))} has over {most:,} elements, which "
             "can't fit in memory"
         )

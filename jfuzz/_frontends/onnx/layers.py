@@ -191,7 +191,7 @@ def _resize(call: Call) -> Array:
         )
         if scale == 1:
             continue
-        require_room([x.size // old, new])
+        require_room([new])
         unclipped = _GRIDS[how](np.arange(new), scale, old)
         places = unclipped.clip(0, old - 1)
         if mode == "nearest":

@@ -14,10 +14,11 @@ import onnx
 
 from jfuzz._core.types import Array, InputError, PyTree, is_float, is_traced
 from jfuzz._frontends.onnx import narrowing
-from jfuzz._frontends.onnx.calls import OPERATORS, Call, require_room
+from jfuzz._frontends.onnx.calls import MOST_IN_A_VALUE, OPERATORS, Call, require_room
 from jfuzz._frontends.onnx.reading import array_of, graphs_in, opset_of
 
 _MOST_FOLDED = 1 << 28  # Elements of all the constants that a model computes, which is 1 GiB.
+_MOST_GROWTH = 1024  # Of a value over the inputs, so that a large batch has more room.
 # The operators that read shapes, axes or the like, with the first input that is one.
 _READS_KNOWN = {"ConstantOfShape": 0, "If": 0, "Range": 0} | dict.fromkeys(
     """CumSum Dropout Expand OneHot Pad Reshape Resize Slice Split Squeeze Tile TopK Trilu Unsqueeze
@@ -93,15 +94,16 @@ class Network:
         linecache.cache[self.file] = 0, None, self._listing, self.file
         values = {"": None, **self._constants, **jax.tree.map(jnp.asarray, dict(params))}
         values.update(zip((port.name for port in self.inputs), given))
-        outputs = _Run(self).outputs(self.graph, values)
+        outputs = _Run(self, given).outputs(self.graph, values)
         return [narrowing.as_jax(a) for a in outputs]
 
 
 class _Run:
     """One pass through a graph. What doesn't depend on the data stays NumPy's, in 64 bits."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, given: Sequence[Array]) -> None:
         self.network, self.folded = network, 0
+        self.most = max(MOST_IN_A_VALUE, _MOST_GROWTH * sum(a.size for a in given))
         self.watch = narrowing.Watch({port.name: port.dtype for port in network.inputs})
 
     def outputs(
@@ -142,7 +144,7 @@ class _Run:
         else:
             results = jax.tree.leaves(_at_line(self.network.file, line)(operator, call))
             for result in results:
-                require_room(result.shape)
+                require_room(result.shape, self.most)
             self.watch.check(node, inputs, results)
         if any(node.output[len(results) :]):
             raise InputError(f"its output {len(results)} is not supported")
