@@ -9,9 +9,7 @@ from scipy.optimize import minimize
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz._core import compiling
 from jfuzz._verify import verification
-from jfuzz._verify.reals import segments
 from jfuzz._verify.reals.balls import Balls
 
 POSITIVE = objectives.violates(lambda x, y: y)
@@ -21,7 +19,6 @@ POSITIVE = objectives.violates(lambda x, y: y)
 def no_fuzzer(monkeypatch):
     """It would hide a false proof behind its own finding."""
     monkeypatch.setattr(verification._Attempt, "_fuzz", lambda *args: None)
-    monkeypatch.setattr(segments, "_jit", lambda fn: compiling.jit(fn, compiling.HASTY))
 
 
 def test_finiteness_covers_the_axes_of_a_ball():

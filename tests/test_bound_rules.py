@@ -9,10 +9,10 @@ import pytest
 from jax import lax
 
 from jfuzz import domains, objectives
-from jfuzz._core import compiling, examples
+from jfuzz._core import examples
 from jfuzz._frontends.target import Target
 from jfuzz._verify.grid import Grid
-from jfuzz._verify.reals import lowering, segments
+from jfuzz._verify.reals import lowering
 from jfuzz._verify.reals.crown import Relaxation
 from jfuzz._verify.reals.problem import wide
 from jfuzz._verify.subject import Subject
@@ -21,11 +21,6 @@ from jfuzz.domains._space import Space
 WEIGHTS = np.float32(np.random.default_rng(0).standard_normal((4, 4)))
 KERNEL = np.float32(np.random.default_rng(1).standard_normal((4, 1, 2, 2)))
 MASK, ORDER = np.array([True, False, False, True]), np.array([3, 0, 0, 2])
-
-
-@pytest.fixture(autouse=True)
-def quick_compiler(monkeypatch):
-    monkeypatch.setattr(segments, "_jit", lambda fn: compiling.jit(fn, compiling.HASTY))
 
 
 def pooled(x, start, fn):

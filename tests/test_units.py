@@ -9,11 +9,10 @@ from scipy.optimize import linprog
 import jfuzz
 from benchmarks.soundness import networks, planted
 from jfuzz import domains, objectives
-from jfuzz._core import compiling
 from jfuzz._frontends.target import Target
 from jfuzz._verify import verification
 from jfuzz._verify.grid import Grid
-from jfuzz._verify.reals import linear, segments
+from jfuzz._verify.reals import linear
 from jfuzz._verify.reals.crown import Relaxation
 from jfuzz._verify.reals.graph import Precision, Span
 from jfuzz._verify.reals.nonlinear import Product
@@ -32,7 +31,6 @@ POSITIVE = objectives.violates(lambda x, y: y)
 def no_fuzzer(monkeypatch):
     """It would hide a false proof behind its own finding."""
     monkeypatch.setattr(verification._Attempt, "_fuzz", lambda *args: None)
-    monkeypatch.setattr(segments, "_jit", lambda fn: compiling.jit(fn, compiling.HASTY))
 
 
 def problem_of(fn, size):

@@ -20,7 +20,6 @@ from jfuzz import domains, objectives
 from jfuzz._core import compiling
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._verify.grid import Grid
-from jfuzz._verify.reals import segments
 from jfuzz._verify.reals.branching import Search
 from jfuzz._verify.reals.units import leaves, tightening, tree
 from jfuzz._verify.subject import Subject
@@ -182,7 +181,6 @@ def _counted(events):
 
 @np.errstate(all="ignore")
 def trial(number):
-    segments._jit = lambda fn: compiling.jit(fn, compiling.HASTY)
     rng, (lap, place) = np.random.default_rng(number), divmod(number, len(KINDS))
     kind, is_ball = [*KINDS][place], lap % 3 == 2
     (network, widths, join), (layers, plain) = KINDS[kind], _layers(rng, kind)

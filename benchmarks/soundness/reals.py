@@ -9,10 +9,8 @@ from jax import lax
 
 from benchmarks.soundness import programs
 from jfuzz import domains, objectives
-from jfuzz._core import compiling
 from jfuzz._frontends.target import Target
 from jfuzz._verify.grid import Grid
-from jfuzz._verify.reals import segments
 from jfuzz._verify.reals.branching import Search
 from jfuzz._verify.reals.graph import Unsupported
 from jfuzz._verify.subject import Subject
@@ -35,7 +33,6 @@ def trial(number):
 
 
 def _trial(number):
-    segments._jit = lambda fn: compiling.jit(fn, compiling.HASTY)
     case, rng = programs.sample(number, over_reals=True), np.random.default_rng(number)
     side, fraction = rng.choice([-1, 1]), rng.choice([1e-3, 0.02, 0.3, 1.5])
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import cachetools
 import jax
@@ -31,6 +32,7 @@ OWN_SUMS: Options = {"xla_cpu_experimental_ynn_fusion_type": ""}
 # Not HASTY: without fusion, the older emitters lose a transpose that a reshape follows.
 UNFUSED: Options = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
 
+_WARMING_SECONDS = 0.2  # Of running unoptimised. Optimising a small program takes about as long.
 _CACHE_BYTES = 256 << 20
 _EXECUTABLE_BYTES = 4 << 20  # A generous charge for code, so that 64 small programs fill the cache.
 
@@ -158,6 +160,42 @@ class Jitted:
             settings = repr(jax.config.values), jax.sharding.get_abstract_mesh()
             self._programs[signature] = _Program(traced, (signature, settings, self._donates))
         return self._programs[signature]
+
+
+class Warming(Jitted):
+    """Starts unoptimised, and is optimised in the background once it has run for long enough."""
+
+    def __init__(self, fn: Callable[..., PyTree]) -> None:
+        super().__init__(fn, {**HASTY, **OWN_SUMS}, donates=False)
+        self._executables: dict[_Program, _WarmingExecutable] = {}
+
+    def executable(self, *args: PyTree) -> Callable[..., PyTree]:
+        with compiling_time():
+            if not (program := self._program(args)):
+                return self._jitted
+            if program not in self._executables:
+                self._executables[program] = _WarmingExecutable(program, self.options)
+            return self._executables[program]
+
+
+class _WarmingExecutable:
+    # One at a time, since Python waits for the whole queue when it exits.
+    _latest: ClassVar[Future[jax.stages.Compiled] | None] = None
+
+    def __init__(self, program: _Program, options: Options) -> None:
+        self._program, self._hasty = program, program.compiled(options, False).result()
+        self._seconds_left = _WARMING_SECONDS
+        self._optimised: Future[jax.stages.Compiled] | None = None
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        if self._optimised and self._optimised.done():
+            return self._optimised.result()(*args)
+        started, latest = time.perf_counter(), _WarmingExecutable._latest
+        results = jax.block_until_ready(self._hasty(*args))
+        self._seconds_left -= time.perf_counter() - started
+        if self._seconds_left < 0 and not self._optimised and (not latest or latest.done()):
+            self._optimised = _WarmingExecutable._latest = self._program.compiled(BRISK, True)
+        return results
 
 
 def jit(fn: Callable[..., PyTree], options: Options = USUAL, *, donates: bool = False) -> Jitted:

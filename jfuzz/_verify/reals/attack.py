@@ -22,7 +22,7 @@ def descent(graph: Graph) -> Callable[..., tuple[Array, Array]]:
     def lanes(shared: tuple[PyTree, ...], *own: PyTree) -> tuple[Array, Array]:
         return jax.vmap(functools.partial(_descend, graph, *shared))(*own)
 
-    return compiling.jit(lanes, compiling.BRISK)
+    return compiling.Warming(lanes)
 
 
 def _descend(

@@ -62,6 +62,10 @@ class Relaxation:
         self._forms = {0: Form.of_boxes(boxes.low, boxes.high)} if inputs else {}
         self.sides: list[dict[int, Sides]] = []
         self._columns: dict[int, np.ndarray] = {}
+        if not problem.has_run:  # Each stage compiles while the next one is traced.
+            for stage, known in zip(self.plan.stages, self.known):
+                check_time(deadline)
+                stage.passes.prepare(*known, self.plan.batch, inputs and 1 + inputs)
         self._narrow((0,) * (0 in self.plan.places))
         for stage, known in zip(self.plan.stages, self.known):
             check_time(deadline)

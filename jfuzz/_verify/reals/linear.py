@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 
 from jfuzz._core.types import Array
@@ -168,31 +169,38 @@ class Weighted(Linear):
         x, weights, *layout = args[0], *(a.low for a in args[1:])
         precision = self.precision
 
-        def weigh(values: Array, by: Array) -> Array:
-            return self.fn(values, by, *layout)
-
         weights = spoil(weights, jnp.abs(weights) > min(precision.most, LARGEST))
-        plus, minus = jnp.maximum(weights, 0), jnp.minimum(weights, 0)
         least, most = precision.outward(x, (self.terms + 1) / 2)
-        falling, rising = weigh(most, minus), weigh(most, plus)
-        low, high = weigh(least, plus) + falling, rising + weigh(least, minus)
         sizes = spoil(x.magnitude, x.magnitude > LARGEST)
-        total = weigh(sizes, jnp.abs(weights))
+        parts = Span(least, most, x.shift, x.slack), sizes
+
+        def weigh(by: Array) -> tuple[Span, Array]:
+            if self.terms == 1:
+                return jax.tree.map(lambda part: self.fn(part, by, *layout), parts)
+            # One product of matrices compiles sooner than five.
+            *span, total = jax.vmap(lambda part: self.fn(part, by, *layout))(
+                jnp.stack(jax.tree.leaves(parts))
+            )
+            return Span(*span), total
+
+        plus, plus_sizes = weigh(jnp.maximum(weights, 0))
+        minus, minus_sizes = weigh(jnp.minimum(weights, 0))
+        low, high, total = plus.low + minus.high, plus.high + minus.low, plus_sizes - minus_sizes
         if self.terms == 1:
             count, may_fall, may_rise = total > 0, low < 0, high > 0
         else:
-            count = weigh((sizes > 0) * 1.0, (weights != 0) * 1.0)  # Adding a zero is exact.
+            count = self.fn((sizes > 0) * 1.0, (weights != 0) * 1.0, *layout)  # Zeros add exactly.
             sizes, has_negatives = _greatest(sizes), (x.low < 0).any()
-            may_fall, may_rise = has_negatives | (falling < 0), has_negatives | (rising > 0)
+            may_fall, may_rise = has_negatives | (minus.high < 0), has_negatives | (plus.high > 0)
         # Each product may underflow, and so may a weight, such as the inverse of a divisor.
         lost = count * precision.underflow * (2 + sizes)
         # No partial sum is beyond that of the terms of one sign.
         partial = (total + jnp.maximum(-low, high)) / 2
         error = (count + 1) * precision.eps / 2
         error *= 1 + error
-        slack = weigh(x.slack, jnp.abs(weights)) + error * partial + lost
+        slack = plus.slack - minus.slack + error * partial + lost
         low, high = _widened(low, high, lost, may_fall, may_rise)
-        return _rounded(precision, Span(low, high, weigh(x.shift, weights), slack), error)
+        return _rounded(precision, Span(low, high, plus.shift + minus.shift, slack), error)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -112,6 +112,10 @@ class Problem:
         allowance = np.full(count, self.units_within(_ROOT_WORK))
         return Boxes(seed, low, high, -ends, ends, clauses, dials, allowance)
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._executables)
+
     def run(self, stage: Stage, jitted: compiling.Jitted, *args: PyTree) -> PyTree:
         """One of a stage's passes, whose arguments are always alike.
 

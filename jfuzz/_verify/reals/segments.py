@@ -38,7 +38,6 @@ from jfuzz._verify.reals.graph import (
 Arrays = dict[int, Array]
 Met = dict[int, tuple[Array, Line]]  # Per nonlinear operation, the weight on it and its line.
 Held = TypeVar("Held")
-_jit = functools.partial(compiling.jit, options=compiling.BRISK)
 
 
 class Turn(NamedTuple):
@@ -89,13 +88,23 @@ class Passes:
         self.ops = {
             n: op for n, op in enumerate(self.graph.ops) if not isinstance(op, Input | Known)
         }
-        self.forward = _jit(jax.vmap(self._forward, (None, 0, 0, 0)))
-        self.backward = _jit(lambda *args: self._backward_in_tiles(*args)[0])
-        self.backward_meeting = _jit(self._backward_in_tiles)
+        self.forward = compiling.Warming(jax.vmap(self._forward, (None, 0, 0, 0)))
+        self.backward = compiling.Warming(lambda *args: self._backward_in_tiles(*args)[0])
+        self.backward_meeting = compiling.Warming(self._backward_in_tiles)
         rows = jax.vmap(self._backward, (None, None, None, 0, 0, None))
-        self.tuned_backward = _jit(jax.vmap(rows, (None, 0, 0, 0, 0, None)))
+        self.tuned_backward = compiling.Warming(jax.vmap(rows, (None, 0, 0, 0, 0, None)))
         slots = jax.vmap(self._follow, (None, None, None, 0, 0))
-        self.follow = _jit(jax.vmap(slots, (None, 0, 0, 0, 0)))
+        self.follow = compiling.Warming(jax.vmap(slots, (None, 0, 0, 0, 0)))
+
+    def prepare(self, shared: Arrays, own: Arrays, boxes: int, terms: int) -> None:
+        """Starts compiling `forward`. `terms` is the width of its forms, or 0 if it has none."""
+        spans, carried = {}, {}
+        for n, op in enumerate(self.graph.ops):
+            if isinstance(op, Input):
+                like = jax.ShapeDtypeStruct((boxes, *op.shape), np.float64)
+                spans[n] = Span(like, like, like, like)
+                carried[n] = Form(like.update(shape=(boxes, terms, *op.shape)), like)
+        self.forward.prepare(self.forward.options, shared, own, spans, carried if terms else {})
 
     def _forward(
         self, shared: Arrays, own: Arrays, imports: dict[int, Span], given: dict[int, Form]
@@ -106,6 +115,9 @@ class Passes:
         for n, op in self.ops.items():
             args = [spans[position] for position in op.inputs]
             spans[n] = op.span(*args)
+            if type(op) not in (linear.Move, linear.Negate):
+                # Otherwise XLA repeats a whole chain of bounds for each value that reads it.
+                spans[n] = Span(*lax.optimization_barrier(jnp.stack(spans[n])))
             if isinstance(op, Nonlinear):
                 operands = [spans[position] for position in op.sloped]
                 shifts = tuple(a.shift for a in operands)

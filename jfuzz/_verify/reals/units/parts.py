@@ -108,4 +108,4 @@ def _drawing(curve: Curve) -> Callable[[Array, Array], Array]:
         lines = curve.lines(curve.span(operand), operand)
         return jnp.stack([part for line in lines for part in (*line.slopes, line.offset)])
 
-    return compiling.jit(draw, compiling.BRISK)
+    return compiling.Warming(draw)
