@@ -51,7 +51,7 @@ def extend(campaign, executions=math.inf, seconds=math.inf):
     """Runs a campaign for that much longer. Returns the executions and seconds that it added."""
     before = campaign.executions
     campaign.budget = campaign.budget._replace(executions=before + executions)
-    campaign.clock = campaign.casebook.clock = Clock(seconds)
+    campaign.clock = campaign.log.clock = Clock(seconds)
     with campaign.clock.running(), own_settings():
         after = campaign.run()
     return after.executions - before, after.seconds

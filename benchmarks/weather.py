@@ -46,7 +46,7 @@ def changed(fn, params, images, limits, strategy, executions, keys):
     runner = rivals.runner(strategy, fn, images, batch_size=LANES, **options)
     for key in range(keys):
         campaign = runner.campaign(key, executions)
-        campaign.casebook.worth_shrinking = lambda finding: False  # It would outlast the search.
+        campaign.log.worth_shrinking = lambda finding: False  # It would outlast the search.
         with campaign.clock.running(), own_settings():
             result = campaign.run()
         said = [(finding.seed_index, finding.transforms) for finding in result.findings]

@@ -14,16 +14,16 @@ from jfuzz import (
     testing,
     training,
 )
+from jfuzz._campaign.comparing import compare, worst_error
 from jfuzz._campaign.fuzzer import Fuzzer
-from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.running import run
-from jfuzz._campaign.worst_error import worst_error
 from jfuzz._core.types import InputError
 from jfuzz._explaining import explain
 from jfuzz._findings.replaying import replay
 from jfuzz._frontends.host.function import on_host
 from jfuzz._frontends.onnx import load_onnx
 from jfuzz._frontends.rollouts import rollout
+from jfuzz._results.health import HealthWarning
 from jfuzz._results.result import Finding, Result
 from jfuzz._results.storage import load
 
@@ -47,6 +47,7 @@ __all__ = [
     "Ranges",
     "Result",
     "analyze_noise",
+    "compare",
     "coverage",
     "domains",
     "explain",

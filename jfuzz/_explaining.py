@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,45 +11,39 @@ import jax
 import numpy as np
 
 from jfuzz import domains, objectives
-from jfuzz._campaign.health import HealthWarning
-from jfuzz._campaign.running import run
+from jfuzz._campaign.running import run_campaign
 from jfuzz._core import examples
-from jfuzz._core.clock import Clock
-from jfuzz._core.readings import Readings
+from jfuzz._core.clock import Clock, later
 from jfuzz._core.settings import own_settings
+from jfuzz._core.sharding import host_copy
 from jfuzz._core.types import (
     Array,
     InputError,
     PyTree,
+    Readings,
+    first_line,
     is_float,
     is_integer,
     is_key,
     is_traced,
     take,
 )
-from jfuzz._findings.advising import Adviser, later
-from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.host_trials import (
-    HostConfirmer,
-    host_function_in,
-    output_unread,
-    with_crashes,
-    with_usable_examples,
-)
-from jfuzz._findings.locate import Locator
-from jfuzz._findings.measuring import by_layer
-from jfuzz._findings.names import array_names, leaf_names
-from jfuzz._findings.replaying import examined
-from jfuzz._findings.train_steps import is_train_step
+from jfuzz._core.values import leaf_names
+from jfuzz._findings.advising import Adviser
+from jfuzz._findings.examine import Examiner, Failure
+from jfuzz._findings.host_trials import HostConfirmer, with_usable_examples
 from jfuzz._frontends.host.calling import dtypes_of, hosting
 from jfuzz._frontends.target import Target, arrays_of
-from jfuzz._frontends.writes import Writing
-from jfuzz._jaxpr.compact import any_of, nans
-from jfuzz._jaxpr.nnx_scopes import traced_afresh
-from jfuzz._jaxpr.tape import Tape
-from jfuzz._results.recipe import Recipe
+from jfuzz._jaxpr.program import Program
+from jfuzz._jaxpr.running.compact import any_of, nans
+from jfuzz._jaxpr.running.tape import Tape
+from jfuzz._locate.case import Case, array_names, is_train_step
+from jfuzz._locate.readings import by_layer
+from jfuzz._results import health
+from jfuzz._results.health import HealthWarning
 from jfuzz._results.result import Failures, Finding, Result
-from jfuzz.objectives._base import Objective, Trial, as_objectives, has_non_finite, inexact_leaves
+from jfuzz.objectives._base import Objective, as_objectives, inexact_leaves
+from jfuzz.objectives._runtime import host_function_in, with_crashes
 
 _ORDINARY = 8  # Inputs that are drawn to check a remedy with, since there are no seeds.
 
@@ -85,164 +79,145 @@ def explain(
     """
     if is_traced((x, arrays_of(params))):
         raise InputError("explain needs real values: call it outside jit, grad and vmap.")
-    clock = Clock()
+    clock, target = Clock(), Target.of(fn, params, batched)
     checks = () if objective is None else as_objectives(objective)
-    if host_function_in(fn, checks):
-        dtypes = dtypes_of(examples.as_only_seed(x))
-        with clock.running(), own_settings(), hosting(fn, params, dtypes):
-            result = _on_host(Target.of(fn, params, batched), checks, params, x)
-        result = dataclasses.replace(with_usable_examples(result), seconds=clock.seconds)
-    else:
-        with clock.running(), own_settings(), traced_afresh():
-            case = _Case(Target.of(fn, params, batched), arrays_of(params), x)
-            if objective is None:
-                findings = case.by_default()
-            else:
-                findings = [found for one in checks if (found := case.finding(one))]
-            result = case.result(findings, clock)
+    for check in checks:
+        if check.compares_with_seed:
+            raise InputError(
+                f"{check.name} compares an input with its seed, and explain has no seed. "
+                "Use jfuzz.run, or compare with a reference through differs_from."
+            )
+    only, is_hosted = examples.as_only_seed(x), host_function_in(fn, checks) is not None
+    with clock.running(), own_settings(), hosting(fn, params, dtypes_of(only)):
+        inquiry = _Inquiry(target, arrays_of(params), examples.as_seeds(only, "x", allows_nan=True))
+        if is_hosted:
+            inquiry.on_host(checks)
+        else:
+            inquiry.traced(checks)
+        result = inquiry.result(clock)
+    result = with_usable_examples(result) if is_hosted else result
     for warning in result.warnings:
         warnings.warn(warning, HealthWarning, stacklevel=2)
     return result
 
 
-def _on_host(target: Target, checks: Sequence[Objective], params: PyTree, x: PyTree) -> Result:
-    only = examples.as_seeds(examples.as_only_seed(x), "x", allows_nan=True)
-    for check in checks:
-        _require_no_seed(check)
-    if not checks:
-        output = HostConfirmer(target, []).output(arrays_of(params), take(only, 0))
-        checks = [objectives.non_finite()] if inexact_leaves(output) else []
-    found = examined(target, with_crashes(target.fn, checks), params, only)
-    none = take(found.failures, slice(0))
-    return dataclasses.replace(
-        found,
-        failures=none,
-        seeds_of_failures=none.inputs,
-        failed_seeds=np.array([False]),
-        failed_at_start=found.failed_seeds,
-        domain=repr(domains.fixed()),
-        strategy="explain",
-        warnings=output_unread(checks or [objectives.non_finite()]),
-    )
+class _Inquiry:
+    """`only` is the example, as the only one of some seeds."""
 
-
-def _require_no_seed(objective: Objective) -> None:
-    if objective.of_seed:
-        raise InputError(
-            f"{objective.name} compares an input with its seed, and explain has no seed. "
-            "Use jfuzz.run, or compare with a reference through differs_from."
-        )
-
-
-class _Case:
-    def __init__(self, target: Target, arrays: list[Array], x: PyTree) -> None:
-        self.only = examples.as_seeds(examples.as_only_seed(x), "x", allows_nan=True)
-        self.target, self.arrays, self.x = target, arrays, take(self.only, 0)
+    def __init__(self, target: Target, arrays: list[Array], only: PyTree) -> None:
+        self.target, self.only, self.case = target, only, Case(target, arrays, take(only, 0))
+        self.findings: list[Finding] = []
         self.checked: list[str] = []
         self.warnings: list[str] = []
-        self.writing, self.gradient = Writing.around(target), objectives.non_finite_grad()
-        self.values = Locator(self.writing, [objectives.non_finite()])
-        try:
-            self.program = self.values.program(None, arrays, self.x)
-        except Exception as error:
-            if type(error).__name__ == "TraceContextError":  # A second trace would fail otherwise.
-                raise InputError(
-                    f"{target.name} changes an NNX object that it closes over. Pass what the step "
-                    "takes as params, as in params=(model, optimizer). Flax may have left that "
-                    "object half updated, so load it again first."
-                ) from error
-            target.output_shapes(arrays, self.only)  # It raises an error that says what to do.
-            raise
-        self.has_gradient = not is_train_step(self.program)
+        self.program: Program | None = None
+        target.learn(self.case.x)
 
-    def by_default(self) -> list[Finding]:
-        if not self.program.outputs:
+    def on_host(self, checks: Sequence[Objective]) -> None:
+        if not checks:
+            output = HostConfirmer(self.target, []).output(self.case.arrays, self.case.x)
+            checks = [objectives.non_finite()] if inexact_leaves(output) else []
+        for check in with_crashes(self.target.fn, checks):
+            if not (self.findings and self.findings[0].output is None):  # A crash fails them all.
+                self._check(check)
+
+    def traced(self, checks: Sequence[Objective]) -> None:
+        self.program = program = self._trace()
+        if not program.outputs:
             raise InputError(
                 f"{self.target.name} returns no arrays. Return the loss, or the state."
             )
-        if found := self._bad_value():
-            return [found]
-        if not self.has_gradient:
-            return []
+        for check in checks:
+            self._check(check)
+        if checks or self._check(plain := objectives.non_finite()):
+            return
+        # In float32 that would be a second compilation for a fault that is rare.
+        if any(
+            is_float(v.aval) and v.aval.dtype == np.float16
+            for n in program.walk()
+            for v in n.outputs
+        ):
+            if any(map(self._check, plain.follow_ups())):
+                return
         try:
-            found = self.finding(self.gradient)
+            _ = is_train_step(program) or self._check(objectives.non_finite_grad())
         except InputError as error:
-            self.warnings.append(f"gradient_unchecked: {str(error).splitlines()[0]}")
-        return [found] if found else []
+            self.warnings.append(f"gradient_unchecked: {first_line(error)}")
 
-    def _bad_value(self) -> Finding | None:
-        """The output and the writes are compiled together, as `nnx.jit` would."""
-        (plain,) = self.values.objectives
-        self.checked.append(plain.name)
-        if not (trial := self._trial(self.writing, plain)):
-            return None
-        site = self.values.site(0, self.arrays, trial, self.x)
-        output = trial.output and trial.output[0]
-        only_written = trial.output is not None and not has_non_finite(output)
-        named = objectives.non_finite(state=True) if only_written else plain
-        found = Finding(
-            self.x, self.x, 0, output, plain.name, 0, site, recipe=Recipe.of(self.target, named)
-        )
-        return self._adviser(self.writing).advised(found, plain, self.arrays)
+    def _trace(self) -> Program:
+        try:
+            return self.case.program(self.target.with_writes if self.target.may_write else None)
+        except Exception as error:
+            if type(error).__name__ == "TraceContextError":  # A second trace would fail otherwise.
+                raise InputError(
+                    f"{self.target.name} changes an NNX object that it closes over. Pass what the "
+                    "step takes as params, as in params=(model, optimizer). Flax may have left "
+                    "that object half updated, so load it again first."
+                ) from error
+            self.target.output_shapes(self.case.arrays, self.only)  # Its error says what to do.
+            raise
 
-    def finding(self, objective: Objective) -> Finding | None:
-        _require_no_seed(objective)
-        trial = self._trial(self.target, objective)
-        self.checked.append(objective.name)
-        if not trial:
-            return None
-        site = Locator(self.target, [objective]).site(0, self.arrays, trial, self.x)
-        how = site, objective.expected(trial)
-        recipe = Recipe.of(self.target, objective)
-        found = Finding(self.x, self.x, 0, trial.output, objective.name, 0, *how, recipe=recipe)
-        return self._adviser(self.target).advised(found, objective, self.arrays)
-
-    def _trial(self, target: Target, objective: Objective) -> Trial | None:
-        has_loops = self.program.uses("while") or objective.reference is not None
-        confirmer = Confirmer(target, [objective], has_loops)
-        if objective.iteration_limit is None and not confirmer.ends(self.arrays, self.x):
+    def _check(self, objective: Objective) -> bool:
+        """Whether the example fails it."""
+        arrays, x = self.case.arrays, self.case.x
+        program = None if objective.reference else self.program
+        examiner = Examiner(self.target, [objective], program, kept=self.case.kept)
+        confirmer = examiner.confirmer(x)
+        if objective.iteration_limit is None and not confirmer.ends(arrays, x):
             raise InputError(
-                f"{target.name} never returns on this example: a while_loop doesn't end. To name "
-                "the loop, pass objective=objectives.too_many_iterations(limit)."
+                f"{self.target.name} never returns on this example: a while_loop doesn't end. To "
+                "name the loop, pass objective=objectives.too_many_iterations(limit)."
             )
-        return confirmer.trial(0, self.arrays, self.x, self.x)
+        judged = confirmer.judge(0, arrays, x, x)
+        self.checked.append(objective.name)
+        self.warnings += examiner.unchecked(arrays, x)
+        if not (judged and judged.failed):
+            self.warnings += health.untested(not (judged and judged.tested), 1)
+            return False
+        failure = Failure(0, judged.trial, arrays, x, arrays, judged.size)
+        finding = examiner.finding(failure, examiner.locate(failure))
+        if self.program:
+            adviser = Adviser(
+                self.target,
+                run_campaign,
+                lambda found: _ordinary(found.input),
+                domains.from_seeds(),
+            )
+            finding = adviser.advised(finding, objective, arrays)
+        self.findings.append(finding)
+        return True
 
-    def _adviser(self, target: Target) -> Adviser:
-        return Adviser(target, run, lambda found: _ordinary(found.input), domains.from_seeds())
-
-    def _hidden_nans(self) -> list[str]:
-        names = [*array_names(self.target, self.arrays), *leaf_names(self.x, "x")]
-        leaves = [*self.arrays, *jax.tree.leaves(self.x)]
-        bad = [name for name, a in zip(names, leaves) if any_of(nans(a))]
-        others = f" and {len(bad) - 1:,} more arrays" * (len(bad) > 1)
+    def _nans_given(self) -> list[str]:
+        names = [*array_names(self.target, self.case.arrays), *leaf_names(self.case.x, "x")]
+        bad = [name for name, a in zip(names, self.case.args) if any_of(nans(a))]
+        others = f" and {len(bad) - 1:,} more arrays" if len(bad) > 1 else ""
         return [
             f"nan_given: There is NaN in {name}{others}, though no check failed."
             for name in bad[:1]
         ]
 
-    def _layers(self, findings: list[Finding]) -> Readings:
+    def _layers(self, program: Program) -> Readings:
         def tapes() -> Iterator[Tape]:
-            yield self.values.record(None, self.arrays, self.x)
-            if self.has_gradient:
-                try:
-                    yield Locator(self.target, [self.gradient]).record(0, self.arrays, self.x)
-                except InputError:
-                    return
+            yield self.case.record(program)
+            if not is_train_step(program):
+                gradient = functools.partial(objectives.non_finite_grad().observe, self.target)
+                with contextlib.suppress(InputError):  # It has no gradient.
+                    yield self.case.record(self.case.program(gradient))
 
-        with traced_afresh():
-            return by_layer(self.values.recorder, tapes(), findings[0].site if findings else None)
+        site = self.findings[0].site if self.findings else None
+        return by_layer(self.case.recorder(False), tapes(), site)
 
-    def result(self, findings: list[Finding], clock: Clock) -> Result:
-        none = take(self.only, slice(0))
+    def result(self, clock: Clock) -> Result:
+        none, program = take(self.only, slice(0)), self.program
+        given = self._nans_given() if program and not self.findings else []
         return Result(
-            findings=findings,
-            failures=Failures(none, np.zeros(0, np.int32)),
+            findings=self.findings,
+            failures=Failures(none, np.zeros(0, np.int32), np.zeros(0, bool)),
             failed_seeds=np.array([False]),
-            failed_at_start=np.array([bool(findings)]),
+            failed_at_start=np.array([bool(self.findings)]),
             executions=1,
             seconds=clock.seconds,
             compile_seconds=clock.compile_seconds,
-            warnings=self.warnings + ([] if findings else self._hidden_nans()),
+            warnings=[*dict.fromkeys(self.warnings), *given],
             unconfirmed=0,
             stop_reason="seeds_done",
             function=self.target.name,
@@ -250,7 +225,7 @@ class _Case:
             domain=repr(domains.fixed()),
             strategy="explain",
             seeds_of_failures=none,
-            readings=later(functools.partial(self._layers, findings), None),
+            readings=later(lambda: self._layers(program), lambda error: None) if program else None,
         )
 
 
@@ -272,4 +247,4 @@ def _ordinary(x: PyTree) -> PyTree:
         middle = np.clip(0, low, high) if low < 0 else (low + high) / 2
         return (middle + shrink * (rng.uniform(low, high, shape) - middle)).astype(a.dtype)
 
-    return jax.tree.map(draws, x)
+    return jax.tree.map(draws, host_copy(x))

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jfuzz._core.types import InputError, PyTree
-from jfuzz._jaxpr.copies import Copy
+from jfuzz._jaxpr.running.copies import Copy
 
 __all__ = ["in_dtype"]
 

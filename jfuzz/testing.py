@@ -12,22 +12,25 @@ import os
 import pathlib
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 
 from jfuzz._campaign import resuming
-from jfuzz._campaign.health import TESTED_NOTHING
 from jfuzz._campaign.running import run, run_campaign
 from jfuzz._core import examples
 from jfuzz._core.sharding import host_copy
 from jfuzz._core.types import InputError, PyTree, take
 from jfuzz._findings.memory import Memory
 from jfuzz._findings.replaying import replay
+from jfuzz._frontends.target import Target, arrays_of, named_arrays, with_arrays
+from jfuzz._results import health
+from jfuzz._results.fields import PASSING
 from jfuzz._results.result import Result
 from jfuzz.domains._shapes import Shapes
 from jfuzz.domains._space import Space
+from jfuzz.domains._weights import Weights
 from jfuzz.objectives import non_finite
 from jfuzz.objectives._base import as_objectives
 
@@ -38,13 +41,20 @@ _FEWEST_EXECUTIONS = 64  # That a scaled budget keeps, so that the search tests 
 
 
 def assert_no_findings(
-    fn: Callable[..., PyTree], seeds: PyTree = None, **run_options: Any
+    fn: Callable[..., PyTree],
+    seeds: PyTree = None,
+    *,
+    allow: Iterable[str] = (),
+    **run_options: Any,
 ) -> Result:
-    """Runs `jfuzz.run`, and raises `AssertionError` with its report if anything is found.
+    """Runs `jfuzz.run`, and raises `AssertionError` with its report unless it passed.
 
     Without `max_executions` or `max_seconds`, the budget is 100,000 executions and no clock
     is read, so a slow or busy machine gives the same verdict as a fast one. A seed that fails as
-    given ends the search at once. A search that tested nothing fails too.
+    given ends the search at once. An inconclusive search fails too.
+
+    Args:
+        allow: The names of the warnings that are not to make it inconclusive.
 
     Returns:
         The result, which has no findings.
@@ -53,15 +63,16 @@ def assert_no_findings(
         KeyboardInterrupt: If the search was interrupted, which must not count as a pass.
     """
     __tracebackhide__ = True  # Makes pytest show the caller's line, not this one.
+    allowed = health.allowed(allow)
     with _chosen_cache():
         result = _search(fn, seeds, run_options)
-    if _fails(result):
+    if result.status_allowing(allowed) not in PASSING:
         raise AssertionError(str(result))
     return result
 
 
 def fuzz(
-    domain: Mapping[str, PyTree], **run_options: Any
+    domain: Mapping[str, PyTree], *, allow: Iterable[str] = (), **run_options: Any
 ) -> Callable[[Callable[..., PyTree]], Callable[..., None]]:
     """Decorates a pytest test, so that jfuzz searches its arguments for a failure.
 
@@ -72,6 +83,7 @@ def fuzz(
 
     Args:
         domain: A domain for each parameter to search, by name.
+        allow: As for `assert_no_findings`.
         run_options: Those of `jfuzz.run`, with the defaults of `assert_no_findings` and
             `max_findings=1`. `seeds` go by name too. `params` are passed under that name.
     """
@@ -83,7 +95,7 @@ def fuzz(
     if unknown := run_options.keys() - {*inspect.signature(run).parameters} - {"fn"}:
         raise InputError(f"fuzz takes the options of jfuzz.run, which has no {min(unknown)}.")
     options = {"max_findings": 1, **run_options, "domain": dict(domain)}
-    seeds = options.pop("seeds", None)
+    seeds, allowed = options.pop("seeds", None), health.allowed(allow)
     own = {*domain, *["params"] * (options.get("params") is not None)}
 
     def decorate(test: Callable[..., PyTree]) -> Callable[..., None]:
@@ -96,13 +108,13 @@ def fuzz(
         @functools.wraps(test)
         def fuzzed(*args: object, **kwargs: object) -> None:
             __tracebackhide__ = True
-            given = functools.partial(test, **signature.bind(*args, **kwargs).arguments)
+            given = functools.partial(test, **signature.bind_partial(*args, **kwargs).arguments)
             fn: Callable[..., PyTree] = lambda x: given(**x)  # noqa: E731
             if options.get("params") is not None:
                 fn = lambda params, x: given(params=params, **x)  # noqa: E731
             fn.__name__ = test.__name__
             with _chosen_cache():
-                report = _failure(fn, seeds, options, _memory_of(test, seeds, options))
+                report = _failure(fn, seeds, options, allowed, _memory_of(test, seeds, options))
             if report:
                 raise AssertionError(report)
 
@@ -113,7 +125,11 @@ def fuzz(
 
 
 def _failure(
-    fn: Callable[..., PyTree], seeds: PyTree, options: dict[str, Any], memory: Memory
+    fn: Callable[..., PyTree],
+    seeds: PyTree,
+    options: dict[str, Any],
+    allowed: list[str],
+    memory: Memory,
 ) -> str:
     """The report, if the test fails."""
     if still := _replayed(fn, memory.recall(like=seeds), options):
@@ -121,7 +137,7 @@ def _failure(
     memory.forget()
     result = _search(fn, seeds, options)
     if not result.findings:
-        return str(result) * _fails(result)
+        return "" if result.status_allowing(allowed) in PASSING else str(result)
     try:
         memory.keep(result)
     except (OSError, InputError) as error:
@@ -141,11 +157,22 @@ def _replayed(
         for finding in findings:
             row = examples.as_seeds(take(host_copy(finding.input), None))
             Space(Shapes(options["domain"], row).domain, examples.one_example(row)).check(row)
+            if finding.params is not None and not _holds_params(fn, finding.params, options):
+                return None
         call = {"params": options.get("params"), "batched": options.get("batched", False)}
         saved = dataclasses.replace(saved, findings=findings)
         still = replay(fn, saved, objective=objective, **call)
         return still if still.findings else None
     return None
+
+
+def _holds_params(fn: Callable[..., PyTree], moved: PyTree, options: dict[str, Any]) -> bool:
+    """Whether remembered params are in the domain around today's."""
+    if (domain := options.get("params_domain")) is None:
+        return False
+    params = options["params"]
+    weights = Weights(domain, Target.of(fn, params, False), arrays_of(params), 1)
+    return weights.holds(arrays_of(params), arrays_of(with_arrays(params, named_arrays(moved))))
 
 
 def _memory_of(test: Callable[..., PyTree], seeds: PyTree, options: dict[str, Any]) -> Memory:
@@ -172,10 +199,6 @@ def _search(fn: Callable[..., PyTree], seeds: PyTree, run_options: dict[str, Any
     if result.stop_reason == "interrupted":
         raise KeyboardInterrupt(str(result))
     return result
-
-
-def _fails(result: Result) -> bool:
-    return bool(result.findings) or any(w.startswith(TESTED_NOTHING) for w in result.warnings)
 
 
 def _option(name: str) -> Any:

@@ -116,9 +116,7 @@ class Monitor:
         self.explanation: Result | None = None
         self._explained: set[Hashable] = set()
         self._search = Search.of(fn, objective, domain, strategy, batched, batch_size, per_seed)
-        self._finite = {
-            o.name: o for o in self._search.objectives if o.blame in ("output", "observed")
-        }
+        self._finite = {o.name: o for o in self._search.objectives if o.seeks_non_finite}
         self._steps, self._key = require_count("steps", steps), np.asarray(key_words(key))
         self._seeds_of = seeds or ((lambda batch: batch) if batched else examples.as_only_seed)
         self._pace = _Pace(None if every is None else require_count("every", every))
@@ -203,7 +201,7 @@ class Monitor:
         key = np.random.SeedSequence([*self._key.tolist(), self._step]).generate_state(2)
         budget = Budget(self._steps * compiled.sizes.stage(0)[0])
         campaign = Campaign(compiled, key, seeds, arrays, budget, clock, Progress(False, None))
-        floats = filter(is_float, campaign.casebook.arrays)
+        floats = filter(is_float, campaign.log.arrays)
         if campaign.state.failed_at_start.any() and any(np.isnan(a).any() for a in floats):
             raise InputError("The parameters already hold NaN. Fuzz those of an earlier step.")
         known = self._faults()
@@ -213,7 +211,7 @@ class Monitor:
             known.add(_fault_of(finding))
             return not was_known
 
-        campaign.casebook.worth_shrinking = is_new
+        campaign.log.worth_shrinking = is_new
         return campaign.run()
 
     def _seeds(self, batch: PyTree, placement: Placement) -> PyTree:
@@ -321,15 +319,18 @@ class _Pace:
 def with_failures(batch: PyTree, failures: Failures) -> PyTree:
     """Returns `batch` with each failing example in place of the row that it was found from.
 
-    The shapes stay, so the training step doesn't compile again.
+    The shapes stay, so the training step doesn't compile again. A failure that gives a NaN or an
+    infinity, or raises, is left out: one step on it would spoil every weight.
 
     >>> import jax.numpy as jnp
-    >>> with_failures(jnp.zeros(3), Failures(jnp.array([7.0]), np.array([1])))
+    >>> with_failures(jnp.zeros(3), Failures(jnp.array([7.0]), np.array([1]), np.array([True])))
     Array([0., 7., 0.], dtype=float32)
     """
     if not isinstance(failures, Failures):
         raise InputError(f"Pass a result's .failures, not a {type(failures).__name__}.")
-    rows, first = np.unique(failures.seed_index, return_index=True)
+    usable = np.flatnonzero(failures.is_finite)
+    rows, places = np.unique(np.asarray(failures.seed_index)[usable], return_index=True)
+    first = usable[places]
 
     def replace(old: Any, new: Array) -> Any:
         if np.shape(old)[1:] != new.shape[1:] or not np.ndim(old) or (rows >= len(old)).any():

@@ -50,7 +50,9 @@ def result(*findings, **fields):
     seed_index = np.array([f.seed_index for f in findings], np.int32)
     made = Result(
         findings=list(findings),
-        failures=Failures(stack([f.input for f in findings]), seed_index),
+        failures=Failures(
+            stack([f.input for f in findings]), seed_index, np.zeros(len(findings), bool)
+        ),
         failed_seeds=np.isin(np.arange(4), seed_index),
         failed_at_start=np.zeros(4, bool),
         executions=20_480,

@@ -9,7 +9,7 @@ from jfuzz._core.codes import clipped, region_of
 from jfuzz._core.noise import HostNoise
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import choose, take
-from jfuzz._jaxpr import lapack
+from jfuzz._jaxpr.running import lapack
 from jfuzz.domains._space import Space
 
 _NAMES = "uniform", "block_noise", "bounds", "special_values", "copies", "jitter", "gaussian"

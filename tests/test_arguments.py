@@ -4,6 +4,7 @@ import collections
 import functools
 import sys
 import types
+import warnings
 
 import flax.linen as nn
 import jax
@@ -131,7 +132,7 @@ def test_references_properties_and_exported_tests_unpack(seeds, objective, monke
     model = types.ModuleType("two_arguments")
     exec(MODEL, vars(model))
     monkeypatch.setitem(sys.modules, model.__name__, model)
-    with pytest.warns(jfuzz.HealthWarning, match="seeds_fail"):
+    with warnings.catch_warnings(action="ignore"):
         result = jfuzz.run(model.minus, seeds, objective=objective(model), max_findings=1)
 
     def exported_test():

@@ -108,7 +108,12 @@ def test_flags_make_the_objectives_params_and_budget(shell, calls):
     (options,) = calls
     names = [objective.name for objective in options["objective"]]
     assert names == ["non_finite_grad", "violates", "differs_from"]
-    assert options["objective"][2].options == {"reference": jnp.sum, "atol": 0.5, "rtol": 1e-3}
+    assert options["objective"][2].options == {
+        "reference": jnp.sum,
+        "atol": 0.5,
+        "rtol": 1e-3,
+        "gradient": False,
+    }
     assert (options["params"], options["max_executions"]) == ({"w": 2.0}, 1_000_000)
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxtest import checks, inputs, rounding
 from jfuzz._jaxtest.programs import SMALL, Block, Case, Statement, Variable
 

@@ -16,7 +16,7 @@ from jax import lax
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz._jaxpr import tape
+from jfuzz._jaxpr.running import tape
 from jfuzz.training import Monitor
 
 TOKENS = np.int32([[3, 4, 0], [5, 6, 7], [0, 0, 0], [9, 0, 0]])

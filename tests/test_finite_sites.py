@@ -9,8 +9,7 @@ from jax import lax
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.locate import Locator
+from jfuzz._findings.examine import Examiner
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz.references import in_dtype
 
@@ -18,11 +17,11 @@ slow = pytest.mark.slow
 
 
 def locate(fn, objective, x, seed, params=None):
-    target, arrays = Target.of(fn, params, False), arrays_of(params)
     x, seed = (np.float32(a) if isinstance(a, list | float) else a for a in (x, seed))
-    trial = Confirmer(target, [objective]).trial(0, arrays, x, seed)
-    assert trial, "the input doesn't fail"
-    return Locator(target, [objective]).site(0, arrays, trial, seed)
+    examiner = Examiner(Target.of(fn, params, False), [objective])
+    failure = examiner.confirm(0, arrays_of(params), x, seed)
+    assert failure, "the input doesn't fail"
+    return examiner.locate(failure)
 
 
 def is_marked(site):
@@ -45,7 +44,7 @@ def test_a_limit_that_is_off_by_one_inside_a_scan():
     result = jfuzz.run(rolling_mean, seeds, objective=objective, domain=domain, max_findings=1)
     site = result.findings[0].site
     assert is_marked(site) and site.iteration == (3,) and "tie" in site.evidence
-    assert site.chain[0].result == "ge(3, 3) = True"
+    assert (site.chain[0].operands, site.chain[0].result) == (("3", "3"), "True")
 
 
 def top_two(x):
@@ -217,7 +216,7 @@ class Network(nn.Module):
 
 @slow
 @pytest.mark.parametrize("kind", ["property", "other weights"])
-def test_a_network_that_only_just_fails_gets_no_line(kind):
+def test_a_network_that_only_just_fails_is_not_blamed_on_a_unit(kind):
     """Reversing almost any of its units would cure it."""
     seeds = np.float32(np.random.default_rng(0).normal(0, 0.1, (16, 8)))
     params = Network().init(jax.random.key(0), seeds[0])
@@ -228,7 +227,9 @@ def test_a_network_that_only_just_fails_gets_no_line(kind):
     options = dict(params=params, objective=objective, domain=domains.box(-5, 5))
     for key in range(4):
         result = jfuzz.run(Network().apply, seeds, key=key, max_findings=1, **options)
-        assert result.findings[0].site is None
+        site = result.findings[0].site
+        # Linen numbers the layers as they are made, so the first to run has the last number.
+        assert site is None if kind == "property" else site.module_path.endswith("Dense_2")
 
 
 def test_a_decision_that_every_input_needs_is_not_named():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._verify.floats import executable, hlo, ranges
 from jfuzz._verify.floats.analysis import Analysis
 from jfuzz._verify.floats.arithmetic import ELEMENTWISE

@@ -6,8 +6,7 @@ from jax import lax
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.locate import Locator
+from jfuzz._findings.examine import Examiner
 from jfuzz._frontends.target import Target, arrays_of
 
 
@@ -19,12 +18,11 @@ def with_rule(fn, slope):
 
 def judge(fn, objective, params=None):
     """For an input, its site if it fails, and False if it passes."""
-    target, arrays = Target.of(fn, params, False), arrays_of(params)
-    confirmer, locator = Confirmer(target, [objective]), Locator(target, [objective])
+    examiner = Examiner(Target.of(fn, params, False), [objective])
 
     def verdict(x):
-        trial = confirmer.trial(0, arrays, np.float32(x), np.float32(x))
-        return bool(trial) and locator.site(0, arrays, trial, x)
+        failure = examiner.confirm(0, arrays_of(params), np.float32(x), np.float32(x))
+        return bool(failure) and examiner.locate(failure)
 
     return verdict
 

@@ -8,13 +8,13 @@ from jax import lax
 from jax.scipy import special
 
 from jfuzz._core import compiling
-from jfuzz._jaxpr.evaluate import evaluate
-from jfuzz._jaxpr.hazards import HAZARDS
-from jfuzz._jaxpr.program import trace
-from jfuzz._jaxpr.ranges import Range
-from jfuzz._jaxpr.shadows import Dual
-from jfuzz._jaxpr.survey import Survey
-from jfuzz._jaxpr.taps import Tapper
+from jfuzz._jaxpr.analyses.ranges import Range
+from jfuzz._jaxpr.analyses.shadows import Dual
+from jfuzz._jaxpr.analyses.survey import Survey
+from jfuzz._jaxpr.analyses.taps import Tapper
+from jfuzz._jaxpr.primitives.hazards import HAZARDS
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running.evaluator import evaluate
 
 f16, f32, c64, i32 = np.float16, np.float32, np.complex64, np.int32
 FULL, FLAT, TIED = f32([[2, 0], [0, 1]]), f32([[1, 0], [0, 0]]), np.eye(2, dtype=f32)

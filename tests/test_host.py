@@ -23,7 +23,7 @@ from jfuzz import InputError, domains, objectives, on_host, references, strategi
 
 SEEDS, BOX = np.zeros((2, 4), np.float32), domains.box(-1, 1)
 CENTRE = np.array([0.3, -0.6, 0.1, 0.7])
-pytestmark = pytest.mark.filterwarnings("error::jfuzz.HealthWarning")
+pytestmark = pytest.mark.filterwarnings("error::jfuzz.HealthWarning", "ignore:not_widened")
 
 
 def run(fn, objective, seeds=SEEDS, **options):
@@ -160,7 +160,7 @@ def test_a_host_reference_of_a_traced_function_gets_float64_too(tmp_path):
     assert found.output.dtype == np.float32 and found.input.max() > math.log(2)
     mended = lambda x: jnp.minimum(jnp.exp(x), 2)
     assert not jfuzz.replay(mended, tmp_path / "run", objective=differs).findings
-    assert "Not equal" in str(fails_as_a_test(found.as_test(fn="jax.numpy:exp")))
+    assert "the reference gives 2" in str(fails_as_a_test(found.as_test(fn="jax.numpy:exp")))
 
 
 @dataclasses.dataclass(slots=True)

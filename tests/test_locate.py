@@ -8,20 +8,14 @@ import pytest
 from flax import nnx
 from jax import lax
 
+import jfuzz
 from jfuzz import objectives
-from jfuzz._findings.locate import Locator
-from jfuzz._frontends.target import Target, arrays_of
-from jfuzz.objectives._base import Trial
 
 
 def locate(fn, x, objective=None, params=None):
-    target, arrays = Target.of(fn, params, False), arrays_of(params)
-    objective = objective or objectives.non_finite()
     x = np.asarray(x, np.float32) if isinstance(x, list) else x
-    trial = Trial(x, None, None, None)
-    if objective.reference:
-        trial = Trial(x, jax.jit(fn)(x), jax.jit(objective.reference)(x), None)
-    return Locator(target, [objective]).site(0, arrays, trial, np.ones_like(x))
+    result = jfuzz.explain(fn, x, params=params, objective=objective or objectives.non_finite())
+    return result.findings[0].site if result.findings else None
 
 
 def after_a_harmless_nan(x):
@@ -68,7 +62,7 @@ def test_the_chain_has_operands_and_a_remedy():
         ("exp", ("100",), "inf"),
         ("div", ("inf", "inf"), "nan"),
     ]
-    assert "log_softmax" in site.remedy
+    assert "jax.nn.softmax(x)" in site.remedy
 
 
 def test_an_operand_just_past_a_limit_is_not_rounded_to_it():
@@ -136,10 +130,10 @@ def test_two_precisions_part_at_the_cancellation():
     assert site.primitive == "sub" and site.source.endswith("# here")
 
 
-def test_a_silent_error_is_named_and_a_plain_disagreement_is_not():
+def test_a_silent_error_is_named_before_a_plain_disagreement():
     zero = objectives.differs_from(lambda i: jnp.zeros(1))
     assert locate(lambda i: jnp.arange(4.0)[i], np.int32([7]), zero).primitive == "gather"
-    assert locate(lambda x: x + 1, [2], zero) is None
+    assert locate(lambda x: x + 1, [2], zero).primitive == "add"
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from jax import lax
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz._jaxpr.evaluate import evaluate
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running.evaluator import evaluate
 
 X = np.float32(np.random.default_rng(0).normal(size=(2, 4, 4)))
 
@@ -85,7 +85,7 @@ import jax, jax.numpy as jnp, numpy as np
 jax.config.update("jax_num_cpu_devices", 4)
 from jax import P, lax
 import jfuzz
-from jfuzz._jaxpr.evaluate import evaluate
+from jfuzz._jaxpr.running.evaluator import evaluate
 from jfuzz._jaxpr.program import trace
 
 kinds = jax.sharding.AxisType

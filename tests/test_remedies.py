@@ -15,7 +15,7 @@ from jfuzz._findings.rewrites.applying import edits_for
 from jfuzz._findings.rewrites.graph import Graph
 from jfuzz._findings.rewrites.patterns import PATTERNS
 from jfuzz._findings.rewrites.source import in_words
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.reading.tracing import trace
 
 BIG, ZERO, ORDINARY = (
     [[200, -200, 1], [1, 2, 3]],

@@ -48,7 +48,9 @@ def test_it_keeps_what_still_fails_and_locates_it_again(tmp_path):
 def test_a_fix_for_the_shrunk_input_alone_is_caught_by_the_other_failures():
     result = dataclasses.replace(
         found(two_faults, objectives.non_finite(), BAD_LOG),
-        failures=Failures(jnp.array([[0.0, 1.0], [-5.0, 1.0]]), np.array([1, 3])),
+        failures=Failures(
+            jnp.array([[0.0, 1.0], [-5.0, 1.0]]), np.array([1, 3]), np.zeros(2, bool)
+        ),
         seeds_of_failures=jnp.array([[1.0, 1.0], [2.0, 2.0]]),
     )
     (finding,) = jfuzz.replay(one_fault, result).findings

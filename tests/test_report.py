@@ -13,9 +13,9 @@ import pytest
 from matplotlib import pyplot
 
 import jfuzz
-from jfuzz._core.readings import Curve, Readings
-from jfuzz._core.types import Operation, Site
-from jfuzz._results.report import values
+from jfuzz._core import values
+from jfuzz._core.types import Curve, Operation, Readings, Site
+from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Approach, Lineage
 
 matplotlib.use("agg")
@@ -100,6 +100,7 @@ def test_features_are_named_and_close_values_are_told_apart():
         jnp.array([30, 1 + 2.0**-20]),
         jnp.array([30.0, 1.0]),
         feature_names=("age", "ratio"),
+        recipe=Recipe(factory="differs_from"),
         output=jnp.array([5.0, 2.00001]),
         expected=jnp.array([5.0, 2.00002]),
     )

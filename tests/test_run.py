@@ -92,23 +92,25 @@ def test_a_list_of_objectives_and_a_seed_that_already_fails():
     assert result.failed_seeds.tolist() == [True, False]
 
 
-def test_a_failure_that_needs_the_batch_is_not_a_finding():
+def test_a_failure_that_needs_the_batch_says_so_and_replays_so():
     @jax.custom_batching.custom_vmap
     def shaky(x):
         return x
 
     shaky.def_vmap(lambda size, batched, x: (jnp.where(x > 0.9, jnp.nan, x), True))
-    with pytest.warns(jfuzz.HealthWarning, match="unconfirmed"):
-        result = jfuzz.run(
-            shaky, ZEROS, domain=UNIT, strategy=strategies.uniform(), max_executions=4096
-        )
-    assert not result.findings and not result.failed_seeds.any() and result.unconfirmed
+    result = jfuzz.run(
+        shaky, ZEROS, domain=UNIT, strategy=strategies.uniform(), max_executions=4096
+    )
+    (finding,) = result.findings
+    assert finding.batch and "vmap" in str(finding) and np.isfinite(shaky(finding.input)).all()
+    assert jfuzz.replay(shaky, result).status == "failed"
+    assert jfuzz.replay(lambda x: x, result).status == "passed"
 
 
 @pytest.mark.parametrize(
     "name, fn, seeds, strategy",
     [
-        ("ignores_input", lambda x: jnp.ones(2), [[0.0, 1.0]], strategies.uniform()),
+        ("ignores_input", lambda x: jnp.sign(x + 9), [[0.0, 1.0]], strategies.uniform()),
         ("mixed_scales", jnp.sin, [[i, 1e4 * i] for i in (1.0, 2, 3, 4)], strategies.uniform()),
         ("all_novel", jnp.sin, [np.arange(9.0).tolist()], strategies.tensorfuzz(threshold=1e-6)),
         ("none_novel", jnp.sin, [[0.0, 1.0]], strategies.tensorfuzz(threshold=50)),

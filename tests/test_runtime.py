@@ -12,20 +12,17 @@ from jax.experimental import checkify
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.locate import Locator
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr import errors
-from jfuzz.objectives._runtime import checked_program
+from jfuzz._jaxpr.analyses import errors
+from jfuzz._locate.errors import checked_program
 
 TABLE = jnp.arange(1.0, 6.0)
 
 
 def cause(fn, x, objective=None):
     """The cause in words, or None if `x` passes."""
-    target, checks = Target.of(fn, None, False), [objective or objectives.runtime_error()]
-    trial = Confirmer(target, checks).trial(0, [], x, x)
-    return trial and Locator(target, checks).site(0, [], trial, x).chain[0].result
+    findings = jfuzz.explain(fn, x, objective=objective or objectives.runtime_error()).findings
+    return findings[0].site.chain[0].result if findings else None
 
 
 def checked(i):

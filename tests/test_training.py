@@ -135,8 +135,10 @@ def barrier(limit, batch):
 
 def test_failures_go_back_into_their_rows_and_rounds_repeat():
     domain = {"x": domains.ball(0.5), "row": domains.fixed()}
+    options = {"domain": domain, "every": 1, "per_seed": 2, "batch_size": 64, **QUICK}
+    room = lambda limit, batch: limit - batch["x"].sum(1)
     monitor = Monitor(
-        barrier, batched=True, domain=domain, every=1, per_seed=2, batch_size=64, **QUICK
+        room, batched=True, **options | {"objective": objectives.violates(lambda x, y: y)}
     )
     batch = {"x": jnp.array([[0.0, 0], [1, 1], [0, 1], [2, 0]]), "row": np.arange(4)}
 
@@ -151,11 +153,14 @@ def test_failures_go_back_into_their_rows_and_rounds_repeat():
     assert as_bytes(harder(6)) != as_bytes(mixed) == as_bytes(harder(5))
     with pytest.raises(jfuzz.InputError, match="don't fit"):
         training.with_failures({"x": np.zeros((1, 2)), "row": np.zeros(1)}, monitor.result.failures)
+    nans = Monitor(barrier, batched=True, **options)
+    assert nans(jnp.float32(2.1), batch, 5)["jfuzz/failed_seeds"] == 0.5
+    assert as_bytes(training.with_failures(batch, nans.result.failures)) == as_bytes(batch)
 
 
 def test_keys_go_back_too():
     keys = jax.random.split(jax.random.key(0), 3)
-    mixed = training.with_failures(keys[:2], Failures(keys[2:], np.array([0])))
+    mixed = training.with_failures(keys[:2], Failures(keys[2:], np.array([0]), np.array([True])))
     assert (mixed == keys[np.array([2, 1])]).all()
 
 

@@ -12,7 +12,7 @@ import jfuzz
 from jfuzz import domains, objectives, strategies
 from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._core import clock
-from jfuzz._findings.examiner import Examiner
+from jfuzz._findings.examine import Examiner
 from jfuzz.testing import assert_no_findings
 
 ONES, BALL = np.ones((2, 4), np.float32), domains.ball(0.5)
@@ -134,13 +134,13 @@ def test_work_on_a_finding_ends_with_its_allowance_and_leaves_the_search_its_tim
         return jax.lax.scan(lambda y, _: (jnp.sqrt(y), None), x - 0.6, length=5000)[0]
 
     # Only locating takes time on this clock: the whole allowance for each tape.
-    now, record = [0.0], jfuzz._jaxpr.tape.Recorder.record
+    now, record = [0.0], jfuzz._jaxpr.running.tape.Recorder.record
 
     def slow(*args):
         now[0] += clock.FINDING_SECONDS
         return record(*args)
 
-    monkeypatch.setattr(jfuzz._jaxpr.tape.Recorder, "record", slow)
+    monkeypatch.setattr(jfuzz._jaxpr.running.tape.Recorder, "record", slow)
     monkeypatch.setattr(clock.time, "perf_counter", lambda: now[0])
     options = {"strategy": strategies.uniform(), "max_executions": 64, "batch_size": 16}
     result = jfuzz.run(decay, ONES[:1], domain=BALL, max_seconds=1, **options)

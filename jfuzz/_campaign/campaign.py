@@ -12,20 +12,20 @@ import math
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
 import numpy as np
 
-from jfuzz._campaign import health, resuming
+from jfuzz._campaign import audit, resuming
 from jfuzz._campaign.archive import Archive
-from jfuzz._campaign.champions import examine_champions
+from jfuzz._campaign.audit import Audit
 from jfuzz._campaign.collecting import Collector
 from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.processes import Processes
 from jfuzz._campaign.progress import Progress
+from jfuzz._campaign.saving import Checkpoint, Saver
 from jfuzz._campaign.timeline import Timeline
 from jfuzz._core.clock import Clock
 from jfuzz._core.sharding import host_copy
@@ -33,14 +33,12 @@ from jfuzz._core.types import Array, InputError, PyTree, namespace, take
 from jfuzz._engine import suspects
 from jfuzz._engine.engine import has_suspects_due
 from jfuzz._engine.lane import open_seeds
-from jfuzz._engine.state import State
 from jfuzz._results import storage
 from jfuzz._results.result import Finding, Result
 
 _DISPATCH_SECONDS = 0.2  # So that the bar moves, and Ctrl-C is answered.
-_CHECKPOINT_SECONDS = 2.0
-_CHECKPOINT_SHARE = 0.05  # Of the time, for states that are slow to write.
 _FIRST_SECOND_LOOK = 16  # The step. Later ones are at each power of two.
+_BEFORE_A_PROOF = 1024  # Executions. Most faults show by then, and mustn't wait for a failed proof.
 _MOST_STEPS = 2**31 - 1
 _LEADERS_FIELDS = "seconds", "compile_seconds", "warnings"
 
@@ -83,18 +81,22 @@ class Campaign:
         own_arrays = self.engine.placement.for_this_process(arrays)
         self.state = state = compiled.start(key, compiled.motion.joined(seeds), own_arrays)
         self.collector = Collector(compiled, state, own_arrays, clock, budget.findings)
-        self.casebook = self.collector.casebook
-        self.casebook.on_finding = self._on_finding
+        self.collector.one_seed_suffices = budget.ends_at_failing_seed
+        self.log = self.collector.log
+        self.log.on_finding = self._on_finding
         self.archive: Archive | None = None
         wish = self.engine.strategy.archive
         if state.corpus and state.corpus.covered is None and wish is not False:
             self.archive = Archive(state.corpus, bool(wish))
-        self.store: storage.Store | None = None
-        self.on_result: Callable[[Result], None] | None = None  # Called whenever a save is due.
+        self.saver = Saver()
+        # What is saved of its result. Only a campaign that is all of a search saves its state too.
+        self.whole: Callable[[Result], Result] | None = None
+        self.prove: Callable[[], str] | None = None  # Gives the arithmetic of a proof, or "".
+        self.proved_in, self.stop_reason = "", "interrupted"
         self.announces = True  # Whether findings are shown as they come.
         self.notes: dict[str, str] = {}
         self.earlier_seconds = self.earlier_compile_seconds = 0.0
-        self.next_checkpoint, self._is_ending = time.perf_counter(), False
+        self._has_started = self._is_ending = False
 
     @property
     def executions(self) -> int:
@@ -107,36 +109,57 @@ class Campaign:
     def identity(self) -> dict[str, object]:
         return resuming.identity(self.collector)
 
-    def run(self) -> Result:
-        with catching_interrupts(self.clock), contextlib.ExitStack() as stack:
-            if self.archive:
-                stack.callback(self.archive.close)
-            self.collector.examine_seeds(self.state)
-            self._reopen_seeds()
+    def run(self, audits: Audit = Audit.NONE) -> Result:
+        self.search()
+        return self.finish(audits)
+
+    def search(self) -> str:
+        """Until the budget is used up. With a larger one it can go on. Returns why it stopped."""
+        with catching_interrupts(self.clock):
+            if not self._has_started:
+                self.collector.examine_seeds(self.state)
+                self._reopen_seeds()
+            self._has_started, self._is_ending = True, False
             pace = self._agreed_pace(1)
             while not (reason := self._stop_reason(pace)):
                 stride = self._advance(pace.stride)
                 self._visit()
-                self.progress.update(self.executions, len(self.casebook.findings))
+                self.progress.update(self.executions, len(self.log.findings))
                 pace = self._agreed_pace(stride)
                 if pace.checkpoint_due:
                     self._save_checkpoint()
             if pace.saves:
                 # Before the last look at the suspects, which a resumed search repeats on time.
                 self._save_checkpoint()
-            self.collector.examine_suspects(self.state)
-            examine_champions(self.collector, self.state)
-            self.collector.check_rows(self.state)
-            self.collector.check_hidden_nans(self.state)
-            self._save(reason=reason)
-            result = self.result(reason)
-            own = {name: getattr(result, name) for name in _LEADERS_FIELDS}
-            return dataclasses.replace(result, **self.processes.exchange(own)[0])
+            self.state = self.state._replace(suspects=self.collector.examine_suspects(self.state))
+        self.stop_reason = reason
+        return reason
+
+    def finish(self, audits: Audit = Audit.NONE) -> Result:
+        collector, state = self.collector, self.state
+        if self.archive:
+            self.archive.close()
+        with catching_interrupts(self.clock):
+            audit.crown_the_largest(collector, state)
+            if not (self.clock.interrupted or collector.has_enough or self._has_bad_seed):
+                climbs = self.log.motion.objectives[0].with_any_size()
+                if audits is not Audit.NONE and not (self.proved_in or climbs):
+                    audit.as_the_user_runs_it(collector, state, audits is Audit.IN_BATCHES_TOO)
+                audit.follow_up(collector, state)
+                collector.warnings["nans"] = audit.hidden_nans(collector, state)
+            collector.warnings["rows"] = audit.mixed_rows(collector, state)
+        self._save(self.stop_reason)
+        result = self.result(self.stop_reason)
+        own = {name: getattr(result, name) for name in _LEADERS_FIELDS}
+        return dataclasses.replace(result, **self.processes.exchange(own)[0])
+
+    @property
+    def _has_bad_seed(self) -> bool:
+        return self.budget.ends_at_failing_seed and bool(self.collector.failed_at_start.any())
 
     def _agreed_pace(self, stride: int) -> Pace:
-        saves, late = bool(self.store or self.on_result), self._seconds_left <= 0
-        due = saves and time.perf_counter() >= self.next_checkpoint
-        verdicts = len(self.casebook.findings), self.casebook.unconfirmed
+        saves, late, due = bool(self.saver.store), self._seconds_left <= 0, self.saver.is_due
+        verdicts = len(self.log.findings), self.log.unconfirmed
         own = Pace(stride, self.clock.interrupted, late, saves, due)
         rows = self.processes.gather([*verdicts, *own])
         if (rows[:, :2] != verdicts).any():
@@ -147,11 +170,15 @@ class Campaign:
         return Pace(*rows[:, 2:].max(0).tolist())
 
     def _stop_reason(self, pace: Pace) -> str | None:
-        has_bad_seed = self.budget.ends_at_failing_seed and self.collector.failed_at_start.any()
-        if self.collector.has_enough or has_bad_seed:
+        if self.collector.has_enough or self._has_bad_seed:
             return "max_findings"
         if self.engine.per_seed and not np.any(self.state.suspects.wanted):
             return "seeds_done"
+        if self.prove and self.executions >= _BEFORE_A_PROOF:
+            prove, self.prove = self.prove, None
+            self.proved_in = "" if self.log.findings or self.log.unconfirmed else prove()
+            if self.proved_in:
+                return "proved"
         if pace.interrupted:
             return "interrupted"
         if (
@@ -205,7 +232,7 @@ class Campaign:
 
     def _note_last_whole_step(self, next_lanes: int) -> None:
         """A resumed search goes on from here, so that it takes the path of an unbroken one."""
-        if self.store and next_lanes != self.compiled.sizes.stage(self.executions)[0]:
+        if self.saver.store and next_lanes != self.compiled.sizes.stage(self.executions)[0]:
             self._save_checkpoint()
             self._is_ending = True
 
@@ -232,6 +259,7 @@ class Campaign:
             self.state = state._replace(suspects=self.collector.examine_suspects(state))
             self._reopen_seeds()
         if step >= _FIRST_SECOND_LOOK and step.bit_count() == 1:
+            audit.follow_up(self.collector, state)
             # Two faults can share a signature, so the known ones get another look now and then.
             status = np.array(self.state.suspects.status)
             status[status == suspects.KNOWN] = suspects.EMPTY
@@ -256,47 +284,37 @@ class Campaign:
             result,
             seconds=self.earlier_seconds + self.clock.seconds,
             compile_seconds=self.earlier_compile_seconds + self.clock.compile_seconds,
-            warnings=[*result.warnings, *self.notes.values()],
+            warnings=[*result.warnings, *self.notes.values(), *self.saver.warnings],
+            proved_in=self.proved_in,
             corpus_size=result.corpus_size - (self.archive.dropped if self.archive else 0),
         )
 
     def _on_finding(self, finding: Finding, is_shrunk: bool) -> None:
-        self._save()
+        self._save("interrupted")
         if self.announces and not is_shrunk:
             self.progress.found(finding)
         self.progress.doing("" if is_shrunk else "shrinking")
 
-    def _save(self, reason: str = "interrupted", state: State | None = None) -> None:
-        if self.on_result:
-            self.on_result(self.result(reason))
-        if not self.store:
-            return
-        try:
-            self.notes.pop("not_saved", None)
-            self.store.save_result(self.result(reason))
-            if state:
-                archived = self.archive.to_arrays() if self.archive else []
-                self.store.save_checkpoint(*resuming.checkpoint(self.collector, state, archived))
-        except OSError as error:
-            self.note_not_saved(self.store.path, error)
+    def _save(self, reason: str, checkpoint: Callable[[], Checkpoint] | None = None) -> None:
+        whole = self.whole or (lambda result: result)
+        self.saver.save(lambda: whole(self.result(reason)), checkpoint)
 
     def _save_checkpoint(self) -> None:
         """All processes call it, though only one has a store: they gather the state together."""
-        if self._is_ending:
-            return
-        started = time.perf_counter()
-        self._save(state=host_copy(resuming.changing(self.state)))
-        now = time.perf_counter()
-        self.next_checkpoint = now + max(_CHECKPOINT_SECONDS, (now - started) / _CHECKPOINT_SHARE)
-
-    def note_not_saved(self, path: str | os.PathLike[str], error: OSError) -> None:
-        self.notes["not_saved"] = health.not_saved(path, error)
+        if self.whole:
+            self._save("interrupted")
+        elif not self._is_ending:
+            state = host_copy(resuming.changing(self.state))
+            archived = self.archive.to_arrays if self.archive else list
+            self._save(
+                "interrupted", lambda: resuming.checkpoint(self.collector, state, archived())
+            )
 
     def resume(self, path: str | os.PathLike[str]) -> None:
         """Takes over the findings in `path`, and its state if that fits."""
         resuming.require_same(storage.load_identity(path), self.identity(), path)
         saved = storage.load(path, like=take(self.collector.examples, 0))
-        self.casebook.take_over(saved)
+        self.log.take_over(saved)
         self.earlier_seconds, self.earlier_compile_seconds = saved.seconds, saved.compile_seconds
         if not (checkpoint := storage.load_checkpoint(path)):
             return
@@ -306,7 +324,7 @@ class Campaign:
                 self.archive.restore(archived)
             return
         self.collector.timeline = Timeline([(0, saved.executions, self.state.width)])
-        self.casebook.unconfirmed = saved.unconfirmed
+        self.log.unconfirmed = saved.unconfirmed
         self.state = self.state._replace(key=self.state.key + np.uint32(saved.executions % 2**32))
         self.notes["search_restarted"] = (
             "search_restarted: the strategy, corpus size or version differs from the saved one. "

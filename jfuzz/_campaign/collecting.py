@@ -1,16 +1,18 @@
-"""Reads a state on the host: hands its suspects to a casebook, and sums it up as a `Result`."""
+"""Reads a state on the host: hands its suspects to a log, and sums it up as a `Result`."""
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
 
-from jfuzz._campaign import health
+from jfuzz._campaign import checks
 from jfuzz._campaign.compiled import CompiledEngine
+from jfuzz._campaign.finding_log import FindingLog, Suspect
 from jfuzz._campaign.timeline import Timeline
 from jfuzz._core.clock import Clock
-from jfuzz._core.codes import region_of
+from jfuzz._core.codes import Points, region_of
 from jfuzz._core.examples import shape_in_words
 from jfuzz._core.sharding import host_copy, host_view
 from jfuzz._core.types import Array, take
@@ -19,16 +21,11 @@ from jfuzz._engine.corpus import Corpus
 from jfuzz._engine.engine import origins_of
 from jfuzz._engine.execute import Origins
 from jfuzz._engine.state import State
-from jfuzz._findings import hidden_nans
-from jfuzz._findings.casebook import Casebook
-from jfuzz._findings.examiner import Suspect
-from jfuzz._findings.host_trials import output_unread
+from jfuzz._results import health
 from jfuzz._results.result import Approach, Lineage, Result, Tried
 
 _LOCATED_SEEDS = 16  # Locating costs far more than confirming.
-_ROW_PARTNERS = 4
 _APPROACHES = 8
-_FEWEST_CANDIDATES = 8  # For the shrinker, where each call of `execute` takes fewer.
 
 
 class Collector:
@@ -41,48 +38,48 @@ class Collector:
         most_findings: float = math.inf,
     ) -> None:
         self.compiled, self.engine, self.most_findings = compiled, compiled.engine, most_findings
-        self.casebook = Casebook(
-            compiled.examiner,
-            arrays,
-            max(compiled.sizes.chunk, min(compiled.sizes.first, _FEWEST_CANDIDATES)),
-            clock,
-        )
+        self.log = FindingLog(compiled, arrays, clock)
         self.domain = self.engine.space.domain
         self.failed_at_start = np.zeros(len(state.failed_at_start), bool)
         self.origins = take(host_view(origins_of(state)), slice(len(self.failed_at_start)))
         self.seeds, self.regions = self.origins.inputs, self.origins.regions
         self.examples = compiled.motion.example(self.seeds)  # The seeds without moving params.
         self.are_given = np.ones_like(self.failed_at_start)  # The others were drawn or resized.
+        self.one_seed_suffices = False  # Whether only the first seed that fails is located.
         self.timeline = Timeline([(0, 0, state.width)])
-        self._row_warnings: list[str] = []
-        self._nan_warnings: list[str] = []
+        self.warnings: dict[str, list[str]] = {}  # By the check that gave them.
         self._unexamined = {"seeds": 0, "suspects": 0}
 
     @property
     def has_enough(self) -> bool:
-        return len(self.casebook.findings) >= self.most_findings
+        return len(self.log.findings) >= self.most_findings
 
     def origin(self, seed: int) -> Origins:
         inputs, baselines = take((self.seeds, self.origins.baselines), slice(seed, seed + 1))
         return Origins(inputs, region_of(self.regions, np.array([seed])), baselines)
 
+    def suspect(self, point: Points, objective: int, execution: int) -> Suspect:
+        seed = int(point.seed_index)
+        return Suspect(point.code, self.origin(seed), seed, objective, execution)
+
     @property
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
         """Never before a first finding, so that a search which failed can't seem clean."""
-        findings = self.casebook.findings
-        return bool(findings) and self.casebook.clock.is_over(len(findings))
+        findings = self.log.findings
+        return bool(findings) and self.log.clock.is_over(len(findings))
 
     def examine_seeds(self, state: State) -> None:
         """A seed that fails as given is a finding too."""
         located = np.zeros(len(self.engine.objectives), int)
         failing = np.argwhere(np.asarray(state.failed_at_start)).tolist()
         for place, (seed, objective) in enumerate(failing):
-            if self._is_over:
+            if self.is_over:
                 self._unexamined["seeds"] = len(failing) - place
                 return
             suspect = Suspect(take(self.regions.home, seed), self.origin(seed), seed, objective, 0)
-            locate = located[objective] < _LOCATED_SEEDS and not self.has_enough
-            if self.casebook.examine(suspect, locate, is_failure=not self.are_given[seed]):
+            most = 1 if self.one_seed_suffices else _LOCATED_SEEDS
+            locate = located[objective] < most and not self.has_enough
+            if self.log.examine(suspect, locate, is_failure=not self.are_given[seed]):
                 self.failed_at_start[seed] = True
                 located[objective] += 1
 
@@ -99,7 +96,7 @@ class Collector:
         confirmed: dict[tuple[int, ...], bool] = {}
         left: list[int] = []
         for place, row in enumerate(rows):
-            if self._is_over:
+            if self.is_over:
                 left = rows[place:]
                 break
             seed, objective, step, lane = label = tuple(labels[row].tolist())
@@ -111,13 +108,11 @@ class Collector:
                 kind = objective, when, self._hazard(signatures[row], objective) if is_fault else ""
                 suspect = Suspect(take(codes, place), self.origin(seed), seed, *kind)
                 # Without margins there are no signatures, and only the seeds tell faults apart.
-                few = len(self.casebook.failures) < _LOCATED_SEEDS and not self.engine.guide
+                few = len(self.log.failures) < _LOCATED_SEEDS and not self.engine.guide
                 name = self.engine.objectives[objective].name
-                is_first = all(finding.objective != name for finding in self.casebook.findings)
+                is_first = all(finding.objective != name for finding in self.log.findings)
                 locate = (is_fault or few or is_first) and not self.has_enough
-                confirmed[label] = self.casebook.examine(
-                    suspect, locate, not self.failed_at_start[seed]
-                )
+                confirmed[label] = self.log.examine(suspect, locate, not self.failed_at_start[seed])
             if is_fault:
                 status[row] = suspects.KNOWN if confirmed[label] else suspects.EMPTY
         wanted = self.wanted()
@@ -133,63 +128,43 @@ class Collector:
         watch = guide.hazards.watches[number] if guide and isinstance(number, int) else None
         return "{}:{}".format(*watch.node.origin.location) if watch else ""
 
-    def check_rows(self, state: State) -> None:
-        """For `batched=True`: pairs the first seed with the last, and with a few mutants."""
-        if not self.engine.target.batched or self.casebook.clock.interrupted:
-            return
-        examiner, arrays = self.casebook.examiner, self.casebook.arrays
-        lanes = np.linspace(0, state.width - 1, _ROW_PARTNERS).astype(int)
-        points = take(host_view(state.points), lanes)
-        mutants = [
-            examiner.decode(take(points.code, n), take(self.seeds, seed))
-            for n, seed in enumerate(points.seed_index.tolist())
-        ]
-        searched = take(self.seeds, 0), take(self.seeds, -1), *mutants
-        examples = list(map(self.compiled.motion.example, searched))
-        examples = [x for x in examples if examiner.confirmer.returns(arrays, x)]
-        self._row_warnings = self.compiled.row_check.warnings(arrays, examples) if examples else []
-
-    def check_hidden_nans(self, state: State) -> None:
-        book = self.casebook
-        if not (book.clock.interrupted or self.has_enough):
-            self._nan_warnings = hidden_nans.warnings(book.examiner, state, book.arrays, self.seeds)
-
     def wanted(self) -> np.ndarray:
         wanted = np.where(self.failed_at_start, 0, self.engine.per_seed or 1).astype(np.int32)
-        for seed, examples in self.casebook.failures.items():
+        for seed, examples in self.log.failures.items():
             wanted[seed] = max(wanted[seed] - len(examples), 0)
         return wanted
 
     def result(self, state: State, stop_reason: str) -> Result:
-        casebook, engine = self.casebook, self.engine
-        failures, their_params = casebook.stacked_failures(self.examples)
+        log, engine = self.log, self.engine
+        failures, their_params = log.stacked_failures(self.examples)
         failed_as_given = self.failed_at_start & self.are_given
         executions = self.timeline.executions(int(state.step)) - self.compiled.unrun(state)
         own_executions = executions - self.timeline.stages[0][1]
         warnings = [
-            *health.tested_nothing(
-                engine, state, own_executions, {f.objective for f in casebook.findings}
+            *checks.tested_nothing(
+                engine, state, own_executions, {f.objective for f in log.findings}
             ),
-            *health.of_setup(engine, self.seeds),
-            *health.of_search(engine, state, own_executions),
-            *health.endless_loop(engine, state, self.compiled.unrun(state)),
-            *health.seeds_fail(failed_as_given),
-            *[health.unconfirmed(casebook.unconfirmed)] * casebook.has_open_doubts,
+            *checks.of_setup(engine, self.seeds),
+            *checks.of_search(engine, state, own_executions),
+            *checks.endless_loop(engine, state, self.compiled.unrun(state)),
+            *health.seeds_fail(
+                failed_as_given & any(o.expects_passing_seeds for o in engine.objectives)
+            ),
+            *([health.unconfirmed(log.unconfirmed)] if log.has_open_doubts else []),
             *health.unexamined(sum(self._unexamined.values())),
-            *output_unread(engine.objectives),
-            *self._row_warnings,
-            *self._nan_warnings,
+            *log.examiner.unchecked(log.arrays, take(self.examples, 0)),
+            *itertools.chain(*self.warnings.values()),
         ]
         return Result(
-            findings=list(casebook.findings),
+            findings=list(log.findings),
             failures=failures,
-            failed_seeds=np.isin(np.arange(len(self.failed_at_start)), list(casebook.failures)),
+            failed_seeds=np.isin(np.arange(len(self.failed_at_start)), list(log.failures)),
             failed_at_start=failed_as_given,
             executions=executions,
             seconds=0.0,
             compile_seconds=0.0,
             warnings=warnings,
-            unconfirmed=casebook.unconfirmed,
+            unconfirmed=log.unconfirmed,
             stop_reason=stop_reason,
             function=engine.target.name,
             objectives=tuple(objective.name for objective in engine.objectives),
@@ -200,9 +175,7 @@ class Collector:
             approaches=self._approaches(state),
             seeds_of_failures=take(self.examples, failures.seed_index),
             params_of_failures=their_params,
-            shapes=(
-                Tried(shape_in_words(take(self.examples, 0)), executions, len(casebook.failures)),
-            ),
+            shapes=(Tried(shape_in_words(take(self.examples, 0)), executions, len(log.failures)),),
         )
 
     def _lineage(self, corpus: Corpus) -> Lineage:

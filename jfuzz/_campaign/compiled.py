@@ -11,7 +11,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from jfuzz._campaign.health import RowCheck
+from jfuzz._campaign.checks import RowCheck
 from jfuzz._campaign.processes import Processes
 from jfuzz._core import compiling, examples, sharding
 from jfuzz._core.clock import compiling_time
@@ -21,9 +21,10 @@ from jfuzz._engine import sizing
 from jfuzz._engine.engine import Engine
 from jfuzz._engine.execute import Batch, Execute, Reading
 from jfuzz._engine.state import State
-from jfuzz._findings.examiner import Examiner
-from jfuzz._findings.moving import Still
+from jfuzz._findings.examine import Examiner
+from jfuzz._findings.moving import FixedParams
 from jfuzz.domains._space import require_room
+from jfuzz.objectives._runtime import host_function_in
 
 Outcome = TypeVar("Outcome")
 Executable = Callable[..., PyTree]
@@ -38,9 +39,19 @@ _REFUSED_EXCESS = 1.1  # Stands for the unknown need of a program that the compi
 class CompiledEngine:
     """A state of NumPy arrays runs on the host around a compiled `execute`, and any other fused."""
 
-    def __init__(self, engine: Engine, sizes: sizing.Sizes, motion: Still) -> None:
+    def __init__(self, engine: Engine, sizes: sizing.Sizes, motion: FixedParams) -> None:
         self.engine, self.sizes, self.motion = engine, sizes, motion
-        self.examiner = Examiner(engine, self.on_host, motion)
+        follow_ups = [other for objective in motion.objectives for other in objective.follow_ups()]
+        objectives = [
+            *motion.objectives,
+            *([] if host_function_in(motion.target.fn, motion.objectives) else follow_ups),
+        ]
+        self.examiner = Examiner(motion.target, objectives, engine.probe.as_traced, is_quiet=True)
+        self.is_dear = bool(
+            motion.coarse_bytes
+        )  # Whether a batch of candidates is too much to try.
+        self.decode = compiling.jit(engine.space.decode, compiling.HASTY)
+        self.decode_lanes = compiling.jit(jax.vmap(engine.executor.decoded), compiling.HASTY)
         self.row_check = RowCheck(motion.target)
         self.regions = compiling.jit(engine.space.regions, compiling.HASTY)
         self.execute = compiling.jit(engine.executor.execute, compiling.BRISK)

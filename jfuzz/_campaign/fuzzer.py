@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jfuzz import strategies
-from jfuzz._campaign import upgrading
+from jfuzz._campaign import audit, upgrading
 from jfuzz._campaign.collecting import Collector
 from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.search import KEPT_ENGINES, Search
@@ -24,7 +24,7 @@ from jfuzz._engine import suspects
 from jfuzz._engine.sizing import Sizes
 from jfuzz._engine.state import Info, State
 from jfuzz._frontends.target import Target, arrays_of
-from jfuzz._jaxpr import lapack
+from jfuzz._jaxpr.running import lapack
 from jfuzz._results.result import Result
 from jfuzz.domains._shapes import Shapes
 from jfuzz.domains._space import Space, require_room
@@ -199,7 +199,7 @@ class Fuzzer:
             collector = Collector(compiled, state, arrays, Clock())
             collector.examine_seeds(state)
             collector.examine_suspects(state)
-            collector.check_rows(state)
+            collector.warnings["rows"] = audit.mixed_rows(collector, state)
             return collector.result(state, "interrupted")
 
     def _for(self, seeds: PyTree, params: PyTree, check_seeds: bool = False) -> _Pure:

@@ -29,15 +29,16 @@ from jfuzz._engine.probe import Probe
 from jfuzz._engine.state import State
 from jfuzz._engine.strategy import Strategy
 from jfuzz._findings import host_trials
-from jfuzz._findings.host_examiner import HostExaminer
-from jfuzz._findings.host_trials import CRASHES, HostConfirmer, in_64_bits
-from jfuzz._findings.moving import Still
+from jfuzz._findings.host_trials import HostConfirmer, in_64_bits
+from jfuzz._findings.moving import FixedParams
 from jfuzz._frontends.host.calling import Stops
 from jfuzz._frontends.host.function import HostFunction, needs_tracing
 from jfuzz._frontends.host.outputs import numbers_of
 from jfuzz._frontends.target import Target
 from jfuzz.domains._space import Space
 from jfuzz.objectives._base import Objective, Trial, Verdict
+from jfuzz.objectives._properties import judged_margins
+from jfuzz.objectives._runtime import takes_crashes
 
 
 class _Row(NamedTuple):
@@ -54,7 +55,7 @@ class HostedEngine(CompiledEngine):
 
     def __init__(
         self,
-        motion: Still,
+        motion: FixedParams,
         space: Space,
         strategy: Strategy,
         wishes: sizing.Wishes,
@@ -79,15 +80,14 @@ class HostedEngine(CompiledEngine):
         executor, workers = Executor(probe, space, measure, guide), max(f.workers for f in hosts)
         sizes = sizing.for_calls(wishes, strategy, space.layout, workers, motion.target.batched)
         super().__init__(Engine(executor, strategy, wishes.per_seed, Placement()), sizes, motion)
-        self._decode = compiling.jit(jax.vmap(executor.decoded), compiling.HASTY)
-        self.examiner = HostExaminer(self.examiner, self._decode, sizes.chunk)
+        self.is_dear = True
 
     def _usual_row(self, arrays: list[Array], xs: list[PyTree]) -> tuple[PyTree, list[PyTree]]:
         """The numbers of the first seed that has an answer."""
         checks, name = self.asker.objectives, self.asker.target.name
         rows = [row for row in self._rows(arrays, xs, host_trials.never) if row]
         sound = [(x, row) for x, row in zip(xs, rows) if not row.fault]
-        if all(check.factory == CRASHES for check in checks):
+        if all(takes_crashes(check) for check in checks):
             return numbers_of(sound[0][1].output) if sound else None, [None] * len(checks)
         if not sound:
             faults = [f"{row.fault.chain[0].result} ({row.fault})" for row in rows if row.fault]
@@ -98,9 +98,9 @@ class HostedEngine(CompiledEngine):
             )
         x, row = sound[0]
         self._called = {n for n in range(len(checks)) if self.asker.needs_host(n, x, row.output)}
-        if any(c.factory != CRASHES for n, c in enumerate(checks) if n not in self._called):
+        if any(not takes_crashes(c) for n, c in enumerate(checks) if n not in self._called):
             self.asker.numbers(row.output)
-        for check in (check for check in checks if check.of_seed):
+        for check in (check for check in checks if check.compares_with_seed):
             if len({_shapes(numbers_of(row.output)) for _, row in sound}) > 1:
                 raise InputError(
                     f"{check.name} compares with the seed's output, but the seeds' outputs differ "
@@ -109,14 +109,14 @@ class HostedEngine(CompiledEngine):
         return numbers_of(self._with_margins(x, row)[:2])
 
     def _on_answers(self, number: int, check: Objective) -> Objective:
-        def observe(target: Target, arrays: list[Array], x: PyTree) -> PyTree:
+        def sketch(target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
             return target.params(arrays)[1][number]
 
-        if check.factory == CRASHES:
-            check = dataclasses.replace(check, judge=lambda trial: Verdict(np.False_))
+        if takes_crashes(check):
+            check = check.replaced(judge=lambda trial: Verdict(np.False_))
         elif number in self._called:
-            check = host_trials.judging_margins(check)
-        return dataclasses.replace(check, observe=observe, reruns=False)
+            check = check.replaced(judge=lambda trial: judged_margins(trial.observed))
+        return check.replaced(sketch=sketch, reruns=False)
 
     def _rows(self, arrays: list[Array], xs: list[PyTree], stops: Stops) -> list[_Row | None]:
         asker, checks = self.asker, self.asker.objectives
@@ -145,7 +145,7 @@ class HostedEngine(CompiledEngine):
         lanes = self.sizes.chunk
 
         def execute(fuel: Array, batch: Batch) -> Reading:
-            *_, decoded = in_chunks(self._decode, lanes, batch)
+            *_, decoded = in_chunks(self.decode_lanes, lanes, batch)
             xs = [take(decoded, n) for n in range(examples.count(batch.code))]
             rows = self._rows(arrays, xs, stops)
             numbers = [
@@ -192,7 +192,7 @@ class HostedEngine(CompiledEngine):
             elif row and is_odd[n]:
                 for number, seen in enumerate(row.observed):
                     trial = Trial(xs[n], row.output, seen, take(batch.baselines[number], n))
-                    failed[n, number] = self.asker.fails(number, trial)
+                    failed[n, number] = self.asker.verdict(number, trial)[0]
         if sensed := reading.sensed:
             is_void = np.array([not row or bool(row.fault) for row in rows])
             far = np.where(is_void[:, None], np.float32(np.inf), sensed.distances)
@@ -200,10 +200,10 @@ class HostedEngine(CompiledEngine):
                 distance=np.where(is_void, np.float32(np.inf), sensed.slope.distance)
             )
             sensed = sensed._replace(distances=far, slope=slope)
-        only_crashes = all(check.factory == CRASHES for check in checks)
+        only_crashes = all(takes_crashes(check) for check in checks)
         varied = reading.varied | only_crashes | bool(self._called)
         changed = {"failed": failed, "tested": tested, "fuel": fuel, "varied": varied}
-        return reading._replace(**changed, sensed=sensed, faults=faults)
+        return reading._replace(**changed, sensed=sensed, signatures=faults)
 
     def start(self, key: Array, seeds: PyTree, own_arrays: list[Array]) -> State:
         self.execute.options = compiling.HASTY

@@ -66,11 +66,11 @@ def program_digest(program: Program) -> str:
 
 
 def identity(collector: Collector) -> dict[str, Any]:
-    engine, casebook, probe = collector.engine, collector.casebook, collector.engine.probe
+    engine, log, probe = collector.engine, collector.log, collector.engine.probe
     judged = [probe.values.failed, *jax.tree.leaves(probe.values.output)]
     program = probe.full_program.keeping(judged)
     target = collector.compiled.motion.target
-    params = target.structure and target.params(casebook.arrays)
+    params = target.structure and target.params(log.arrays)
     rows = np.unique(np.linspace(0, len(collector.failed_at_start) - 1, _SAMPLED_SEEDS).astype(int))
     outputs = [_output(collector, take(collector.examples, row)) for row in rows]
     return {
@@ -79,7 +79,7 @@ def identity(collector: Collector) -> dict[str, Any]:
         "domain": digest(jax.tree.leaves(collector.regions), repr(collector.domain)),
         "objectives": [objective.name for objective in engine.objectives],
         "program": program_digest(program),
-        "tracer": f"2 jax {jax.__version__}",  # Raise the number when objectives trace differently.
+        "tracer": f"3 jax {jax.__version__}",  # Raise the number when objectives trace differently.
         "outputs": [
             repr(float(v)) for a in outputs[0] if is_float(a) for v in a[:_SAMPLED_OUTPUTS]
         ],
@@ -88,7 +88,7 @@ def identity(collector: Collector) -> dict[str, Any]:
 
 
 def _output(collector: Collector, seed: PyTree) -> list[np.ndarray]:
-    confirmer, arrays = collector.casebook.examiner.confirmer, collector.casebook.arrays
+    confirmer, arrays = collector.log.examiner.confirmer(seed), collector.log.arrays
     output = confirmer.output(arrays, seed) if confirmer.ends(arrays, seed) else None
     return [_raw(leaf).ravel() for leaf in jax.tree.leaves(output)]
 
@@ -125,15 +125,15 @@ def checkpoint(
     collector: Collector, state: State, archived: list[np.ndarray]
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The counters and the arrays that `restored` takes."""
-    casebook, leaves = collector.casebook, jax.tree.leaves_with_path(state)
+    log, leaves = collector.log, jax.tree.leaves_with_path(state)
     parts = {"state": [a for _, a in leaves], "archive": archived}
     shapes = [f"{jax.tree_util.keystr(path)} {a.dtype}{list(a.shape)}" for path, a in leaves]
     meta = {
         "layout": [collector.engine.strategy.name, *shapes],
         "timeline": collector.timeline.stages,
-        "unconfirmed": casebook.unconfirmed,
-        "doubted": list(casebook.doubted),
-        "confirmed": list(casebook.confirmed),
+        "unconfirmed": log.unconfirmed,
+        "doubted": list(log.doubted),
+        "confirmed": list(log.confirmed),
         "counts": {name: len(arrays) for name, arrays in parts.items()},
     }
     return meta, {f"{name}.{n}": a for name, arrays in parts.items() for n, a in enumerate(arrays)}
@@ -161,12 +161,11 @@ def restored(
     if strategy != collector.engine.strategy.name or _shapes(state) != _shapes(fresh):
         return None
 
-    casebook, first_release = collector.casebook, [(0, meta.get("earlier_executions"), state.width)]
+    log, first_release = collector.log, [(0, meta.get("earlier_executions"), state.width)]
     collector.timeline = Timeline(meta.get("timeline", first_release))
-    casebook.unconfirmed = meta["unconfirmed"]
-    casebook.doubted, casebook.confirmed = (
-        set(map(tuple, meta.get(name, []))) for name in ("doubted", "confirmed")
-    )
+    log.unconfirmed = meta["unconfirmed"]
+    log.doubted = {tuple(kind): [] for kind in meta.get("doubted", [])}
+    log.confirmed = set(map(tuple, meta.get("confirmed", [])))
     archived = [arrays[f"archive.{n}"] for n in range(meta["counts"]["archive"])]
     state = state._replace(inputs=fresh.inputs, regions=fresh.regions, baselines=fresh.baselines)
     return state, archived if state.corpus is saved.corpus else []

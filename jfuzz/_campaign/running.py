@@ -14,13 +14,12 @@ from typing import Any
 import jax
 
 from jfuzz._campaign import resuming
+from jfuzz._campaign.audit import Audit
 from jfuzz._campaign.campaign import Budget, Campaign
-from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.processes import Processes
 from jfuzz._campaign.progress import Progress
-from jfuzz._campaign.search import Search
-from jfuzz._campaign.searcher import Searcher
-from jfuzz._campaign.tour import Tour
+from jfuzz._campaign.search import Search, Searcher
+from jfuzz._campaign.shape_loop import ShapeLoop
 from jfuzz._core import examples
 from jfuzz._core.clock import Clock, compiling_time
 from jfuzz._core.noise import key_words
@@ -33,6 +32,7 @@ from jfuzz._findings.host_trials import with_usable_examples
 from jfuzz._frontends.host.calling import dtypes_of, hosting
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results import storage
+from jfuzz._results.health import HealthWarning
 from jfuzz._results.result import Result
 from jfuzz.domains._shapes import Shapes, without_sizes
 
@@ -104,9 +104,13 @@ def run_campaign(
     resume: Path | None = None,
     progress: bool | None = None,
     ends_at_failing_seed: bool = False,
+    audits: bool = True,
     **choices: Any,
 ) -> Result:
-    """`run`, with the options that only jfuzz's own callers have."""
+    """`run`, with the options that only jfuzz's own callers have.
+
+    Without `audits`, no input runs again to show that the search's passes hold under `jax.jit`.
+    """
     search = Search.of(fn, **choices, takes_host=True)
     limits = executions, seconds, findings = _limits(max_executions, max_seconds, max_findings)
     words, names, arrays = key_words(key), examples.feature_names(seeds), arrays_of(params)
@@ -138,15 +142,24 @@ def run_campaign(
         searcher = Searcher(search, params, placement, words, names, clock, bar)
         budget = Budget(executions, findings, ends_at_failing_seed)
         work = _work(searcher, shapes, budget, max_executions is None and max_seconds is None)
-        with processes.failing_together():
-            _attach(work, processes.leads, stack, resume, None if in_place else save_to)
-        result = work.run()
-        if not placement.mesh:
+        stack.callback(work.saver.close)
+        with processes.failing_together():  # Every process resumes, and the leader saves.
+            if in_place and resume is not None and processes.leads:
+                work.saver.store = storage.Store.open(resume)
+            if resume is not None:
+                work.resume(resume)
+            if save_to is not None and not in_place and processes.leads:
+                work.saver.create(save_to, work.result("interrupted"), work.identity())
+        result = work.run(Audit.IN_BATCHES_TOO if audits else Audit.NONE)
+        if not placement.mesh and not search.host:
             target = Target.of(fn, params, search.batched)
             domain = without_sizes(shapes.domain)  # A remedy is tried at its finding's shape.
             searched = target, params, search.objectives, domain, shapes.own_seeds
             result = with_advice(result, *searched, run_campaign)
-            _save_advice(work.store, result)
+            if result.findings and result.stop_reason != "interrupted":
+                # Saving reads each remedy, and so tries it. The findings are saved already.
+                with contextlib.suppress(KeyboardInterrupt):
+                    work.saver.save(lambda: result)
     for warning in result.warnings:
         warnings.warn(warning, HealthWarning, stacklevel=3)
     return with_usable_examples(result) if search.host else result
@@ -160,43 +173,17 @@ def _given_dtypes(search: Search, seeds: PyTree) -> tuple[str, ...]:
         return dtypes_of(Shapes(search.domain, seeds).own_seeds[0])
 
 
-def _work(searcher: Searcher, shapes: Shapes, budget: Budget, is_default: bool) -> Campaign | Tour:
+def _work(
+    searcher: Searcher, shapes: Shapes, budget: Budget, is_default: bool
+) -> Campaign | ShapeLoop:
     if shapes.count > 1:
-        return Tour(searcher, shapes, budget, is_default)
+        return ShapeLoop(searcher, shapes, budget, is_default)
     (seeds,) = shapes.own_seeds
     campaign = searcher.campaign(searcher.compiled(seeds, budget.executions), seeds, budget)
     if shapes.are_drawn:
         campaign.collector.are_given[:] = False
-        campaign.casebook.seed_notes = ["drawn from the domain"] * examples.count(seeds)
+        campaign.log.seed_notes = ["drawn from the domain"] * examples.count(seeds)
     return campaign
-
-
-def _save_advice(store: storage.Store | None, result: Result) -> None:
-    """Saving reads each remedy, and so tries it. The findings themselves are saved already."""
-    if store and result.findings and result.stop_reason != "interrupted":
-        with contextlib.suppress(OSError, KeyboardInterrupt):
-            store.save_result(result)
-
-
-def _attach(
-    campaign: Campaign | Tour,
-    leads: bool,
-    stack: contextlib.ExitStack,
-    resume: Path | None,
-    new_path: Path | None,
-) -> None:
-    """Every process resumes, and the leader saves: in `new_path`, or else where it resumed."""
-    if resume is not None:
-        if leads and new_path is None:
-            campaign.store = stack.enter_context(contextlib.closing(storage.Store.open(resume)))
-        campaign.resume(resume)
-    if leads and new_path is not None:
-        first, identity = campaign.result("interrupted"), campaign.identity()
-        try:
-            store = storage.Store.create(new_path, first, identity)
-            campaign.store = stack.enter_context(contextlib.closing(store))
-        except OSError as error:
-            campaign.note_not_saved(new_path, error)
 
 
 def _same_place(a: Path, b: Path) -> bool:

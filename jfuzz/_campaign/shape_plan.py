@@ -16,7 +16,8 @@ import numpy as np
 from jfuzz._core.clock import compiling_time
 from jfuzz._core.types import Array, PyTree, is_integer, shapes_of
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr.program import Program, trace
+from jfuzz._jaxpr.program import Program
+from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz.domains._arrays import Size
 from jfuzz.domains._shapes import Point, Shapes
 

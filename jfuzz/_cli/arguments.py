@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 
 import jfuzz
+from jfuzz._results.health import UNCHECKED
 from jfuzz.domains._arrays import Size
 
 STRATEGIES = ("guided", "tensorfuzz", "deephunter", "uniform", "seed_noise", "random_walk")
@@ -21,8 +22,8 @@ NAMED_DOMAINS = (
 )
 NAME = "MODULE:NAME"
 _EXIT_CODES = (
-    "Exit codes: 0 no finding, 1 findings, 2 bad usage or input, 3 an unexpected error, "
-    "4 undecided (verify), 130 interrupted before any finding."
+    "Exit codes: 0 passed or proved, 1 findings, 2 bad usage or input, 3 an unexpected error, "
+    "4 inconclusive, 130 interrupted before any finding."
 )
 
 
@@ -197,6 +198,10 @@ def _output(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("output").add_argument
     flag("--json", action="store_true", help="print JSON in place of the report")
     flag("--html", metavar="FILE", help="also write the report as one self-contained page")
+    flag(
+        "--allow", action="append", default=[], choices=sorted(UNCHECKED), metavar="WARNING",
+        help="exit with 0 although this warning makes the result inconclusive; repeatable",
+    )  # fmt: skip
 
 
 def _compiler(parser: argparse.ArgumentParser) -> None:

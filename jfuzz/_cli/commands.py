@@ -24,6 +24,7 @@ from jfuzz._core import disk_cache
 from jfuzz._core.types import InputError, PyTree, take
 from jfuzz._frontends.imports import resolve
 from jfuzz._frontends.onnx import MissingExtra, require
+from jfuzz._results.fields import PASSING
 from jfuzz._results.result import Result
 
 CLEAN, FINDINGS, BAD_INPUT, CRASH, UNDECIDED, INTERRUPTED = 0, 1, 2, 3, 4, 130
@@ -81,7 +82,9 @@ def _dispatch(args: argparse.Namespace) -> int:
             raise InputError(f"Can't write {page}: {error.strerror}.") from error
     if result.findings:
         return FINDINGS
-    return INTERRUPTED if result.stop_reason == "interrupted" else CLEAN
+    if result.stop_reason == "interrupted":
+        return INTERRUPTED
+    return CLEAN if result.status_allowing(args.allow) in PASSING else UNDECIDED
 
 
 def _verify(args: argparse.Namespace) -> int:

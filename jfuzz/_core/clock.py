@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import math
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import jax
+
+from jfuzz._core.settings import own_settings
+from jfuzz._core.types import first_line
 
 # Under a time limit, the seconds that locating and shrinking one finding may add to it.
 FINDING_SECONDS = 5.0
@@ -94,3 +102,33 @@ def compiling_time() -> Iterator[None]:
         _clock.reset(token)
         if clock:
             clock.compile_seconds += time.perf_counter() - started
+
+
+T = TypeVar("T")
+
+
+def later(work: Callable[[], T], otherwise: Callable[[str], T]) -> Callable[[], T]:
+    """Does the work once, when it is asked for, under today's settings and a time limit.
+
+    By then the user may have changed the function or donated its params, and a report must print
+    all the same. So an error gives `otherwise(its text)`, and a `LaterWarning`.
+    """
+    is_wide = jax.enable_x64.value
+
+    @functools.cache
+    def result() -> T:
+        clock = Clock(FINDING_SECONDS)
+        try:
+            with clock.running(), clock.allowance(), own_settings(), jax.enable_x64(is_wide):
+                with warnings.catch_warnings(action="ignore"):
+                    return work()
+        except Exception as error:
+            text = f"{type(error).__name__}: {first_line(error)}"
+            warnings.warn(f"Work on a finding failed with {text}", LaterWarning, stacklevel=1)
+            return otherwise(text)
+
+    return result
+
+
+class LaterWarning(RuntimeWarning):
+    """jfuzz's own tests turn it into an error."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -139,3 +140,8 @@ def _narrow(array: np.ndarray, name: str) -> np.ndarray:
             'or switch on 64-bit types with jax.config.update("jax_enable_x64", True).'
         )
     return narrow
+
+
+def stacked(examples: Sequence[PyTree]) -> PyTree:
+    """On the host, except for keys."""
+    return jax.tree.map(lambda *rows: (jnp if is_key(rows[0]) else np).stack(rows), *examples)

@@ -21,6 +21,7 @@ _PLAIN = {str, int, bool, type(None)}  # Most parameters, and the quickest to te
 # Differentiation is over by the time that a program is compiled, so its rules don't count.
 STAND_INS: dict[str, Callable[[JaxprEqn], object]] = {
     "custom_jvp_call": lambda eqn: eqn.params["call_jaxpr"],
+    "custom_vmap_call": lambda eqn: eqn.params["call"],
     "custom_vjp_call": lambda eqn: eqn.params["call_jaxpr"],
 }
 

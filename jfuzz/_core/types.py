@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import linecache
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-
-from jfuzz._core.on_demand import OnDemand
-from jfuzz._core.readings import Readings
 
 PyTree = Any
 Array = Any  # A JAX or a NumPy array: the host and the device share their records.
@@ -23,6 +21,50 @@ _NUMPY = np.ndarray, np.generic
 
 class InputError(ValueError):
     """Raised when an argument can't be used. The message gives the cause and the fix."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    """One line of a plot. `values` are None where they aren't finite."""
+
+    name: str
+    values: tuple[float | None, ...]
+    places: tuple[int, ...]  # Of each value, among the stops or the layers.
+
+
+@dataclasses.dataclass(frozen=True)
+class Readings:
+    """Values to plot: along the way from the seed, or for each of `layers`."""
+
+    curves: tuple[Curve, ...]
+    stops: int = 0  # On the way, with both ends.
+    layers: tuple[str, ...] = ()
+    limits: tuple[float, ...] = ()  # The largest number that each layer's dtype holds.
+
+
+T = TypeVar("T")
+
+
+class OnDemand(Generic[T]):
+    """A dataclass field that may be given a function, which its first reader calls."""
+
+    def __init__(self, default: T) -> None:
+        self.default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, record: object, owner: type) -> T:
+        if record is None:
+            return self.default
+        value = vars(record).get(self.name, self.default)
+        if callable(value):
+            value = vars(record)[self.name] = value()
+        return value
+
+    def __set__(self, record: object, value: T | Callable[[], T]) -> None:
+        if value is not self:  # As the default of a `dataclasses.field`, it is given itself.
+            vars(record)[self.name] = value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +86,10 @@ class Frame:
     file: str
     line: int
     source: str
+
+    @classmethod
+    def at(cls, file: str, line: int) -> Frame:
+        return cls(file, line, linecache.getline(file, line).strip())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +113,8 @@ class Site:
         library: The line of Flax, Optax or another installed library that ran it, or None.
         already: Says so if the bad value was in the input or the weights, and else is `""`.
         culprits: As `Finding.culprits`.
+        counterpart: Where two implementations part, the reference's line; otherwise None.
+        needs_float32: The fewest lines that, in float32, cure a loss of precision; otherwise `()`.
         traceback: For a crash of a host function, its traceback; otherwise `""`.
         readings: What `Result.plot` draws.
     """
@@ -91,6 +139,8 @@ class Site:
         default=OnDemand(None), compare=False, repr=False
     )
     traceback: str = ""
+    counterpart: Frame | None = None
+    needs_float32: OnDemand[tuple[Frame, ...]] = OnDemand(())
 
     def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -182,3 +232,7 @@ def require_count(name: str, value: Any, least: int = 1) -> int:
     if not whole:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -25,7 +25,7 @@ from jfuzz._engine.propose import Proposal, propose
 from jfuzz._engine.state import Info, Setup, State, Totals
 from jfuzz._engine.strategy import Strategy
 from jfuzz._engine.update import update
-from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
+from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS
 
 _SEED_ITERATIONS = MOST_ITERATIONS // 10
 _LOOP_ALLOWANCE = 100  # A mutant may loop this many times as long as the slowest seed.
@@ -110,8 +110,8 @@ class Engine:
 
         def read(rows: Array) -> Reading:
             batch = self.executor.batch(origins, take(points, rows))
-            gaze = batch.gaze and batch.gaze._replace(reads_tables=rows == 0)
-            reading = self._execute(execute, fuel, batch._replace(gaze=gaze))
+            request = batch.request and batch.request._replace(reads_tables=rows == 0)
+            reading = self._execute(execute, fuel, batch._replace(request=request))
             sensed = reading.sensed and reading.sensed._replace(crossed=None, slope=None)  # type: ignore[arg-type]
             return reading._replace(code=None, sensed=sensed)
 

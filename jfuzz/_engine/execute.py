@@ -18,13 +18,13 @@ from jfuzz._core.codes import Code, Points, Region, region_of
 from jfuzz._core.types import Array, PyTree, choose, is_key, namespace, shapes_of, take
 from jfuzz._engine import walkers
 from jfuzz._engine.coverage import Coverage, Measured, Observation
-from jfuzz._engine.guide import Gaze, Guide, Sensed, idle_gaze
+from jfuzz._engine.guide import GradientRequest, Guide, Sensed, no_request
 from jfuzz._engine.probe import Outcome, Probe
 from jfuzz._engine.tokens import no_unusual
-from jfuzz._jaxpr import lapack
-from jfuzz._jaxpr.activations import Network
-from jfuzz._jaxpr.evaluate import with_fast_convolutions
-from jfuzz._jaxpr.raising import caught
+from jfuzz._jaxpr.analyses.activations import Network
+from jfuzz._jaxpr.running import lapack
+from jfuzz._jaxpr.running.evaluator import reevaluated
+from jfuzz._jaxpr.running.raising import caught
 from jfuzz.domains._space import Space
 from jfuzz.objectives._base import any_of
 
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
     seed: list[Array | None]  # The leaves of the lane's seed.
     region: Region | None
     baselines: PyTree
-    gaze: Gaze | None
+    request: GradientRequest | None
     answers: list[Array] | None = None  # Of host functions. They take the place of the params.
 
 
@@ -59,8 +59,9 @@ class Reading(NamedTuple):
     baselines: PyTree  # Those that this input would have as a seed.
     coverage: Measured | None
     sensed: Sensed | None
-    unusual: Array | None = None  # Token ids, if some lane's gaze asked for them.
-    faults: Array | None = None  # For a host function: a hash of where it crashed, or 0.
+    unusual: Array | None = None  # Token ids, if some lane's request asked for them.
+    signatures: Array | None = None  # What tells faults apart, if not the hazards; 0 for nothing.
+    sizes: Array = None  # Per objective, as in `Verdict`.
 
 
 Execute = Callable[[Array, Batch], Reading]  # `Executor.execute` for given parameters.
@@ -78,17 +79,17 @@ class Executor:
     ) -> Batch:
         index, leaves = points.seed_index, zip(self.space.charts, jax.tree.leaves(origins.inputs))
         seed = [leaf[index] if chart.reads_seed else None for chart, leaf in leaves]
-        region = gaze = None
+        region = request = None
         if self.space.constraints:
             whole = namespace(index).broadcast_to
             rows = region_of(origins.regions, index)
             region = jax.tree.map(lambda a: whole(a, (len(index), a.shape[1])), rows)
         if walker:
             blur, never = walker.blur * walker.step_size, walker.attacks & False
-            gaze = Gaze(walker.aims, walker.through, blur, walker.step_size, never)
+            request = GradientRequest(walker.aims, walker.through, blur, walker.step_size, never)
         elif self.guide:
-            gaze = idle_gaze(len(index))
-        return Batch(points.code, seed, region, take(origins.baselines, index), gaze)
+            request = no_request(len(index))
+        return Batch(points.code, seed, region, take(origins.baselines, index), request)
 
     def batch_shapes(self, seeds: PyTree, lanes: int) -> Batch:
         def rows(tree: PyTree, skipped: int = 0) -> PyTree:
@@ -99,8 +100,8 @@ class Executor:
         code, leaves = rows(self.space.layout.shapes), jax.tree.leaves(rows(seeds, 1))
         seed = [a if chart.reads_seed else None for chart, a in zip(self.space.charts, leaves)]
         region = Region(code, code, code) if self.space.constraints else None
-        gaze = rows(idle_gaze(1), 1) if self.guide else None
-        return Batch(code, seed, region, rows(self.probe.baseline_shapes), gaze)
+        request = rows(no_request(1), 1) if self.guide else None
+        return Batch(code, seed, region, rows(self.probe.baseline_shapes), request)
 
     def execute(self, arrays: list[Array], fuel: Array, batch: Batch) -> Reading:
         probe = self.probe
@@ -122,7 +123,8 @@ class Executor:
             outcomes.baselines,
             coverage,
             sensed,
-            self._unusual(arrays, batch.gaze),
+            self._unusual(arrays, batch.request),
+            sizes=outcomes.sizes if any(o.kept_share for o in probe.objectives) else None,
         )
 
     def _lapack_work(self, batch: Batch) -> int:
@@ -141,22 +143,22 @@ class Executor:
         seed = [np.zeros((), leaf.dtype) if a is None else a for a, leaf in given]
         return code, seed, space.decode(code, seed)
 
-    def _unusual(self, arrays: list[Array], gaze: Gaze | None) -> Array | None:
-        if not (gaze and self.guide and self.guide.swapper):
+    def _unusual(self, arrays: list[Array], request: GradientRequest | None) -> Array | None:
+        if not (request and self.guide and self.guide.swapper):
             return None
         read = functools.partial(self.guide.unusual, arrays)
-        ids = lax.cond(gaze.reads_tables.any(), read, lambda: no_unusual(gaze.salt))
-        return jnp.broadcast_to(ids, (len(gaze.salt), len(ids)))
+        ids = lax.cond(request.reads_tables.any(), read, lambda: no_unusual(request.salt))
+        return jnp.broadcast_to(ids, (len(request.salt), len(ids)))
 
     def _run(
         self, arrays: list[Array], fuel: Array, lane: Batch
     ) -> tuple[Code, PyTree, Outcome, Sensed | None, Measured | None]:
         (code, seed, x), sensed = self.decoded(lane), None
         arrays = lane.answers or arrays
-        if self.guide and lane.gaze:
-            operands = arrays, code, lane.region, seed, lane.baselines, lane.gaze, fuel
+        if self.guide and lane.request:
+            operands = arrays, code, lane.region, seed, lane.baselines, lane.request, fuel
             if self.probe.program.uses("conv_general_dilated"):
-                outcome, sensed = with_fast_convolutions(self.guide.sense, *operands)
+                outcome, sensed = reevaluated(self.guide.sense, *operands)
             else:
                 outcome, sensed = self.guide.sense(*operands)
         else:

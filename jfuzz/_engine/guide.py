@@ -16,12 +16,12 @@ from jfuzz._engine.goals import Aim, GoalTable
 from jfuzz._engine.probe import Outcome, Probe
 from jfuzz._engine.tokens import Swapper, no_swaps
 from jfuzz._engine.walkers import AIMS, TINY, Slope, largest, no_aims
-from jfuzz._jaxpr.lookups import Lookups, Table, read_tables
-from jfuzz._jaxpr.ranges import Range, within_dtype
-from jfuzz._jaxpr.shadows import Dual, as_float, unit_shadow
-from jfuzz._jaxpr.survey import Survey, Watch
-from jfuzz._jaxpr.tangents import follow, stored
-from jfuzz._jaxpr.taps import SLIGHT, Tapper, as_table, without_nan
+from jfuzz._jaxpr.analyses.lookups import Lookups, Table, read_tables
+from jfuzz._jaxpr.analyses.ranges import Range, within_dtype
+from jfuzz._jaxpr.analyses.shadows import Dual, as_float, unit_shadow
+from jfuzz._jaxpr.analyses.survey import Survey, Watch
+from jfuzz._jaxpr.analyses.taps import SLIGHT, Tapper, as_table, without_nan
+from jfuzz._jaxpr.running.tangents import follow, stored
 from jfuzz.domains._base import MOVING_SCOPE
 from jfuzz.domains._space import Space
 from jfuzz.objectives._base import Objective
@@ -34,7 +34,7 @@ _FEW_MARGINS = 16  # For a text, each of so many gets a goal, and so a champion,
 _CROWD = 16.0  # Beyond this weight of hazards, as in a deep model, an objective keeps its share.
 
 
-class Gaze(NamedTuple):
+class GradientRequest(NamedTuple):
     """Which gradient a lane wants."""
 
     aims: Aim
@@ -44,9 +44,9 @@ class Gaze(NamedTuple):
     reads_tables: Array  # Whether the execution is to find their unusual rows, which takes time.
 
 
-def idle_gaze(lanes: int) -> Gaze:
+def no_request(lanes: int) -> GradientRequest:
     zero = np.zeros(lanes, np.float32)
-    return Gaze(no_aims(lanes), zero == 0, zero, zero, zero != 0)
+    return GradientRequest(no_aims(lanes), zero == 0, zero, zero, zero != 0)
 
 
 class Sensed(NamedTuple):
@@ -78,7 +78,7 @@ class Guide:
         self.probe, self.space, self.slopes = probe, space, slopes
         own = [(o, v) for o, values in zip(probe.objectives, probe.values.margins) for v in values]
         own = [(objective, value) for objective, value in own if value.aval.size]
-        suits_attacks = any(o.weight > 1 and not o.fails_in_a_band for o, _ in own)
+        suits_attacks = any(o.weight > 1 for o, _ in own)
         self.attacks = per_seed and slopes and suits_attacks
         self.program = probe.full_program.keeping([*probe.program.outputs, *(v for _, v in own)])
         inputs = [Range() for _ in self.program.inputs]
@@ -127,7 +127,7 @@ class Guide:
         if self._hazards is None:
             code, (arrays, like) = self.space.layout.shapes, self._shapes
             margins = functools.partial(
-                self._margins, nudge=None, fuel=np.int32(1), gaze=take(idle_gaze(1), 0)
+                self._margins, nudge=None, fuel=np.int32(1), request=take(no_request(1), 0)
             )
             jax.eval_shape(margins, arrays, code, like, self.probe.baseline_shapes)
         assert self._hazards
@@ -168,11 +168,11 @@ class Guide:
         baselines: PyTree,
         nudge: Any,
         fuel: Any,
-        gaze: Gaze,
+        request: GradientRequest,
         lookups: Lookups | None = None,
     ) -> tuple[Array, Outcome]:
         """`nudge` is all zeros, laid out like the code. The gradient is taken for it."""
-        through, blur = jnp.float32(gaze.through), gaze.blur if self.attacks else None
+        through, blur = jnp.float32(request.through), request.blur if self.attacks else None
         tapper = Tapper(self.survey, fuel, through, blur=blur, lookups=lookups)
         x = self._inputs(code, seed, nudge)
         if lookups and self.swapper:
@@ -236,24 +236,24 @@ class Guide:
         region: Region | None,
         seed: PyTree,
         baselines: PyTree,
-        gaze: Gaze,
+        request: GradientRequest,
         fuel: Array,
     ) -> tuple[Outcome, Sensed]:
         swapper, mixture, swaps = self.swapper, None, None
         if swapper:
-            candidates, swaps = swapper.candidates(code, gaze.salt), no_swaps(np.zeros(1))[0]
+            candidates, swaps = swapper.candidates(code, request.salt), no_swaps(np.zeros(1))[0]
             mixture = jnp.zeros((len(swapper.at), len(candidates) + 1), jnp.float32)
 
         def margins_at(nudge: Code | None, mixture: Array | None) -> tuple[Array, Outcome]:
             lookups = Lookups(candidates, mixture, self.survey.varying_values) if swapper else None
-            return self._margins(arrays, code, seed, baselines, nudge, fuel, gaze, lookups)
+            return self._margins(arrays, code, seed, baselines, nudge, fuel, request, lookups)
 
         gradient = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), code)
         if self.slopes:
             margins, backward, outcome = jax.vjp(margins_at, gradient, mixture, has_aux=True)
         else:
             margins, outcome = margins_at(None, mixture)
-        to_aims = jax.vmap(self.table.distance, (None, 0))(margins, gaze.aims)
+        to_aims = jax.vmap(self.table.distance, (None, 0))(margins, request.aims)
         level = sum(
             functools.reduce(jnp.logical_and, to_aims[: n + 1] <= 0).astype(np.int32)
             for n in range(AIMS - 1)
@@ -266,7 +266,7 @@ class Guide:
         if self.slopes:
             # The log distance: its gradient stays in range while the distance falls by 1e30.
             lift = _HALF_LIFT if self.has_half else 1.0
-            slope = self.table.slope(margins, jax.tree.map(at_level, gaze.aims), distance)
+            slope = self.table.slope(margins, jax.tree.map(at_level, request.aims), distance)
             slopes = backward(slope * lift / jnp.maximum(distance, TINY))
             gradient, mixture = jax.tree.map(_finite, slopes)
             if swapper and region:
@@ -279,9 +279,9 @@ class Guide:
 
 
 def _margin_name(objective: Objective, part: int, parts: int) -> str:
-    """For reports. A leak's has none, since until it fails it measures only rounding."""
-    name = f"{objective.name} fails" + f" at element {part}" * (parts > 1)
-    return "" if objective.blame == "leak" else name
+    """For reports."""
+    name = f"{objective.name} fails" + (f" at element {part}" if parts > 1 else "")
+    return name if objective.reports_margin else ""
 
 
 def _finite(gradient: Array) -> Array:

@@ -113,6 +113,16 @@ class Plan(NamedTuple):
 Schedule = Callable[[Lane], Points | Plan]
 
 
+class Standing(NamedTuple):
+    """Where a search stands after a step."""
+
+    step: Array
+    lanes: int
+    seeds: Seeds
+    layout: Layout
+    table: GoalTable
+
+
 @dataclasses.dataclass(frozen=True)
 class BuiltInSchedule:
     """A schedule that takes a batch of lanes, in NumPy or in JAX."""
@@ -120,6 +130,9 @@ class BuiltInSchedule:
     plan: Schedule
     is_guided: bool = False
     counts_mutants: bool = False  # Whether it reads `corpus.fuzzed`.
+    admits_every: int = 1  # Steps. A schedule that seldom reads the corpus needs only a sample.
+    # Which goals are to forget their champions, if any.
+    stale: Callable[[Goals, Standing], Array | None] = lambda goals, standing: None
 
     def __call__(self, lane: Lane) -> Points | Plan:
         return self.plan(lane)

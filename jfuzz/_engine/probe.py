@@ -14,13 +14,13 @@ from jax import lax
 
 from jfuzz._core.types import Array, PyTree, choose, is_float, take
 from jfuzz._frontends.target import Target, untraceable
-from jfuzz._jaxpr.cost import Cost, cost_of
-from jfuzz._jaxpr.evaluate import evaluate, with_fast_convolutions
-from jfuzz._jaxpr.program import Value, trace
-from jfuzz._jaxpr.raising import catching, caught
-from jfuzz._jaxpr.survey import unbatchable
-from jfuzz.objectives._base import Objective, Trial, any_of, inexact_leaves
-from jfuzz.objectives._errors import raisers_by_objective
+from jfuzz._jaxpr.analyses.cost import Cost, cost_of
+from jfuzz._jaxpr.analyses.survey import unbatchable
+from jfuzz._jaxpr.program import Program, Value
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running.evaluator import evaluate, reevaluated
+from jfuzz._jaxpr.running.raising import catching, caught, raisers_of
+from jfuzz.objectives._base import Objective, Trial, any_of, summed_up
 
 _LARGEST_PER_LANE = 1 << 16  # Parameters; above this, per-lane gradients of them cost too much.
 # A solver raises only after its `max_steps`: by default 4,096 in Diffrax, each with inner loops.
@@ -33,6 +33,7 @@ class Outcome(NamedTuple):
     tested: Array  # Per objective.
     baselines: PyTree
     fuel: Array
+    sizes: Array  # Per objective.
 
 
 class Examined(NamedTuple):
@@ -40,6 +41,7 @@ class Examined(NamedTuple):
     tested: Array
     output: PyTree
     baselines: PyTree
+    sizes: Array
     margins: PyTree
     observed: PyTree
 
@@ -57,7 +59,7 @@ class Probe:
     ) -> None:
         self.target, self.objectives = target, objectives
         large = sum(math.prod(a.shape) for a in arrays if is_float(a)) > _LARGEST_PER_LANE
-        self.screened = [large and objective.screen is not None for objective in objectives]
+        self.screens = [objective.screen() if large else None for objective in objectives]
         limits = [objective.iteration_limit for objective in objectives]
         self.counts_loops = np.array([limit is not None for limit in limits])
         # Enough for the function and for each objective that runs it again.
@@ -69,12 +71,12 @@ class Probe:
             self.full_program, self.shapes = trace(self._examine, *operands, raises=True)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise untraceable("The objective's property or reference", error) from error
-        self.may_raise = self.full_program.may_raise
+        self.as_traced, self.may_raise = self.full_program, self.full_program.may_raise
         self._with_errors: list[int] = []  # The objectives whose last margin is that to raising.
         if self.may_raise:
             self.full_program, self.shapes = trace(self._examine_catching, *operands)
             self.least_fuel = max(self.least_fuel, _FUEL_TO_GIVE_UP)
-        self.program = self.full_program.keeping(jax.tree.leaves(self.values[:4]))
+        self.program = self.full_program.keeping(jax.tree.leaves(self.values[:5]))
         self.unbatchable = unbatchable(self.program)
 
     @property
@@ -86,25 +88,26 @@ class Probe:
         return [self.values.margins[number][-1] for number in self._with_errors]
 
     def _baselines(self, output: PyTree) -> list[PyTree]:
-        return [o.of_seed and o.of_seed(output) for o in self.objectives]
+        return [o.of_seed(output) for o in self.objectives]
 
     def _examine(self, arrays: list[Array], x: PyTree, baselines: list[PyTree]) -> Examined:
         y = self.target(arrays, x)
         observed = [
-            (o.lean if screened and o.lean else o.sketch or o.observe)(self.target, arrays, x)
-            for o, screened in zip(self.objectives, self.screened)
+            screen.lean(self.target, arrays, x) if screen else o.sketch(self.target, arrays, x, y)
+            for o, screen in zip(self.objectives, self.screens)
         ]
-        trials = zip(self.objectives, observed, baselines)
-        verdicts = [o.judge(Trial(x, y, seen, baseline)) for o, seen, baseline in trials]
-        failed, has_numbers = jnp.stack([v.failed for v in verdicts]), _has_numbers(y)
-        tested = failed | jnp.stack([v.tested & has_numbers for v in verdicts])
-        margins = [v.margins for v in verdicts]
-        return Examined(failed, tested, y, self._baselines(y), margins, observed)
+        trials = [Trial(x, y, *known) for known in zip(observed, baselines)]
+        verdicts = [o.judge(trial) for o, trial in zip(self.objectives, trials)]
+        failed, tested, sizes = map(jnp.stack, zip(*map(summed_up, verdicts, trials)))
+        return Examined(
+            failed, tested, y, self._baselines(y), sizes, [v.margins for v in verdicts], observed
+        )
 
     def _examine_catching(self, *operands: PyTree) -> Examined:
         """`full_program`, where a callback's error is a failure and voids every other verdict."""
         program, values = self.full_program, self.values
-        out, quiet = catching(program, jax.tree.leaves(operands))
+        out, _, records = catching(program, jax.tree.leaves(operands))
+        quiet = [silence.kept for silence in records.values()]
         examined: Examined = jax.tree.unflatten(jax.tree.structure(self.shapes), out)
         owned = raisers_by_objective(program, self.objectives, values.output, values.observed)
         own = [[quiet[number] for number in numbers] for numbers in owned]
@@ -123,9 +126,10 @@ class Probe:
 
     @property
     def reads_input(self) -> bool:
-        outputs = self.program.keeping(jax.tree.leaves(self.values.output))
-        read = {*outputs.outputs, *(value for node in outputs.nodes for value in node.inputs)}
-        return not read.isdisjoint(outputs.inputs[self.n_arrays :])
+        """Whether the output or a verdict depends on it."""
+        judged = self.program.keeping([self.values.failed, *jax.tree.leaves(self.values.output)])
+        read = {*judged.outputs, *(value for node in judged.nodes for value in node.inputs)}
+        return not read.isdisjoint(judged.inputs[self.n_arrays :])
 
     @property
     def n_arrays(self) -> int:
@@ -133,36 +137,40 @@ class Probe:
 
     def outcome(self, values: Sequence[Array], fuel: Array) -> Outcome:
         """From the outputs of `program`."""
-        failed, tested, *rest = jax.tree.unflatten(jax.tree.structure(self.shapes[:4]), values)
+        failed, tested, output, baselines, sizes = jax.tree.unflatten(
+            jax.tree.structure(self.shapes[:5]), values
+        )
         failed, tested = (jnp.where(fuel > 0, a, self.counts_loops) for a in (failed, tested))
-        return Outcome(rest[0], failed, tested, rest[1], jnp.asarray(fuel))
+        return Outcome(output, failed, tested, baselines, jnp.asarray(fuel), sizes)
 
     def run(self, arrays: list[Any], x: PyTree, baselines: PyTree, fuel: Any) -> Outcome:
-        return self.outcome(*evaluate(self.program, jax.tree.leaves((arrays, x, baselines)), fuel))
+        run = evaluate(self.program, jax.tree.leaves((arrays, x, baselines)), fuel)
+        return self.outcome(run.outputs, run.fuel)
 
     def _differentiate(self, measure: Callable[..., Any], arrays: list[Any], x: PyTree) -> Any:
         if self.may_raise:
             return caught(lambda *args: measure(self.target, *args), arrays, x)
         if not self.program.uses("conv_general_dilated"):
             return measure(self.target, arrays, x)
-        return with_fast_convolutions(lambda *args: measure(self.target, *args), arrays, x)
+        return reevaluated(lambda *args: measure(self.target, *args), arrays, x)
 
     def with_screens(self, arrays: list[Any], xs: PyTree, outcomes: Outcome) -> Outcome:
         """Adds the failures that lean objectives miss, lane by lane, if the batch has any."""
         failed = outcomes.failed
-        for number in np.flatnonzero(self.screened).tolist():
-            objective: Any = self.objectives[number]
+        for number, (objective, screen) in enumerate(zip(self.objectives, self.screens)):
+            if not screen:
+                continue
             known = failed[:, number]
             # A bad lane spoils the batch's gradient even at zero weight, so it is replaced.
             others = choose(known, take(xs, jnp.argmin(known)[None]), xs)
 
-            def alone(row: Any, objective: Any = objective) -> Array:
+            def alone(row: PyTree, objective: Objective = objective) -> Array:
                 x, y = row
-                observed = self._differentiate(objective.observe, arrays, x)
+                observed = self._differentiate(objective.must_be_finite, arrays, x)
                 return objective.judge(Trial(x, y, observed, None)).failed
 
             found = lax.cond(
-                self._differentiate(objective.screen, arrays, others) & ~known.all(),
+                self._differentiate(screen.may_fail, arrays, others) & ~known.all(),
                 lambda alone=alone: lax.map(alone, (xs, outcomes.output)),
                 lambda known=known: known,
             )
@@ -170,9 +178,19 @@ class Probe:
         return outcomes._replace(failed=failed)
 
 
-def _has_numbers(output: PyTree) -> Array:
-    """False for an output that is empty, or whose floats are all NaN."""
-    floats = [a for a in inexact_leaves(output) if a.size]
-    if floats:
-        return any_of(~jnp.isnan(a) for a in floats)
-    return any(a.size for a in jax.tree.leaves(output))
+def raisers_by_objective(
+    program: Program, objectives: Sequence[Objective], output: PyTree, observed: Sequence[PyTree]
+) -> list[list[int]]:
+    """For each objective, the numbers of the callbacks whose errors fail it.
+
+    `output` and `observed` hold values of `program`. An error of the function itself is one
+    fault, so it fails the first objective only.
+    """
+    own = set(program.keeping(jax.tree.leaves(output)).walk())
+    observing = [set(program.keeping(jax.tree.leaves(seen)).walk()) - own for seen in observed]
+    numbers: list[list[int]] = [[] for _ in objectives]
+    for number, node in enumerate(raisers_of(program)):
+        owners = [n for n, nodes in enumerate(observing) if node in nodes]
+        for owner in [n for n in owners if objectives[n].observes_as_written] if owners else [0]:
+            numbers[owner].append(number)
+    return numbers

@@ -18,7 +18,7 @@ from jfuzz._core.codes import Layout
 from jfuzz._core.types import InputError
 from jfuzz._engine.probe import Probe
 from jfuzz._engine.strategy import Strategy
-from jfuzz._jaxpr.survey import is_solver
+from jfuzz._jaxpr.analyses.survey import is_solver
 
 DEFAULT_SHARE = 0.6  # Of the device's memory, the most that default sizes may take.
 _CORPUS_BYTES, _CORPUS_SIZES = 256 << 20, (16, 1024)

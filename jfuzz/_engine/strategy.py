@@ -20,7 +20,6 @@ class Strategy:
     corpus_size: int | None = None
     archive: bool | None = None
     needs_last_bits: bool = False  # Which unoptimised code rounds otherwise.
-    is_frugal: bool = False  # Whether executions are too dear for the corpus to skip any.
 
     @property
     def is_guided(self) -> bool:
@@ -29,6 +28,10 @@ class Strategy:
     @property
     def counts_mutants(self) -> bool:
         return isinstance(self.schedule, BuiltInSchedule) and self.schedule.counts_mutants
+
+    @property
+    def admits_every(self) -> int:
+        return self.schedule.admits_every if isinstance(self.schedule, BuiltInSchedule) else 1
 
     @property
     def follows_gradient(self) -> tuple[bool, ...]:

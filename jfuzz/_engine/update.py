@@ -11,17 +11,12 @@ from jfuzz._core.codes import Points
 from jfuzz._core.types import Array, namespace
 from jfuzz._engine import attacks, corpus, goals, suspects, walkers
 from jfuzz._engine.execute import Reading
+from jfuzz._engine.lane import BuiltInSchedule, Standing
 from jfuzz._engine.propose import Proposal
 from jfuzz._engine.state import Info, Setup, State, Totals
 
+_SAMPLED_LANES = 64  # Of a step, for a corpus that takes only a sample.
 _KNOWN_FAULT_COST = 100.0  # In idle executions: this takes lanes away from solved goals.
-# Guided search only restarts from its corpus, so a sample of its mutants is enough to fill that.
-_SAMPLED_LANES, _SAMPLED_STEPS = 64, 8
-# A text that is the best of its neighbours is often far from failing. It is given up after so many
-# idle executions, and this share of all so far.
-_RETIREMENT = 150.0, 0.025
-# Without gradients: after so many for each element, up to a most, and so many more for each step.
-_FRUGAL_RETIREMENT = 4.0, 200.0, 0.5
 
 
 def update(setup: Setup, state: State, proposal: Proposal, reading: Reading) -> tuple[State, Info]:
@@ -61,8 +56,8 @@ def _filed(
     signature = namespace(state.step).zeros(state.width, np.uint32)
     if state.goals and setup.table and reading.sensed:
         signature = goals.signatures(state.goals, setup.table, reading.sensed.distances)
-    if reading.faults is not None:
-        signature = np.where(reading.faults, reading.faults, signature)
+    if reading.signatures is not None:
+        signature = np.where(reading.signatures, reading.signatures, signature)
     pick = setup.placement.pick
     return suspects.report(filed, pick, points, reading.failed, signature, state.step)
 
@@ -75,7 +70,7 @@ def _admitted(
     if not (state.corpus and measured):
         return None, none
     steer, pick = setup.strategy.threshold is None, setup.placement.pick
-    if not reading.sensed or setup.strategy.is_frugal:
+    if setup.strategy.admits_every == 1:
         counted = corpus.count_mutants(state.corpus, points.ancestor)
         return corpus.admit(counted, points, measured, usable, state.step, steer, pick)
 
@@ -84,7 +79,7 @@ def _admitted(
         *sample, is_usable = pick((points, measured, usable.astype(np.uint8)), lanes)
         return corpus.admit(carry[0], sample[0], sample[1], is_usable > 0, state.step, steer)
 
-    return when(state.step % _SAMPLED_STEPS == 0, admit, (state.corpus, none))
+    return when(state.step % setup.strategy.admits_every == 0, admit, (state.corpus, none))
 
 
 def _learnt(
@@ -102,17 +97,11 @@ def _learnt(
     # With `per_seed`, a goal that leads to failures is wanted again for the other seeds.
     spent = either(done, _KNOWN_FAULT_COST * (-1 if setup.per_seed else 1), 1)
     learnt = goals.charge(state.goals, lanes.aims.goal[:, -1], spent)
-    if setup.strategy.is_frugal:  # There a lane without an aim makes no champion.
-        finished &= lanes.aims.goal[:, -1] >= 0
+    finished &= lanes.aims.goal[:, -1] >= 0  # A lane without an aim makes no champion.
     distances = xp.where(finished[:, None], sensed.distances, np.inf)
     pick = functools.partial(setup.placement.pick, points)
     learnt = goals.crown(learnt, pick, distances, sensed.crossed, ~failed, state.step)
-    if setup.strategy.is_frugal:
-        per_element, most, per_step = _FRUGAL_RETIREMENT
-        limit = min(per_element * setup.layout.size, most) + per_step * state.step
-        is_closed = ~state.seeds.is_open[learnt.champion.seed_index]
-        learnt = goals.retire(learnt, is_closed | (learnt.idle > limit))
-    elif setup.table and setup.layout.is_mostly_text:
-        limit = _RETIREMENT[0] + _RETIREMENT[1] * state.width * state.step.astype(np.float32)
-        learnt = goals.retire(learnt, setup.table.own & (learnt.idle > limit))
-    return lanes, learnt
+    assert isinstance(setup.strategy.schedule, BuiltInSchedule) and setup.table
+    standing = Standing(state.step, state.width, state.seeds, setup.layout, setup.table)
+    stale = setup.strategy.schedule.stale(learnt, standing)
+    return lanes, learnt if stale is None else goals.retire(learnt, stale)

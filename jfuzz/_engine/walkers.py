@@ -19,6 +19,7 @@ TINY = 1e-30  # Keeps a division finite.
 _TOLERANCE = 2.0  # A gradient step may lengthen the distance this much, to get past kinks.
 _MOMENTUM = 0.8  # Attacks have none, as it made them weaker.
 _GROWTH, _SHRINKAGE = 1.25, 0.55  # Of the step size, which so holds while 3 steps in 4 succeed.
+_TURNED_BACK = -0.7  # The cosine between two gradients. Ordinary zigzags stay above it.
 _STEP_SIZES = 1e-9, 1.0  # From below float32's precision to the whole range.
 
 
@@ -106,6 +107,15 @@ def largest(code: Code) -> Array:
     return functools.reduce(namespace(*vectors).maximum, [abs(a).max(-1) for a in vectors])
 
 
+def _turns_back(old: Code, new: Code) -> Array:
+    def dot(first: Code, second: Code) -> Array:
+        return sum((a * b).sum(-1) for a, b in zip(*map(jax.tree.leaves, (first, second))))
+
+    return dot(old, new) < _TURNED_BACK * namespace(*jax.tree.leaves(new)).sqrt(
+        dot(old, old) * dot(new, new)
+    )
+
+
 def advance(
     walker: Walker, candidate: Points, slope: Slope, by_gradient: Array, usable: Array
 ) -> Walker:
@@ -127,7 +137,11 @@ def advance(
     growth = xp.where(by_gradient, either(better | flat, _GROWTH, _SHRINKAGE), 1)
     step_size = xp.minimum(xp.maximum(walker.step_size * growth, _STEP_SIZES[0]), _STEP_SIZES[1])
     left = 1 - walker.stalled.astype(np.float32) / (walker.patience + 1).astype(np.float32)
-    step_size = xp.where(walker.attacks, left, step_size)
+    # An attack that has jumped across a thin band goes on as a walk, whose steps get shorter.
+    attacks = walker.attacks
+    if xp is not np or attacks.any():
+        attacks = attacks & ~(same & by_gradient & _turns_back(walker.gradient, slope.gradient))
+    step_size = xp.where(attacks, left, step_size)
 
     own = xp.where(accepted & (slope.level == AIMS - 1), slope.distance, np.inf)
     progressed = (own < PROGRESS * walker.mark) & ~walker.attacks
@@ -136,6 +150,7 @@ def advance(
         **choose(accepted, read, {name: getattr(walker, name) for name in read}),
         momentum=momentum,
         step_size=step_size,
+        attacks=attacks,
         mark=xp.where(progressed, own, walker.mark),
         stalled=xp.where(progressed, 0, walker.stalled + 1),
     )

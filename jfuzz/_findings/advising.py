@@ -2,50 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax
 
 from jfuzz._core import examples
-from jfuzz._core.clock import FINDING_SECONDS, Clock
-from jfuzz._core.readings import Readings
-from jfuzz._core.settings import own_settings
-from jfuzz._core.types import Array, PyTree, namespace, take
-from jfuzz._findings.measuring import along_the_way
+from jfuzz._core.clock import later
+from jfuzz._core.types import Array, PyTree, Readings, namespace, take
 from jfuzz._findings.rewrites.trying import Clinic, Remedy
 from jfuzz._frontends.target import Target, arrays_of
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._locate.readings import along_the_way
 from jfuzz._results.result import Finding, Result
 from jfuzz.objectives._base import Objective
 
-T = TypeVar("T")
 # A new search gets a few times the executions that the finding took, and at least the first
 # stage of a search, which compiles the soonest.
 _LEAST_EXECUTIONS, _EXECUTIONS_FACTOR, _SECONDS = 4096, 3, 3.0
 _MOST_SEEDS = 16
-
-
-def later(work: Callable[[], T], otherwise: T) -> Callable[[], T]:
-    """Does the work once, when it is asked for, under today's settings and a time limit."""
-    is_wide = jax.enable_x64.value
-
-    @functools.cache
-    def result() -> T:
-        clock = Clock(FINDING_SECONDS)
-        with clock.running(), clock.allowance(), own_settings(), jax.enable_x64(is_wide):
-            # By now the user may have changed the function or donated its params. A report must
-            # print all the same.
-            with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
-                return work()
-        return otherwise
-
-    return result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +51,9 @@ class Adviser:
 
         fields: dict[str, Callable[[], object]] = {}
         if finding.execution and not site.readings:
-            fields["readings"] = later(readings, None)
-        if objective.blame in ("output", "observed") and not site.remedy_checked:
-            remedy = later(tried, Remedy(site.remedy))
+            fields["readings"] = later(readings, lambda error: None)
+        if objective.seeks_non_finite and not site.remedy_checked:
+            remedy = later(tried, lambda error: Remedy(site.remedy))
             fields |= {"remedy": lambda: remedy().text, "remedy_checked": lambda: remedy().checked}
         return dataclasses.replace(finding, site=dataclasses.replace(site, **fields))  # type: ignore[arg-type]
 
@@ -99,6 +76,7 @@ class Adviser:
             max_executions=max(_LEAST_EXECUTIONS, _EXECUTIONS_FACTOR * finding.execution),
             max_seconds=_SECONDS,
             progress=False,
+            audits=False,
         )
         if result.stop_reason == "interrupted":
             raise KeyboardInterrupt

@@ -1,176 +1,258 @@
-"""Runs one input alone, on the user's unmodified function under `jax.jit`."""
+"""Runs one input on the user's unmodified function, as `jax.jit` compiles it."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jfuzz._core import compiling
 from jfuzz._core.clock import compiling_time
-from jfuzz._core.types import Array, PyTree, Site
-from jfuzz._findings import raised
+from jfuzz._core.types import Array, PyTree, Site, take
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
-from jfuzz._jaxpr.nnx_scopes import module_scopes
-from jfuzz._jaxpr.program import Program, trace
-from jfuzz._jaxpr.raising import Catcher
-from jfuzz.objectives._base import Objective, Trial
+from jfuzz._jaxpr.program import Program
+from jfuzz._jaxpr.reading.annotating import annotated
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running import lapack
+from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, reevaluated
+from jfuzz._jaxpr.running.raising import Silence, catching, raisers_of
+from jfuzz._locate import raised
+from jfuzz.objectives._base import Objective, Trial, verdict_of
+
+
+class Judged(NamedTuple):
+    trial: Trial
+    failed: bool
+    tested: bool  # False for a pass that says nothing.
+    size: float = 0.0
 
 
 class Confirmer:
-    """The function, each reference or gradient, and each verdict are compiled apart.
+    """For examples of one shape.
 
-    Compiled together they would fuse differently from what the user runs, and round differently.
+    The function, each reference or gradient, and each verdict are compiled apart. Compiled together
+    they would fuse differently from what the user runs, and round differently.
+
+    Args:
+        program: The function and what the objectives observe, if they were traced already.
+        is_quiet: Whether to leave out prints and callbacks that log, as a search must.
     """
 
     def __init__(
-        self, target: Target, objectives: Sequence[Objective], has_loops: bool = True
+        self,
+        target: Target,
+        objectives: Sequence[Objective],
+        program: Program | None = None,
+        is_quiet: bool = False,
     ) -> None:
-        """Without `has_loops`, it needn't trace the function to find out."""
         self.target, self.objectives = target, objectives
-        self._output = _Jitted(target)
-        self._observe = [_Jitted(functools.partial(o.observe, target)) for o in objectives]
-        self._of_seed = [o.of_seed and compiling.jit(o.of_seed) for o in objectives]
-        self._failed = [_Jitted(functools.partial(_failed, o)) for o in objectives]
-        self._has_loops = has_loops
+        self._program, self._is_quiet = program, is_quiet
         self._guard: _Guard | None = None
+        self._compiled: dict[Hashable, _Jitted] = {}
 
-    def trial(
+    def judge(
         self,
         number: int,
-        arrays: list[Any],
+        arrays: list[Array],
         x: PyTree,
         seed: PyTree,
         seed_arrays: list[Array] | None = None,
-    ) -> Trial | None:
-        """The trial of objective `number` if `x` fails it, and None if it passes.
+        batch: int = 0,
+    ) -> Judged | None:
+        """How `x` fares under objective `number`; None if that can't be told.
 
         An input on which a callback raises fails every objective. `seed_arrays` are the seed's
-        params, if they are not those of `x`.
+        params, if they are not those of `x`. With `batch`, so many copies of `x` run under `vmap`.
         """
-        objective, of_seed = self.objectives[number], self._of_seed[number]
+        objective = self.objectives[number]
         counts_loops = objective.iteration_limit is not None
         if not counts_loops and not self.ends(arrays, x):
             return None
         try:
+            baseline = None
+            if objective.compares_with_seed:
+                if (usual := self.output(seed_arrays or arrays, seed)) is None:
+                    self._output(
+                        arrays, x
+                    )  # If this raises too, it fails. Otherwise nothing is known.
+                    return None
+                baseline = self._jitted(objective.of_seed)(usual)
+            if batch:
+                copies, baselines = take(take((x, baseline), None), np.zeros(batch, int))
+                return self._worst_row(number, arrays, copies, baselines)
             if counts_loops:
-                observed = self._observed(number, arrays, x)
+                observed = self._observed(number, arrays, x, None)
                 output = self._output(arrays, x) if observed["ended"] else None
             else:
-                output, observed = self._output(arrays, x), self._observed(number, arrays, x)
-            if of_seed and (usual := self.output(seed_arrays or arrays, seed)) is None:
-                return None
-            trial = Trial(x, output, observed, of_seed and of_seed(usual))
-            return trial if self._failed[number](trial) else None
+                output = self._output(arrays, x)
+                observed = self._observed(number, arrays, x, output)
+            trial = Trial(x, output, observed, baseline)
+            failed, tested, size = self._jitted(verdict_of, objective)(trial)
+            return Judged(trial, bool(failed), bool(tested), float(size))
         except _Raised as error:
-            is_altered = error.by is self._observe[number] and not objective.observes_as_written
-            if is_altered and not counts_loops:
+            if error.is_observed and not objective.observes_as_written and not counts_loops:
                 return None
-            return Trial(x, None, None, None, self._guard_for(arrays, x).site(arrays, x, error))
+            site = self._guard_for(arrays, x).site(arrays, x, error)
+            return Judged(Trial(x, None, None, None, site), True, True)
 
-    def _observed(self, number: int, arrays: list[Any], x: PyTree) -> PyTree:
-        observes = self.objectives[number].observes(self.target)
-        return self._observe[number](arrays, x) if observes else None
+    def trial(self, number: int, *args: PyTree) -> Trial | None:
+        """As `judge`, but None unless the input fails."""
+        judged = self.judge(number, *args)
+        return judged.trial if judged and judged.failed else None
 
-    def output(self, arrays: list[Any], x: PyTree) -> PyTree:
+    def _worst_row(self, number: int, arrays: list[Array], xs: PyTree, baselines: PyTree) -> Judged:
+        outputs = self.outputs_in_batch(arrays, xs)
+        observed, (failed, tested, size) = self.judge_rows(number, arrays, xs, outputs, baselines)
+        row = int(np.argmax(failed))
+        x, y, seen, baseline = take((xs, outputs, observed, baselines), row)
+        trial = Trial(x, y, seen, baseline, batch=len(failed))
+        return Judged(trial, bool(failed[row]), bool(tested[row]), float(size[row]))
+
+    def outputs_in_batch(self, arrays: list[Array], xs: PyTree) -> PyTree:
+        """As `jit(vmap(fn))` gives them."""
+        return self._runner(self._over_rows, arrays, take(xs, 0))(arrays, xs)
+
+    def _over_rows(self, arrays: list[Array], xs: PyTree) -> PyTree:
+        work = lapack.work_of(self.program(arrays, take(xs, 0)))
+        return lapack.over_rows(functools.partial(self.target, arrays), work, xs)
+
+    def judge_rows(self, number: int, arrays: list[Array], xs: PyTree, *known: PyTree) -> PyTree:
+        """For inputs with `known` outputs and baselines: what is observed, and each verdict."""
+        is_light = not self.objectives[number].observes(self.target)
+        run = self._runner(self._judge_rows, arrays, take(xs, 0), number, is_light=is_light)
+        return jax.device_get(run(arrays, xs, *known))
+
+    def _judge_rows(self, number: int, arrays: list[Array], xs: PyTree, *known: PyTree) -> PyTree:
+        objective, program = self.objectives[number], self.program(arrays, take(xs, 0))
+
+        def one(x: PyTree, y: PyTree, baseline: PyTree) -> PyTree:
+            observed = objective.observe(self.target, arrays, x, y)
+            return observed, verdict_of(objective, Trial(x, y, observed, baseline))
+
+        return lapack.over_rows(one, lapack.work_of(program), xs, *known)
+
+    def _jitted(
+        self,
+        fn: Callable[..., PyTree],
+        *first: Hashable,
+        is_rewritten: bool = False,
+        is_light: bool = True,
+    ) -> _Jitted:
+        if (key := (fn, *first)) not in self._compiled:
+            bound = functools.partial(fn, *first)
+            call = functools.partial(reevaluated, bound) if is_rewritten else bound
+            self._compiled[key] = _Jitted(call, compiling.HASTY if is_light else compiling.USUAL)
+        return self._compiled[key]
+
+    def _runner(
+        self,
+        fn: Callable[..., PyTree],
+        arrays: list[Array],
+        x: PyTree,
+        *first: Hashable,
+        is_light: bool = False,
+    ) -> _Jitted:
+        """For what calls the user's code."""
+        program = self.program(arrays, x)
+        is_rewritten = program.has_foreign_kernel or (self._is_quiet and bool(program.left_out))
+        return self._jitted(fn, *first, is_rewritten=is_rewritten, is_light=is_light)
+
+    def _output(self, arrays: list[Array], x: PyTree) -> PyTree:
+        return self._runner(self.target, arrays, x)(arrays, x)
+
+    def _observed(self, number: int, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        objective = self.objectives[number]
+        if not objective.observes(self.target):
+            return None
+        try:
+            return self._runner(objective.observe, arrays, x, self.target)(arrays, x, y)
+        except _Raised as error:
+            error.is_observed = True
+            raise
+
+    def output(self, arrays: list[Array], x: PyTree) -> PyTree:
         """None if a callback raises."""
         try:
             return self._output(arrays, x)
         except _Raised:
             return None
 
-    def ends(self, arrays: list[Any], x: PyTree) -> bool:
+    def program(self, arrays: list[Array], x: PyTree) -> Program:
+        self._program = self._program or self._guard_for(arrays, x).program
+        return self._program
+
+    def ends(self, arrays: list[Array], x: PyTree) -> bool:
         """Whether all loops end. An endless one would hang the process and ignore Ctrl-C."""
-        return not self._has_loops or self._guard_for(arrays, x).ends(arrays, x)
+        has_loops = self.program(arrays, x).uses("while")
+        return not has_loops or self._guard_for(arrays, x).ends(arrays, x)
 
-    def returns(self, arrays: list[Any], x: PyTree) -> bool:
+    def returns(self, arrays: list[Array], x: PyTree) -> bool:
         """Whether it ends, and raises nothing."""
-        guard = self._guard_for(arrays, x)
-        if not guard.ends(arrays, x):
-            return False
-        return not guard.program.may_raise or self.output(arrays, x) is not None
+        may_raise = self.program(arrays, x).may_raise
+        return self.ends(arrays, x) and (not may_raise or self.output(arrays, x) is not None)
 
-    def _guard_for(self, arrays: list[Any], x: PyTree) -> _Guard:
+    def _guard_for(self, arrays: list[Array], x: PyTree) -> _Guard:
+        def everything(arrays: list[Array], x: PyTree) -> PyTree:
+            y = self.target(arrays, x)
+            return y, [
+                o.observe(self.target, arrays, x, y) for o in self.objectives if not o.reruns
+            ]
+
         if self._guard is None:
-            others = [f.fn for f, o in zip(self._observe, self.objectives) if not o.reruns]
-            with compiling_time(), module_scopes():
-                program, _ = trace(
-                    lambda *a: [self.target(*a), *(f(*a) for f in others)], arrays, x, raises=True
-                )
-            self._guard = _Guard(program)
+            with compiling_time(), annotated():
+                self._guard = _Guard(trace(everything, arrays, x, raises=True)[0])
         return self._guard
-
-
-class _Ending(NamedTuple):
-    fuel: Array
-    raiser: Array
-    iterations: list[Array]
 
 
 class _Guard:
     """Runs a program so that it always returns, to see how the real one would end."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self._catcher = program, self._new_catcher(program)
-        self._has_loops = program.uses("while")
+        self.program, self._has_loops = program, program.uses("while")
         self._ending = compiling.jit(self._run, compiling.HASTY)
 
-    @staticmethod
-    def _new_catcher(program: Program) -> Catcher:
-        return Catcher(program, np.int32(MOST_ITERATIONS), locates=True)
-
-    def _run(self, *args: PyTree) -> _Ending:
-        catcher = self._new_catcher(self.program)
-        catcher.run(self.program, jax.tree.leaves(args))
-        return _Ending(catcher.fuel, catcher.notes.first, catcher.notes.iterations or [])
+    def _run(self, *args: PyTree) -> tuple[Array, list[Silence]]:
+        run = catching(self.program, jax.tree.leaves(args), MOST_ITERATIONS)
+        return run.fuel, [*run.records.values()]
 
     def ends(self, arrays: list[Array], x: PyTree) -> bool:
         if not self._has_loops:
             return True
-        ending = self._ending(arrays, x)
-        return bool(ending.fuel > 0 or ending.raiser >= 0)
+        fuel, silences = self._ending(arrays, x)
+        return bool(fuel > 0) or not all(silence.kept for silence in silences)
 
     def site(self, arrays: list[Array], x: PyTree, error: Exception) -> Site:
-        ending = self._ending(arrays, x)
-        if ending.raiser < 0:
-            return raised.site_of_error(error, None, ())
-        raiser = self._catcher.raisers[int(ending.raiser)]
-        counts = dict(zip(self._catcher.loops, map(int, ending.iterations)))
-        return raised.site_of_error(error, raiser, [counts[loop] for loop in raiser.loops])
+        for raiser, silence in zip(raisers_of(self.program), self._ending(arrays, x)[1]):
+            if not silence.kept:
+                return raised.site_of_error(error, raiser, tuple(map(int, silence.iteration)))
+        return raised.site_of_error(error, None, ())
 
 
 class _Raised(Exception):
-    """A callback raised in the function `by`."""
+    """A callback raised."""
 
-    def __init__(self, by: _Jitted, error: Exception) -> None:
-        super().__init__(str(error))
-        self.by = by
-
-
-def _failed(objective: Objective, trial: Trial) -> Array:
-    return objective.judge(trial).failed
+    is_observed = False  # Whether that was in what an objective observes.
 
 
 class _Jitted:
     """`jax.jit(fn)`. A function with a `checkify.check` gets the wrapper that jit requires."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn, self.compiled = fn, compiling.jit(fn)
+    def __init__(self, fn: Callable[..., PyTree], options: compiling.Options) -> None:
+        self.fn, self.compiled = fn, compiling.jit(fn, options)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         try:
             with raised.unlogged():
                 return jax.block_until_ready(self._call(*args))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if raised.is_from_callback(error):
-                raise _Raised(self, error) from error
+                raise _Raised(str(error)) from error
             raise
 
-    def _call(self, *args: Any) -> Any:
+    def _call(self, *args: PyTree) -> PyTree:
         try:
             return self.compiled(*args)
         except ValueError as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
@@ -11,25 +10,27 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jfuzz import objectives
-from jfuzz._core import compiling
 from jfuzz._core.trees import needs_x64
 from jfuzz._core.types import Array, InputError, PyTree, Site, is_bool, take
-from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.host_sites import site_of_fault
-from jfuzz._findings.locate import Locator
-from jfuzz._frontends.arguments import call_property
+from jfuzz._findings.confirm import Confirmer, Judged
 from jfuzz._frontends.host.calling import Stops, caller_of, unread_types
-from jfuzz._frontends.host.function import Function, HostFunction, needs_tracing, without_jax
+from jfuzz._frontends.host.function import Function, HostFunction, without_jax
 from jfuzz._frontends.host.outputs import as_returned, is_numeric, numbers_of
 from jfuzz._frontends.target import Target
+from jfuzz._locate.raised import site_of_fault
 from jfuzz._results.result import Result
-from jfuzz.objectives._base import Objective, Trial, Verdict
+from jfuzz.objectives._base import Objective, Trial, Verdict, verdict_of
+from jfuzz.objectives._runtime import takes_crashes
 
-CRASHES = "crashes"
-_WITH_REFERENCE = "differs_from", "label_differs_from"
-_RETURNS = Objective("returns", lambda trial: Verdict(np.True_))
-_MARGINS = objectives.violates(lambda x, margins: margins)
+
+class _Returns(Objective):
+    """Fails on everything, so that each trial has an output, or the site that raised."""
+
+    def __init__(self) -> None:
+        self.name, self.options = "returns", {}
+
+    def judge(self, trial: Trial) -> Verdict:
+        return Verdict(np.True_)
 
 
 class Reply(NamedTuple):
@@ -37,34 +38,10 @@ class Reply(NamedTuple):
     fault: Site | None = None
 
 
-def host_function_in(fn: Function, checks: Sequence[Objective]) -> HostFunction | None:
-    called = fn, *(check.reference for check in checks)
-    return next((f for f in called if isinstance(f, HostFunction)), None)
-
-
-def with_crashes(fn: Function, checks: Sequence[Objective]) -> tuple[Objective, ...]:
-    """A host function's crashes are findings, whatever else is sought. The checks must suit it."""
-    if host := host_function_in(fn, checks):
-        target = Target.of(fn, None, False)
-        for check in checks:
-            if check.observes(target) and check.factory not in _WITH_REFERENCE:
-                raise needs_tracing(check.name, host)
-    is_lacking = isinstance(fn, HostFunction) and all(c.factory != CRASHES for c in checks)
-    return *checks, *[objectives.crashes()] * is_lacking
-
-
-def judges_for(
-    target: Target, checks: Sequence[Objective], has_loops: bool = True
-) -> tuple[Confirmer, Locator]:
-    if host_function_in(target.fn, checks):
-        return HostConfirmer(target, checks), HostLocator(target, checks)
-    return Confirmer(target, checks, has_loops), Locator(target, checks)
-
-
 def output_unread(checks: Sequence[Objective]) -> list[str]:
     """A warning if numbers may have escaped the checks. A property gets the objects themselves."""
     types = unread_types()
-    if not types or all(check.factory in (CRASHES, "violates") for check in checks):
+    if not types or all(takes_crashes(check) or check.called for check in checks):
         return []
     return [
         f"output_unread: the output holds a {', a '.join(types)}, whose numbers can't be read or "
@@ -104,12 +81,10 @@ def in_64_bits() -> AbstractContextManager[object]:
 class HostConfirmer(Confirmer):
     """The function and each reference answer on their own, and only the verdict is compiled."""
 
-    def __init__(self, target: Target, checks: Sequence[Objective]) -> None:
-        self.target, self.objectives = target, checks
-        factories = [check.factory for check in checks]
-        self.crashes = factories.index(CRASHES) if CRASHES in factories else 0
+    def __init__(self, target: Target, checks: Sequence[Objective], *_: object) -> None:
+        super().__init__(target, checks)
+        self.crashes = next((n for n, check in enumerate(checks) if takes_crashes(check)), 0)
         self._traced: dict[int, Confirmer | None] = {}
-        self._verdicts = [compiling.jit(functools.partial(_failed, check)) for check in checks]
         self._needs_host: dict[int, bool] = {}
 
     def replies(
@@ -133,54 +108,60 @@ class HostConfirmer(Confirmer):
             target, self._traced[id(fn)] = self.target.with_fn(fn), None
             try:
                 target.output_shapes(arrays, take(x, None))
-                self._traced[id(fn)] = Confirmer(target, [_RETURNS])
+                self._traced[id(fn)] = Confirmer(target, [_Returns()])
             except InputError:
                 if not isinstance(self.target.fn, HostFunction):
                     raise
         return self._traced.get(id(fn))
 
-    def trial(
+    def judge(
         self,
         number: int,
         arrays: list[Array],
         x: PyTree,
         seed: PyTree,
         seed_arrays: list[Array] | None = None,
-        afresh: bool = True,
-    ) -> Trial | None:
+        batch: int = 0,
+    ) -> Judged | None:
         """A fault of the function fails `crashes` alone, and a reference's fails its objective."""
         check, baseline = self.objectives[number], None
 
-        def reply(fn: Function, x: PyTree, afresh: bool) -> Reply | None:
+        def reply(fn: Function, x: PyTree, afresh: bool = True) -> Reply | None:
             return self.replies(fn, arrays, [x], never, afresh)[0]
 
-        if not (own := reply(self.target.fn, x, afresh)):
+        if not (own := reply(self.target.fn, x)):
             return None
         if own.fault:
-            return Trial(x, None, None, None, own.fault) if number == self.crashes else None
-        other = reply(check.reference, x, afresh) if check.reference else Reply(None)
+            return Judged(Trial(x, None, None, None, own.fault), number == self.crashes, True)
+        other = reply(check.reference, x) if check.reference else Reply(None)
         if not other or other.fault:
-            return other and Trial(x, None, None, None, other.fault)
-        if check.of_seed:
-            if not (usual := reply(self.target.fn, seed, False)) or usual.fault:
+            return other and Judged(Trial(x, None, None, None, other.fault), True, True)
+        if check.compares_with_seed:
+            if not (usual := reply(self.target.fn, seed, afresh=False)) or usual.fault:
                 return None
             with in_64_bits():
                 baseline = without_jax(check.of_seed(self.numbers(usual.output)))
-        if not self.fails(number, Trial(x, own.output, other.output, baseline)):
-            return None
-        return Trial(x, numbers_of(own.output), numbers_of(other.output), baseline)
+        verdict = self.verdict(number, Trial(x, own.output, other.output, baseline))
+        return Judged(
+            Trial(x, numbers_of(own.output), numbers_of(other.output), baseline), *verdict
+        )
 
-    def fails(self, number: int, trial: Trial) -> bool:
+    def verdict(self, number: int, trial: Trial) -> tuple[bool, bool]:
+        """Whether it failed, and whether that means anything."""
         check = self.objectives[number]
-        if check.factory == CRASHES:
-            return False
+        if takes_crashes(check):
+            return False, True
         if self.needs_host(number, trial.input, trial.output):
-            return not (margins_of(check, trial.input, trial.output) > 0).all()
+            return not (margins_of(check, trial.input, trial.output) > 0).all(), True
         known = trial._replace(
             output=self.numbers(trial.output), observed=numbers_of(trial.observed)
         )
         with in_64_bits():
-            return bool(self._verdicts[number](known))
+            failed, tested, _ = self._jitted(verdict_of, check)(known)
+        return bool(failed), bool(tested)
+
+    def returns(self, arrays: list[Array], x: PyTree) -> bool:
+        return self.output(arrays, x) is not None
 
     def numbers(self, output: PyTree) -> PyTree:
         """For an objective that needs some."""
@@ -194,7 +175,7 @@ class HostConfirmer(Confirmer):
     def needs_host(self, number: int, x: PyTree, output: PyTree) -> bool:
         """Whether it is a property that must be called too: it uses NumPy, `if`, or text."""
         check, leaves = self.objectives[number], jax.tree.leaves(output)
-        if check.factory != "violates":
+        if not check.called:
             return False
         if not (leaves and all(map(is_numeric, leaves))):
             return True
@@ -215,34 +196,12 @@ class HostConfirmer(Confirmer):
         return True
 
 
-class HostLocator(Locator):
-    """Only a traceback names a line of a host function."""
-
-    def site(self, number: int, arrays: list[Array], trial: Trial, seed: PyTree) -> Site | None:
-        if trial.raised or host_function_in(self.target.fn, [self.objectives[number]]):
-            return trial.raised
-        return super().site(number, arrays, trial, seed)
-
-
 def margins_of(check: Objective, x: PyTree, output: PyTree) -> np.ndarray:
     """What a property says when it is called, as one vector. Bools are infinitely far from 0."""
-    returned = as_returned(output)
-    said = jax.tree.leaves(call_property(check.options["prop"], without_jax(x), returned))
+    assert check.called
+    said = jax.tree.leaves(check.called(without_jax(x), as_returned(output)))
     if not said:
         raise InputError("prop(x, y) returned nothing. Return a bool or margins; don't assert.")
     parts = [np.ravel(part) for part in said]
     parts = [np.where(a, np.inf, -np.inf) if is_bool(a) else a for a in parts]
     return np.concatenate(parts, dtype=np.float64)
-
-
-def judging_margins(check: Objective) -> Objective:
-    """For a property that `needs_host`, whose `margins_of` are observed."""
-
-    def judge(trial: Trial) -> Verdict:
-        return _MARGINS.judge(Trial(trial.input, trial.observed, None, None))
-
-    return dataclasses.replace(check, judge=judge)
-
-
-def _failed(check: Objective, trial: Trial) -> Array:
-    return check.judge(trial).failed

@@ -5,16 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from jfuzz._core import compiling
+import jax
+
+from jfuzz._core import compiling, examples
 from jfuzz._core.codes import Region
 from jfuzz._core.types import Array, PyTree
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz.domains._derived import Scope
 from jfuzz.domains._weights import Joint, Weights
-from jfuzz.objectives._base import Measure, Objective, Trial, Verdict, nothing
+from jfuzz.objectives._base import Objective
 
 
-class Still:
+class FixedParams:
     """The params stay as they are, and the engine searches the example itself."""
 
     moves = False
@@ -44,10 +46,10 @@ class Still:
         return ()
 
 
-class Moving(Still):
+class MovingParams(FixedParams):
     moves = True
 
-    def __init__(self, still: Still, weights: Weights) -> None:
+    def __init__(self, still: FixedParams, weights: Weights) -> None:
         self.target, self.objectives, self.weights = still.target, still.objectives, weights
         self._moved = compiling.jit(weights.moved)
         self.coarse_bytes = sum(w.code.size * w.code.dtype.itemsize for w in weights.large)
@@ -78,32 +80,35 @@ class Moving(Still):
         return distances.in_words((w.name, w.given(arrays), moved[w.number]) for w in weights)
 
     def _on_joints(self, objective: Objective) -> Objective:
-        def wrapped(measure: Measure) -> Measure:
-            def on_joint(_: Target, arrays: list[Array], joint: Joint) -> PyTree:
-                return measure(self.target, self.weights.moved(arrays, joint.moves), joint.x)
+        def wrapped(method: Callable[..., PyTree]) -> Callable[..., PyTree]:
+            def on_joint(_: Target, arrays: list[Array], joint: Joint, *y: PyTree) -> PyTree:
+                return method(self.target, self.weights.moved(arrays, joint.moves), joint.x, *y)
 
-            return measure if measure is nothing else on_joint
+            return on_joint
 
-        def judge(trial: Trial) -> Verdict:
-            return objective.judge(trial._replace(input=trial.input.x))
-
-        return dataclasses.replace(
-            objective,
-            judge=judge,
+        return objective.replaced(
+            judge=lambda trial: objective.judge(trial._replace(input=trial.input.x)),
+            may_fail=lambda trial: objective.may_fail(trial._replace(input=trial.input.x)),
             observe=wrapped(objective.observe),
-            sketch=objective.sketch and wrapped(objective.sketch),
-            lean=None,  # Both shortcuts are for params that all lanes share.
-            screen=None,
+            observes=lambda _: objective.observes(self.target),
+            sketch=wrapped(objective.sketch),
+            must_be_finite=wrapped(objective.must_be_finite),
+            locate=lambda case: None,  # A finding is located once its params are taken out of it.
+            facts=lambda trial, case: {},
+            screen=lambda: None,  # It is for params that all lanes share.
         )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(eq=False, kw_only=True)
 class _JointTarget(Target):
     plain: Target
     weights: Weights
 
     def __call__(self, arrays: list[Array], x: Joint) -> PyTree:
         return self.plain(self.weights.moved(arrays, x.moves), x.x)
+
+    def output_shapes(self, arrays: list[Array], seeds: PyTree) -> PyTree:
+        return jax.eval_shape(self, arrays, examples.one_example(seeds))
 
     def with_fn(self, fn: Callable[..., PyTree]) -> Target:
         return dataclasses.replace(self, fn=fn, plain=self.plain.with_fn(fn))

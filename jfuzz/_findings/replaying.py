@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,34 +14,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz import objectives
 from jfuzz._core.examples import count, shape_in_words
 from jfuzz._core.settings import own_settings
 from jfuzz._core.trees import needs_x64
 from jfuzz._core.types import Array, InputError, PyTree, is_key, take
-from jfuzz._findings.host_trials import (
-    CRASHES,
-    judges_for,
-    output_unread,
-    with_crashes,
-    with_usable_examples,
-)
+from jfuzz._findings.examine import Examiner, Failure, identity
+from jfuzz._findings.host_trials import with_usable_examples
 from jfuzz._frontends.host.calling import dtypes_of, hosting
 from jfuzz._frontends.host.function import HostFunction
 from jfuzz._frontends.target import Target, arrays_of, named_arrays, with_arrays
+from jfuzz._results import health
+from jfuzz._results.fields import OtherFailures
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Failures, Finding, Result, Tried
 from jfuzz._results.storage import load
-from jfuzz.objectives import _accuracy
-from jfuzz.objectives._base import Objective, Trial, as_objectives
+from jfuzz.objectives._base import KINDS, NoCode, Objective, as_objectives
+from jfuzz.objectives._runtime import Crashes, with_crashes
+
+# What a finding keeps of the search that found it.
+_HISTORY = "execution", "changed_before_shrinking", "transforms", "params_changes", "seed_note"
 
 
-class _Case(NamedTuple):
+class _Row(NamedTuple):
     input: PyTree
     seed: PyTree
     seed_index: int
     finding: Finding | None  # None for the other rows of `failures`.
     moved: dict[str, Array] | None = None  # The `named_arrays` of its own params, if they moved.
+    batches: tuple[int, ...] = (0,)  # As in `Trial`: the ways in which it is to run.
 
 
 @own_settings()
@@ -91,13 +92,16 @@ def _replayed(
     checks, warnings = _objectives_for(fn, result, objective)
     cases = list(_cases(result))
     if params is None and cases and cases[0].moved is not None:
-        if any(check.of_seed for check in checks):
+        if any(check.compares_with_seed for check in checks):
             raise InputError("The objective compares with the params as given. Pass params= too.")
         params = result.findings[0].params
-    target = Target.of(fn, params, batched)
+    target, names = Target.of(fn, params, batched), None
+    for finding in result.findings[:1]:
+        names = finding.feature_names
+        target.learn(finding.input, finding.recipe.still_leaves if finding.recipe else ())
     try:
-        seeds = len(result.failed_seeds)
-        checked = _check(target, with_crashes(fn, checks), params, cases, seeds, result.findings)
+        examiner = Examiner(target, with_crashes(fn, checks))
+        checked = _check(examiner, params, cases, len(result.failed_seeds), names)
     except _NotCallable as error:
         raise InputError(
             f"{str(error).splitlines()[0]}\nPass params= and batched= as for the run. If examples "
@@ -110,7 +114,7 @@ def _replayed(
         seeds_of_failures=checked.seeds_of_failures if cases else no_failures.inputs,
         failed_seeds=checked.failed_seeds & ~result.failed_at_start,
         failed_at_start=checked.failed_seeds & result.failed_at_start,
-        warnings=warnings + checked.warnings,
+        warnings=[*warnings, *_lost_shapes(result, checked), *checked.warnings],
         domain=result.domain,
     )
 
@@ -118,103 +122,105 @@ def _replayed(
 def examined(target: Target, checks: Sequence[Objective], params: PyTree, seeds: PyTree) -> Result:
     """What fails of these seeds, as they are. Equal ones count once."""
     rows = reversed([(n, jax.device_put(take(seeds, n))) for n in range(count(seeds))])
-    distinct = {_bits(x): _Case(x, x, n, None) for n, x in rows}
-    return _check(target, checks, params, list(distinct.values())[::-1], count(seeds), [])
+    distinct = {_bits(x): _Row(x, x, n, None) for n, x in rows}
+    return _check(Examiner(target, checks), params, list(distinct.values())[::-1], count(seeds))
 
 
 class _NotCallable(InputError):
     pass
 
 
-class _Bench:
-    """Judges the examples of one shape."""
+def _failure_of(
+    examiner: Examiner, row: _Row, arrays: list[Array], given: list[Array]
+) -> Failure | bool:
+    """Of its own objective first: it is fixed only if it fails none. Or whether it was tested."""
+    checks, confirmer = examiner.objectives, examiner.confirmer(row.input)
+    counts_loops = any(check.iteration_limit is not None for check in checks)
+    if not counts_loops and not confirmer.ends(arrays, row.input):
+        raise InputError(
+            f"{examiner.target.name} never returns on the input from seed {row.seed_index}: a "
+            "while_loop doesn't end. Bound the loop, and replay again."
+        )
+    own = row.finding.objective if row.finding else None
+    numbers = sorted(range(len(checks)), key=lambda n: checks[n].name != own)
+    is_tested = False
+    for batch, number in itertools.product(row.batches, numbers):
+        if judged := confirmer.judge(number, arrays, row.input, row.seed, given, batch):
+            if judged.failed:
+                return Failure(number, judged.trial, arrays, row.seed, given, judged.size)
+            is_tested |= judged.tested
+    return is_tested
 
-    def __init__(
-        self, target: Target, checks: Sequence[Objective], arrays: list[Array], x: PyTree
-    ) -> None:
-        try:
-            if not isinstance(target.fn, HostFunction):
-                target.output_shapes(arrays, take(x, None))
-        except InputError as error:
-            raise _NotCallable(str(error)) from error
-        self.target, self.checks, self.given = target, checks, arrays
-        self.confirmer, self.locator = judges_for(target, checks)
 
-    def failure(self, case: _Case, arrays: list[Array]) -> tuple[int, Trial] | None:
-        """The objective that it fails, its own first. It is fixed only if it fails none."""
-        counts_loops = any(check.iteration_limit is not None for check in self.checks)
-        if not counts_loops and not self.confirmer.ends(arrays, case.input):
-            raise InputError(
-                f"{self.target.name} never returns on the input from seed {case.seed_index}: a "
-                "while_loop doesn't end. Bound the loop, and replay again."
-            )
-        own = case.finding.objective if case.finding else None
-        for number in sorted(range(len(self.checks)), key=lambda n: self.checks[n].name != own):
-            if trial := self.confirmer.trial(number, arrays, case.input, case.seed, self.given):
-                return number, trial
-        return None
+def _require_callable(target: Target, arrays: list[Array], x: PyTree) -> None:
+    try:
+        if not isinstance(target.fn, HostFunction):
+            target.learn(x)
+            target.output_shapes(arrays, take(x, None))
+    except InputError as error:
+        raise _NotCallable(str(error)) from error
 
 
 def _check(
-    target: Target,
-    checks: Sequence[Objective],
+    examiner: Examiner,
     params: PyTree,
-    cases: list[_Case],
+    rows: list[_Row],
     seeds: int,
-    earlier: Sequence[Finding],
+    names: tuple[str, ...] | None = None,
 ) -> Result:
-    given = arrays_of(params)
-    benches: dict[Hashable, _Bench] = {}
+    given, target = arrays_of(params), examiner.target
+    by_shape = {shape: [row for row in rows if _shape(row) == shape] for shape in map(_shape, rows)}
     findings: dict[Hashable, Finding] = {}
-    failing: dict[Hashable, list[_Case]] = {}
-    for case in cases:
-        if (shape := _shape(case)) not in benches:
-            benches[shape] = _Bench(target, checks, given, case.input)
-        own_params = None if case.moved is None else with_arrays(params, case.moved)
-        arrays = given if case.moved is None else arrays_of(own_params)
-        if not (failure := benches[shape].failure(case, arrays)):
+    failing: dict[Hashable, list[tuple[_Row, bool]]] = {}
+    untested = 0
+    for same in by_shape.values():
+        _require_callable(target, given, same[0].input)
+    for row in rows:
+        own_params = None if row.moved is None else with_arrays(params, row.moved)
+        failure = _failure_of(
+            examiner, row, given if row.moved is None else arrays_of(own_params), given
+        )
+        if not isinstance(failure, Failure):
+            untested += not failure
             continue
-        failing.setdefault(shape, []).append(case)
-        (number, trial), check = failure, checks[failure[0]]
-        if case.finding or all(f.objective != check.name for f in findings.values()):
-            site = benches[shape].locator.site(number, arrays, trial, case.seed)
-            names = earlier[0].feature_names if earlier else None
-            bare = Finding(case.input, case.seed, case.seed_index, None, "", 0, feature_names=names)
-            now = dataclasses.replace(
-                case.finding or bare,
-                output=trial.output,
-                objective=check.name,
-                site=site,
-                expected=check.expected(trial),
-                recipe=Recipe.of(target, check),
-                error=_accuracy.error_of(check, trial),
-                params=own_params,
-            )
-            findings.setdefault((check.name, site and site.identity), now)
+        failing.setdefault(_shape(row), []).append((row, examiner.is_finite(failure)))
+        name = examiner.objectives[failure.objective].name
+        if row.finding or all(finding.objective != name for finding in findings.values()):
+            site = examiner.locate(failure)
+            history = {field: getattr(row.finding, field) for field in _HISTORY if row.finding}
+            fields = {
+                "seed_index": row.seed_index,
+                "feature_names": names,
+                "params": own_params,
+                **history,
+            }
+            findings.setdefault((name, identity(site)), examiner.finding(failure, site, **fields))
 
-    stackable = max(failing.values(), key=len, default=[])
-    like = take((stackable or cases)[0].input, None) if cases else None
-    seed_index = np.array([case.seed_index for case in stackable], np.int32)
-    moved = [case.moved for case in stackable if case.moved is not None]
-    failed_seeds = [case.seed_index for same in failing.values() for case in same]
-    by_shape = {shape: [case for case in cases if _shape(case) == shape] for shape in benches}
+    groups = sorted(failing.values(), key=len, reverse=True) or [[]]
+    like = take(rows[0].input, None) if rows else None
+    most, *others = (_stacked(group, like) for group in groups)
+    failed_seeds = [row.seed_index for group in groups for row, _ in group]
     return Result(
         findings=list(findings.values()),
-        failures=Failures(_stack([case.input for case in stackable], like), seed_index),
+        failures=most.failures,
         failed_seeds=np.isin(np.arange(seeds), failed_seeds),
         failed_at_start=np.zeros(seeds, bool),
-        executions=len(cases),
+        executions=len(rows),
         seconds=0.0,
         compile_seconds=0.0,
-        warnings=output_unread(checks),
+        warnings=[
+            *health.untested(untested, len(rows)),
+            *(examiner.unchecked(given, rows[0].input) if rows else ()),
+        ],
         unconfirmed=0,
         stop_reason="seeds_done",
         function=target.name,
-        objectives=tuple(check.name for check in checks),
+        objectives=tuple(check.name for check in examiner.objectives),
         domain="",
         strategy="replay",
-        seeds_of_failures=_stack([case.seed for case in stackable], like),
-        params_of_failures=_stack(moved, None) if moved else None,
+        seeds_of_failures=most.seeds,
+        params_of_failures=most.params,
+        other_failures=tuple(others),
         shapes=tuple(
             Tried(shape_in_words(same[0].input), len(same), len(failing.get(shape, [])))
             for shape, same in by_shape.items()
@@ -222,7 +228,18 @@ def _check(
     )
 
 
-def _shape(case: _Case) -> Hashable:
+def _stacked(group: list[tuple[_Row, bool]], like: PyTree) -> OtherFailures:
+    rows = [row for row, _ in group]
+    indices = np.array([row.seed_index for row in rows], np.int32)
+    is_finite = np.array([flag for _, flag in group], bool)
+    moved = [row.moved for row in rows if row.moved is not None]
+    failures = Failures(_stack([row.input for row in rows], like), indices, is_finite)
+    return OtherFailures(
+        failures, _stack([row.seed for row in rows], like), _stack(moved, None) if moved else None
+    )
+
+
+def _shape(case: _Row) -> Hashable:
     return tuple(leaf.shape for leaf in jax.tree.leaves(case.input))
 
 
@@ -231,29 +248,44 @@ def _objectives_for(
 ) -> tuple[list[Objective], list[str]]:
     """Those given, and every other one that has a finding; and any warning about the choice."""
     given = [] if objective is None else list(as_objectives(objective))
+    named = {finding.objective for finding in result.findings}
+    given += [more for check in given for more in check.follow_ups() if more.name in named]
     saved = {finding.objective: finding for finding in result.findings}
     missing = [name for name in saved if name not in {check.name for check in given}]
-    if given and missing and len(saved) == 1 and missing != [CRASHES]:
+    if given and missing and len(saved) == 1 and missing != [Crashes.factory]:
         names = ", ".join(check.name for check in given)
         return given, [f"other_objective: The inputs failed {missing[0]}, but {names} was checked."]
     return given + [_rebuild(fn, saved[name]) for name in missing], []
 
 
 def _rebuild(fn: Callable[..., PyTree], finding: Finding) -> Objective:
-    name, recipe = finding.objective, finding.recipe
-    if recipe and finding.error is not None:
-        return _accuracy.for_replay(fn, finding.error, **recipe.values, **recipe.functions)
-    if recipe is None and name == "non_finite":
-        return objectives.non_finite()
-    if recipe is None or recipe.functions or recipe.factory not in objectives.__all__:
+    name, recipe = finding.objective, finding.recipe or Recipe(factory=finding.objective)
+    try:
+        if recipe.factory not in KINDS:
+            raise NoCode
+        return KINDS[recipe.factory].rebuilt(fn, finding, recipe.options).replaced(name=name)
+    except NoCode:
         raise InputError(
             f"The objective {name!r} can't be rebuilt, because a result keeps no code. Pass it as "
             "objective=, made as it was for the run; if there were several, pass them in a list."
+        ) from None
+
+
+def _lost_shapes(result: Result, again: Result) -> Iterator[str]:
+    """A result of format 1 kept the failures of one shape."""
+    failed = sum(bool(tried.failing) for tried in result.shapes)
+    if (
+        (lost := failed - len(again.shapes)) > 0
+        and result.failures.seed_index.size
+        and not result.other_failures
+    ):
+        yield (
+            f"{health.SHAPES_SKIPPED}: the result holds no input for {lost} of the shapes that "
+            "failed. Search them again with jfuzz.run."
         )
-    return dataclasses.replace(getattr(objectives, recipe.factory)(**recipe.values), name=name)
 
 
-def _cases(result: Result) -> Iterator[_Case]:
+def _cases(result: Result) -> Iterator[_Row]:
     if not result.findings:
         return
     if needs_x64(result.findings[0].input) and not jax.enable_x64.value:
@@ -261,18 +293,20 @@ def _cases(result: Result) -> Iterator[_Case]:
             "The saved inputs have 64-bit types, and rounding them could hide the fault. "
             'Call jax.config.update("jax_enable_x64", True), or set JAX_ENABLE_X64=1.'
         )
-    seen = set()
+    seen, batches = set(), tuple(sorted({0, *(finding.batch for finding in result.findings)}))
     for finding in result.findings:
         moved = None if finding.params is None else named_arrays(finding.params)
-        if (identity := (finding.objective, _bits((finding.input, moved)))) not in seen:
-            yield _Case(finding.input, finding.seed, finding.seed_index, finding, moved)
-        seen |= {identity, (finding.seed_index, identity[1])}
-    rows = _on_host((result.failures.inputs, result.seeds_of_failures, result.params_of_failures))
-    for row, seed_index in enumerate(np.asarray(result.failures.seed_index).tolist()):
-        x, seed, moved = take(rows, row)
-        if (seed_index, _bits((x, moved))) not in seen:
-            x, seed = jax.device_put((x, x if seed is None else seed))
-            yield _Case(x, seed, seed_index, None, moved)
+        if (known_as := (finding.objective, _bits((finding.input, moved)))) not in seen:
+            yield _Row(finding.input, finding.seed, finding.seed_index, finding, moved, batches)
+        seen |= {known_as, (finding.seed_index, known_as[1])}
+    most = OtherFailures(result.failures, result.seeds_of_failures, result.params_of_failures)
+    for failures, seeds, params in (most, *result.other_failures):
+        rows = _on_host((failures.inputs, seeds, params))
+        for row, seed_index in enumerate(np.asarray(failures.seed_index).tolist()):
+            x, seed, moved = take(rows, row)
+            if (seed_index, _bits((x, moved))) not in seen:
+                x, seed = jax.device_put((x, x if seed is None else seed))
+                yield _Row(x, seed, seed_index, None, moved, batches)
 
 
 def _on_host(tree: PyTree) -> PyTree:

@@ -1,10 +1,9 @@
-"""Shortens the sequence on which a rollout fails: it drops steps, and ends at the failing one."""
+"""The shrinker's pass over a rollout: it drops steps, and ends at the failing one."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -12,59 +11,48 @@ import numpy as np
 from jfuzz._core.clock import must_hurry
 from jfuzz._core.examples import count
 from jfuzz._core.sharding import host_copy
-from jfuzz._core.types import Array, PyTree, Site, is_key, take
-from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.examiner import Examiner, Suspect, identity
+from jfuzz._core.types import PyTree, take
+from jfuzz._findings.shrink import Shrinker
 from jfuzz._frontends.rollouts import Rollout
-from jfuzz._frontends.target import arrays_of
-from jfuzz._results.result import Finding
 
 _MOST_TRIES = 48
-_MOST_LOCATED = 8  # Locating costs far more than trying.
 
 
-def shortened(
-    finding: Finding, examiner: Examiner, suspect: Suspect, arrays: list[Array]
-) -> Finding:
-    """Any other finding comes back as it is. The seed loses the same steps as the input."""
-    target, site = examiner.motion.target, finding.site
-    if not (isinstance(target.fn, Rollout) and site and site.iteration):
-        return finding
+def shorten(shrinker: Shrinker, may_move: Callable[[], bool]) -> int:
+    """Returns the length that the sequence had, or 0 if it stays as it is.
+
+    The seed loses the same steps as the input. Steps are dropped only if items `may_move`.
+    """
+    target, (failure, site) = shrinker.examiner.target, (shrinker.failure, shrinker.site)
+    if not (isinstance(target.fn, Rollout) and site and site.iteration) or target.structure is None:
+        return 0
     if must_hurry(spare=-math.inf):  # Only after Ctrl-C: the last cut takes just one execution.
-        return finding
-    if target.structure is None or site.iteration[0] >= (length := count(finding.input)):
-        return finding
-    own = arrays if finding.params is None else arrays_of(finding.params)
-    objective = examiner.motion.objectives[suspect.objective]
-    given = host_copy((finding.input, finding.seed))
-    steps = np.arange(site.iteration[0] + 1)
-
-    def site_with(kept: np.ndarray) -> Site | None | bool:
-        """False if it passes. The last step fills the length, so that nothing is compiled."""
-        rows = kept[np.minimum(np.arange(length), len(kept) - 1)]
-        x, seed = take(given, rows)
-        trial = examiner.confirmer.trial(suspect.objective, own, x, seed, arrays)
-        return examiner.locator.site(suspect.objective, own, trial, seed) if trial else False
-
-    tries, located, untried = 0, 0, _fewer(steps, *given)
-    may_move = _may_move(examiner, suspect)
-    while may_move and tries < _MOST_TRIES and located < _MOST_LOCATED:
+        return 0
+    if site.iteration[0] >= (length := count(failure.trial.input)):
+        return 0
+    given, steps = host_copy((failure.trial.input, failure.seed)), np.arange(site.iteration[0] + 1)
+    untried = _fewer(steps, *given) if may_move() else iter(())
+    for _ in range(_MOST_TRIES):
         if must_hurry() or (kept := next(untried, None)) is None:
             break
-        new = site_with(kept)
-        tries, located = tries + 1, located + (new is not False)
-        if isinstance(new, Site) and identity(new) == identity(site) and new.iteration:
-            if new.iteration[0] < len(steps) - 1:
-                steps = kept[np.minimum(np.arange(new.iteration[0] + 1), len(kept) - 1)]
-                site, untried = new, _fewer(steps, *given)
+        # The last step fills the length, so that nothing is compiled.
+        rows = kept[np.minimum(np.arange(length), len(kept) - 1)]
+        x, seed = take(given, rows)
+        found = shrinker.attempt(failure.arrays, x, seed, relocates=True)
+        if (new := found and found[1]) and new.iteration and new.iteration[0] < len(steps) - 1:
+            steps, site = rows[: new.iteration[0] + 1], new
+            untried = _fewer(steps, *given)
     if len(steps) == length:
-        return finding
+        return 0
     x, seed = jax.device_put(take(given, steps))
-    if not (trial := Confirmer(target, [objective]).trial(0, own, x, seed, arrays)):
-        return finding
-    note = ", ".join(filter(None, [finding.seed_note, f"cut to {len(steps)} of {length} steps"]))
-    facts = {"output": trial.output, "expected": objective.expected(trial), "seed_note": note}
-    return dataclasses.replace(finding, input=x, seed=seed, site=site, **facts)
+    if not (
+        cut := shrinker.examiner.confirm(
+            failure.objective, failure.arrays, x, seed, failure.seed_arrays
+        )
+    ):
+        return 0
+    shrinker.failure, shrinker.site = cut, site
+    return length
 
 
 def _fewer(steps: np.ndarray, x: PyTree, seed: PyTree) -> Iterator[np.ndarray]:
@@ -78,13 +66,3 @@ def _fewer(steps: np.ndarray, x: PyTree, seed: PyTree) -> Iterator[np.ndarray]:
         for start in range(0, len(steps) - size, size):
             yield np.delete(steps, slice(start, start + size))
         size //= 2
-
-
-def _may_move(examiner: Examiner, suspect: Suspect) -> bool:
-    """Whether the domain is the same at every step, so that an item is valid at an earlier one."""
-    space, regions = examiner.engine.space, take(suspect.origin.regions, 0)
-    if space.constraints or space.derived:
-        return False
-    ends = [examiner.decode(end, suspect.seed) for end in (regions.low, regions.high)]
-    leaves = jax.tree.leaves([*map(examiner.motion.example, ends)])
-    return all(is_key(a) or (np.asarray(a) == np.asarray(a)[0]).all() for a in leaves)

@@ -1,4 +1,4 @@
-"""Moves a failing code toward its seed: first fewer changed elements, then smaller changes."""
+"""The one shrinker: passes that propose smaller failures, behind one test of acceptance."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from jfuzz._core.clock import must_hurry
 from jfuzz._core.codes import Code
-from jfuzz._core.types import take
+from jfuzz._core.types import Array, PyTree, Site, take
+from jfuzz._findings.examine import Examiner, Failure, identity
 
 _MOST_BATCHES = 60  # For each of the two stages.
 _MOST_CHECKS = 400  # Of `accepts`, each of which may run the function alone and locate its fault.
@@ -18,11 +19,58 @@ _PROGRESS = 0.95  # A round that keeps more of the changes than this calls for f
 _CHECKS_PER_BATCH = 6
 _LAST_CHECK = 0.3  # Of a finding's time, what is kept for confirming and locating the result.
 _FACTORS = 1e-3, 0.03, 0.25, 0.5, 0.75, 0.9  # The boldest first, since one success saves the rest.
+_MOST_DEAR_CHECKS = 120
+_HALVINGS = 7  # Of a change, which so comes within 1 % of the least that fails.
+_PLAIN_SIZE = float(np.finfo(np.float32).max)
+TryBatch = Callable[[Code], tuple[Code, np.ndarray]]
 _SPARE = 1.02  # A finding on the very edge of failing would not survive other hardware.
 
 
 class Shrinker:
-    """Each candidate scales the current changes, element by element.
+    """Holds the smallest failure so far that has the first one's fault."""
+
+    def __init__(self, examiner: Examiner, failure: Failure, site: Site | None) -> None:
+        self.examiner, self.failure, self.site = examiner, failure, site
+        objective = examiner.objectives[failure.objective]
+        self.least_size = objective.kept_share * min(failure.size, _PLAIN_SIZE)
+        self.relocates = not (
+            site and not failure.trial.raised and objective.is_located_once(failure.trial)
+        )
+
+    def attempt(
+        self, arrays: list[Array], x: PyTree, seed: PyTree, relocates: bool = False
+    ) -> tuple[Failure, Site | None] | None:
+        """The failure of `x` and its site, if it fails as plainly and at the same line."""
+        old = self.failure
+        new = self.examiner.confirm(
+            old.objective, arrays, x, seed, old.seed_arrays, old.trial.batch
+        )
+        if not new or new.size < self.least_size:
+            return None
+        site = self.examiner.locate(new) if self.relocates or relocates else self.site
+        return (new, site) if identity(site) == identity(self.site) else None
+
+    def accepts(self, arrays: list[Array], x: PyTree, seed: PyTree) -> bool:
+        if smaller := self.attempt(arrays, x, seed):
+            self.failure, self.site = smaller
+        return bool(smaller)
+
+
+def shrunk_code(
+    code: Code, home: Code, accepts: Callable[[Code], bool], screen: TryBatch, lanes: int
+) -> Code | None:
+    """The passes over values, where a batch of candidates is cheap. None if they gain nothing."""
+    # Checking every step alone is slow, and seldom needed.
+    for check in (lambda code: True, accepts):
+        if must_hurry():
+            break
+        if accepts(smaller := Changes(code, home, lanes, screen, check).in_batches()):
+            return smaller
+    return None
+
+
+class Changes:
+    """How a code differs from its seed's. Each candidate scales that, element by element.
 
     `try_batch(codes)` returns them put inside the domain and which of them fail. `accepts(code)`
     may refuse one that does, as another fault.
@@ -33,15 +81,52 @@ class Shrinker:
         code: Code,
         home: Code,
         batch_size: int,
-        try_batch: Callable[[Code], tuple[Code, np.ndarray]],
+        try_batch: TryBatch,
         accepts: Callable[[Code], bool],
     ) -> None:
         self.code, self.home, self.batch_size = code, home, batch_size
         self.try_batch, self.accepts = try_batch, accepts
         self.rng = np.random.default_rng(0)
-        self.batches = self.checks = 0
+        self.batches = self.checks = self.hits = 0
 
-    def shrink(self) -> Code:
+    def one_by_one(self, parts: list[np.ndarray], scaled: np.ndarray, most_hits: int) -> Code:
+        """For a function whose calls are dear, so that `try_batch` can only make codes valid.
+
+        It restores ever smaller groups of the `parts`, and then bisects the changes that remain,
+        of the elements that may be `scaled`.
+        """
+
+        def may_try() -> bool:
+            return self.checks < _MOST_DEAR_CHECKS and self.hits < most_hits and not must_hurry()
+
+        def takes(elements: np.ndarray, factor: float) -> bool:
+            return may_try() and self._take_first(self._factors([elements], factor))
+
+        def changed_parts() -> list[np.ndarray]:
+            is_changed = self._changes() != 0
+            return [part for part in parts if is_changed[part].any()]
+
+        def bisect(elements: np.ndarray) -> None:
+            low, high = 0.0, 1.0
+            for _ in range(_HALVINGS if len(elements) else 0):
+                middle = (low + high) / 2
+                low, high = (low, middle) if takes(elements, middle / high) else (middle, high)
+
+        size = len(changed_parts())
+        while size > 1 and may_try():
+            size, changed = -(-size // 2), changed_parts()
+            for start in range(0, len(changed), size):
+                if may_try() and len(group := changed[start : start + size]) < len(changed_parts()):
+                    takes(np.concatenate(group), 0.0)
+        left = [part[scaled[part]] for part in changed_parts()]
+        if left and len(left) * _HALVINGS > _MOST_DEAR_CHECKS - self.checks:
+            bisect(np.concatenate(left))
+        for part in left:
+            bisect(part)
+        return self.code
+
+    def in_batches(self) -> Code:
+        """First fewer changed elements, then smaller changes."""
         misses = 0
         while misses < 2 and self._may_try(_MOST_BATCHES // 2) and (count := len(self._changed())):
             self._take_first(self._random_subsets())
@@ -169,7 +254,7 @@ class Shrinker:
         is_same = all(jax.tree.leaves(jax.tree.map(np.array_equal, code, self.code)))
         if is_same or not self.accepts(code):
             return False
-        self.code = code
+        self.code, self.hits = code, self.hits + 1
         return True
 
 

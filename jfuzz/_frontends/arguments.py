@@ -90,3 +90,10 @@ def _binds(fn: Function, attempt: Callable[[Function], object]) -> bool:
     except TypeError:
         return False
     return True
+
+
+def parameter_names(fn: Function) -> list[str]:
+    try:
+        return list(inspect.signature(fn).parameters)
+    except (TypeError, ValueError):  # Some compiled functions have no signature.
+        return []

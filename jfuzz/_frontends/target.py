@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jfuzz._core.types import Array, InputError, PyTree
-from jfuzz._frontends import arguments, solvers
+from jfuzz._core.trees import plain_key
+from jfuzz._core.types import Array, InputError, PyTree, first_line, shapes_of
+from jfuzz._frontends import arguments
 
+T = TypeVar("T")
 CALLING_ADVICE = (
     "The call is fn(x), or fn(params, x) with params=. For several arguments, make the example a "
     "tuple of them all, or a dict whose keys are their names."
@@ -48,7 +51,7 @@ def arrays_of(params: PyTree) -> list[Array]:
     return [leaf for leaf in jax.tree.leaves(_split(params)[1]) if is_array(leaf)]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Target:
     """`target(arrays, x)` is the user's function on one example, for `arrays_of(params)`."""
 
@@ -59,12 +62,19 @@ class Target:
     graph: Hashable = None  # If params hold NNX objects, `structure` is that of their state.
     # The functions that were called so far, such as a reference, and how.
     _calls: dict[int, tuple[arguments.Function, arguments.Unpacking]] = dataclasses.field(
-        default_factory=dict, compare=False, repr=False
+        default_factory=dict, repr=False
     )
-    # By the class of the target and the id of its function: traces that are slow to repeat.
-    _traces: dict[tuple[type, int], arguments.Function | None] = dataclasses.field(
-        default_factory=dict, compare=False, repr=False
+    # By the id of a function: traces that are slow to repeat.
+    _traces: dict[int, arguments.Function | None] = dataclasses.field(
+        default_factory=dict, repr=False
     )
+
+    has_objects: bool = False  # Whether the example holds NNX objects.
+    still_leaves: frozenset[int] = frozenset()  # Those of the example that the domain can't move.
+    # By an objective's factory, the leaves of `(arrays, x)` that it took the gradient of.
+    differentiated: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict, repr=False)
+    _kept: dict[Hashable, object] = dataclasses.field(default_factory=dict, repr=False)
+    _latest: list[PyTree] = dataclasses.field(default_factory=list, repr=False)
 
     @classmethod
     def of(cls, fn: Callable[..., Any], params: PyTree, batched: bool) -> Target:
@@ -96,7 +106,7 @@ class Target:
         return state if self.graph is None else sys.modules["flax.nnx"].merge(self.graph, state)[0]
 
     def __call__(self, arrays: list[Any], x: PyTree) -> PyTree:
-        if traced := self._traces.get((type(self), id(self.fn))):
+        if traced := self._traces.get(id(self.fn)):
             return traced(arrays, x)
         return self._call(arrays, x)
 
@@ -111,13 +121,57 @@ class Target:
 
         def first() -> tuple[PyTree, ...]:
             # Rebuilt inside the trace, so an NNX model may update its own copy of its state.
-            return () if self.structure is None else (self.params(arrays),)
+            self._latest[:] = () if self.structure is None else (self.params(arrays),)
+            given = tuple(self._latest)
+            return () if getattr(self.fn, "takes_no_params", False) else given
 
         if id(self.fn) not in self._calls:
             self._calls[id(self.fn)] = self.fn, arguments.unpacking_for(self.fn, first, x)
         y = self.unpacking_of(self.fn).call(first(), x, self.fn)
         # A returned Equinox model has functions, such as its activation, among its leaves.
         return jax.tree.map(lambda leaf: None if callable(leaf) else jnp.asarray(leaf), y)
+
+    @property
+    def may_write(self) -> bool:
+        """Whether its arguments may hold NNX objects, which it can change and needn't return."""
+        return self.graph is not None or self.has_objects
+
+    def with_writes(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
+        """The output, and each array that the function replaced in its arguments."""
+        x = jax.tree.map(lambda a: a, x)
+        before = {id(a): a for a in (*arrays, *jax.tree.leaves(x))}
+        y = self._call(arrays, x)
+        after = *arrays_of(self._latest.pop() if self._latest else None), *jax.tree.leaves(x)
+        return y, [a for a in after if id(a) not in before]
+
+    def learn(self, x: PyTree, still_leaves: Iterable[int] | None = None) -> None:
+        """Takes note of what its examples are like."""
+        self.has_objects = _split(x)[0] is not None
+        self.still_leaves = self.still_leaves if still_leaves is None else frozenset(still_leaves)
+
+    def argument_names(self, x: PyTree) -> list[str]:
+        """For each leaf of the example, its key in a dict, or else the parameter that gets it."""
+        if isinstance(x, Mapping):
+            return [str(plain_key(path[0])) for path, _ in jax.tree.leaves_with_path(x)]
+        names = arguments.parameter_names(self.fn)
+        ways = arguments.ways_to_call(self.fn, () if self.structure is None else (None,), x)
+        items = x if isinstance(x, tuple) and ways and ways[0].example else (x,)
+        names = [*getattr(x, "_fields", ())] or names[self.structure is not None :]
+        items = x if hasattr(x, "_fields") else items
+        named = zip([*names, *[""] * len(items)], items)
+        return [name for name, item in named for _ in jax.tree.leaves(item)]
+
+    def cached(
+        self, make: Callable[[Target, list[Array], PyTree], T], arrays: list[Array], x: PyTree
+    ) -> T:
+        """`make(self, arrays, x)` on their shapes alone, for work that several traces need."""
+        leaves, structure = jax.tree.flatten(like := shapes_of((arrays, x)))
+        if (key := (make, id(self.fn), structure, *leaves)) not in self._kept:
+            self._kept[key] = make(self, *like)
+        return self._kept[key]  # type: ignore[return-value]
+
+    def made_by(self, make: Callable[[Target, list[Array], PyTree], T]) -> list[T]:
+        return [made for key, made in self._kept.items() if key[0] == make]  # type: ignore[index, misc]
 
     def unpacking_of(self, fn: object) -> arguments.Unpacking:
         """How this target, or one `with_fn`, has called `fn`."""
@@ -137,10 +191,7 @@ class Target:
         """Traces the function, and explains why if that fails."""
         like = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), seeds)
         try:
-            if type(self) is Target:
-                y, self._traces[Target, id(self.fn)] = solvers.traced_once(self._call, arrays, like)
-            else:
-                y = jax.eval_shape(self, arrays, like)
+            y, self._traces[id(self.fn)] = traced_once(self._call, arrays, like)
         except InputError:
             raise
         except _NEEDS_VALUES as error:
@@ -149,9 +200,9 @@ class Target:
             shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", like)
             raise InputError(
                 f"{self.name} raised {type(error).__name__} on one example, {shapes}: "
-                f"{_first_line(error)}\n{self._likely_fix(error, arrays, seeds)}"
+                f"{first_line(error)}\n{self._likely_fix(error, arrays, seeds)}"
             ) from error
-        if not jax.tree.leaves(y):
+        if not (jax.tree.leaves(y) or self.may_write):
             raise InputError(f"{self.name} returns no arrays. Return the values to be checked.")
         return y
 
@@ -178,14 +229,10 @@ class Target:
 def untraceable(name: str, error: Exception) -> InputError:
     return InputError(
         f"{name} can't be traced by jax.jit: it uses Python control flow or NumPy on array values "
-        f"({_first_line(error)}). Use jnp.where or lax.cond for `if`, jax.numpy for numpy, and "
+        f"({first_line(error)}). Use jnp.where or lax.cond for `if`, jax.numpy for numpy, and "
         "jax.pure_callback for code that must stay outside JAX. Or search it as it is, without "
         "gradients: wrap the function in jfuzz.on_host(fn)."
     )
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def named_arrays(params: PyTree) -> dict[str, Array]:
@@ -212,3 +259,28 @@ def with_arrays(params: PyTree, named: dict[str, Array]) -> PyTree:
 
 def _path_name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def traced_once(
+    fn: Callable[..., PyTree], *args: PyTree
+) -> tuple[PyTree, Callable[..., PyTree] | None]:
+    """The shapes of `fn(*args)`; and if it holds one of Equinox's slow solvers, a `fn` that reuses
+    this trace.
+
+    Any other function is traced anew by each pass, since some add names or marks as they do.
+    """
+    if "equinox" not in sys.modules:
+        return jax.eval_shape(fn, *args), None
+    jitted = jax.jit(lambda *args: fn(*args))
+    traced = jitted.trace(*args)
+    return jax.eval_shape(jitted, *args), jitted if _has_solver(traced.jaxpr, set()) else None
+
+
+def _has_solver(closed: Jaxpr, seen: set[int]) -> bool:
+    for eqn in getattr(closed, "jaxpr", closed).eqns:
+        inner = [j for j in jaxprs_in_params(eqn.params) if id(j) not in seen]
+        seen.update(map(id, inner))
+        # Equinox's `while_loop` passes its condition through this.
+        if eqn.primitive.name == "nonbatchable" or any(_has_solver(j, seen) for j in inner):
+            return True
+    return False

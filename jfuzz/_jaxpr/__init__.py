@@ -1,1 +1,1 @@
-"""Reads jaxprs. `program` flattens one and interprets it; the rest are tables of rules."""
+"""Programs: `reading` makes one of a function, `running` runs it, and `analyses` study it."""

@@ -1,40 +1,27 @@
-"""A jaxpr as a flat list of nodes, and the one interpreter over it.
-
-Calls (`jit`, `remat`, custom derivatives) are inlined, so only `scan`, `while` and `cond` have
-bodies. Inlining drops custom derivative rules: to study a gradient, trace the gradient. Refs
-become arrays, and what is spread over a mesh runs on one device. A branch that only raises is left
-out, so a pass that must know of errors asks for them: see `raising.py`.
-"""
+"""A jaxpr as a flat list of nodes. Only `scan`, `while` and `cond` have bodies."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Primitive
 
-from jfuzz._core.types import Array, PyTree, is_inexact, is_key
-from jfuzz._jaxpr.callbacks import always_raises, may_raise
-from jfuzz._jaxpr.plain.refs import without_refs
-from jfuzz._jaxpr.plain.retracing import CALLS, opened
-from jfuzz._jaxpr.plain.shards import on_one_device
-from jfuzz._jaxpr.sites import Origin
-from jfuzz._jaxpr.spellings import HIGH_LEVEL, SPELLED, spelled
+from jfuzz._core.types import Array
+from jfuzz._jaxpr.origins import Origin
 
-RULES = {"custom_jvp_call", "custom_vjp_call", HIGH_LEVEL}
-_PRINTS = {"debug_callback", "debug_print"}  # A million executions must not print a million lines.
-# They come before the operation that a line asks for, under the same traceback.
-_PROMOTIONS = "convert_element_type", "broadcast_in_dim"
-_LARGEST_COMPARED_CONSTANT = 1 << 18
+# Returns its other operands, and raises if the first is the number in the parameter `branch`.
+RAISE_IF = Primitive("raise_if")
 
 
 @dataclasses.dataclass(eq=False)
 class Value:
     aval: Any
     constant: Any = None
+    exact: np.ndarray | None = None  # The constant before the trace rounded it, if that is known.
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,6 +58,17 @@ class Node:
         pairs = zip(self.outputs, self.bodies[0].outputs)
         return sum(outer.aval.ndim == inner.aval.ndim for outer, inner in pairs)
 
+    def given_to(self, body: Program) -> dict[Value, Value]:
+        """For each input of a body but the carries, the operand that it is, or is a row of."""
+        if self.name == "cond":
+            return dict(zip(body.inputs, self.inputs[1:]))
+        if self.name == "while":
+            return dict(zip(body.inputs, self.while_operands(self.inputs)[self.bodies.index(body)]))
+        carried = self.scan_operands(body.inputs)[1]
+        return {
+            inner: outer for inner, outer in zip(body.inputs, self.inputs) if inner not in carried
+        }
+
     def scan_operands(self, args: Sequence[Array]) -> tuple[list[Any], list[Any], list[Any]]:
         """`args` as (constants, carry, scanned)."""
         pairs = zip(self.inputs, self.bodies[0].inputs)
@@ -84,12 +82,36 @@ class Node:
         return list(args[:first]), list(args[first : first + second]), list(args[first + second :])
 
 
+class Callback(NamedTuple):
+    origin: Origin
+    kind: Literal["prints", "logs", "unknown"]
+
+
 @dataclasses.dataclass(eq=False)
 class Program:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
     may_raise: bool = False  # Set by `trace`, also for callbacks that it left out.
+    is_placed: bool = False  # Whether the function spreads its work over devices.
+    has_foreign_kernel: bool = False  # Whether it holds a kernel that this device can't run.
+    left_out: tuple[Callback, ...] = ()  # The prints and callbacks that no search runs.
+
+    def depending_on(self, sources: Iterable[Value]) -> set[Value]:
+        """`sources`, and every value that follows from them, those in bodies too."""
+        reached = set(sources)
+        for node in self.nodes:
+            is_reached = not reached.isdisjoint(node.inputs)
+            for body in node.bodies:
+                given = node.given_to(body)
+                # What a loop carries may come to depend on any of its operands.
+                inputs = [
+                    v for v in body.inputs if (given[v] in reached if v in given else is_reached)
+                ]
+                reached |= body.depending_on(inputs)
+            if is_reached:
+                reached.update(node.outputs)
+        return reached
 
     def walk(self) -> Iterator[Node]:
         """Every node, those in bodies too."""
@@ -131,163 +153,21 @@ def interpret(
     args: Sequence[Array],
     rule: Callable[[Node, list[Any]], Sequence[Any]],
     lift: Callable[[Any], Any] = lambda constant: constant,
+    exact: bool = False,
 ) -> list[Any]:
-    """Runs `rule(node, operands)` on each node; `lift` turns a constant into an operand."""
+    """Runs `rule(node, operands)` on each node; `lift` turns a constant into an operand.
+
+    With `exact`, constants have the digits that are known of them.
+    """
     values = dict(zip(program.inputs, args, strict=True))
 
     def read(value: Value) -> Any:
         if value not in values:
-            values[value] = lift(value.constant)
+            values[value] = lift(
+                value.exact if exact and value.exact is not None else value.constant
+            )
         return values[value]
 
     for node in program.nodes:
         values.update(zip(node.outputs, rule(node, [read(v) for v in node.inputs]), strict=True))
     return [read(value) for value in program.outputs]
-
-
-class _Options(NamedTuple):
-    merge: bool = True  # Equal operations on equal operands become one, under the first one's line.
-    rules: bool = False  # Calls with a custom derivative stay whole.
-    opens: bool = False  # Linear solves and choices by platform are inlined too.
-    checks: bool = False  # Each `checkify.check` stays, though it can't be run as it is.
-    raises: bool = False  # Each callback that may raise stays.
-
-
-def trace(fn: Callable[..., PyTree], *args: PyTree, **options: bool) -> tuple[Program, PyTree]:
-    """The program of `fn` over the leaves of `args`, and the shapes of its result."""
-    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    shared = _Shared()
-    program = _Flattener(_Options(**options), shared).program(on_one_device(closed), None)
-    program.may_raise = shared.may_raise
-    return program, shapes
-
-
-def body_of(rule: Node) -> Program:
-    """What a call with a custom derivative computes."""
-    flattener = _Flattener(_Options(merge=False, opens=True), _Shared())
-    if rule.name == HIGH_LEVEL:
-        avals = [value.aval for value in rule.inputs]
-        return flattener.program(spelled(rule.primitive, rule.params, avals), rule.origin)
-    return flattener.program(rule.params["call_jaxpr"], rule.origin)
-
-
-@dataclasses.dataclass
-class _Shared:
-    """Between a program and the bodies in it."""
-
-    primals: dict[int, tuple[str, Any]] = dataclasses.field(default_factory=dict)
-    may_raise: bool = False
-
-
-class _Flattener:
-    def __init__(self, options: _Options, shared: _Shared) -> None:
-        self.options, self.shared = options, shared
-        self.nodes: list[Node] = []
-        self.seen: dict[Any, Any] = {}
-
-    def program(self, closed: Any, parent: Origin | None) -> Program:
-        inputs = [Value(v.aval) for v in getattr(closed, "jaxpr", closed).invars]
-        outputs = self.inline(closed, inputs, parent)
-        return Program(inputs, self.nodes, outputs).keeping(outputs)
-
-    def inline(self, closed: Any, args: list[Value], parent: Origin | None) -> list[Value]:
-        closed = without_refs(closed)
-        jaxpr = getattr(closed, "jaxpr", closed)
-        values = dict(zip(jaxpr.invars, args, strict=True))
-        for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ())):
-            values[var] = self.constant(var.aval, constant)
-
-        def read(var: Any) -> Value:
-            return self.constant(var.aval, var.val) if isinstance(var, Literal) else values[var]
-
-        for eqn in jaxpr.eqns:
-            name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
-            # Derivatives inherit the traceback of the operation that they differentiate.
-            traceback = eqn.source_info.traceback  # Kept, so that its id stays its own.
-            primal, _ = self.shared.primals.setdefault(id(traceback), (name, traceback))
-            origin = Origin(eqn.source_info, parent, primal)
-            if primal in _PROMOTIONS and name != primal and not origin.transposed:
-                self.shared.primals[id(traceback)] = name, traceback
-                origin = Origin(eqn.source_info, parent, name)
-            if call := self.call(eqn, inputs):
-                values.update(zip(eqn.outvars, self.inline(*call, origin)))
-            elif self.keeps(eqn):
-                values.update(zip(eqn.outvars, self.node(eqn, inputs, origin).outputs))
-        return [read(var) for var in jaxpr.outvars]
-
-    def keeps(self, eqn: JaxprEqn) -> bool:
-        name = eqn.primitive.name
-        raises = may_raise(name, eqn.params)
-        self.shared.may_raise |= raises
-        if name in _PRINTS:
-            return raises and self.options.raises
-        return name != "check" or self.options.checks
-
-    def call(self, eqn: JaxprEqn, inputs: list[Value]) -> tuple[Any, list[Value]] | None:
-        """The jaxpr to put in the equation's place, and its operands."""
-        name, params = eqn.primitive.name, eqn.params
-        has_slope = name != HIGH_LEVEL or any(is_inexact(var.aval) for var in eqn.outvars)
-        if self.options.rules and name in RULES and has_slope:
-            return None
-        if CALLS.get(name) in params:
-            return params[CALLS[name]], inputs
-        if name in SPELLED:
-            return spelled(eqn.primitive, params, [var.aval for var in eqn.invars]), inputs
-        if name == "cond" and not self.options.raises:
-            sound = [branch for branch in params["branches"] if not _only_raises(branch)]
-            if len(sound) == 1 < len(params["branches"]):
-                self.shared.may_raise = True
-                return sound[0], inputs[1:]
-        if self.options.opens and name == "custom_linear_solve":
-            lengths = params["const_lengths"]
-            start = lengths.matvec + lengths.vecmat
-            constants = inputs[start : start + lengths.solve]
-            return params["jaxprs"].solve, [*constants, *inputs[sum(lengths) :]]
-        if self.options.opens and params.get("branches_platforms"):
-            here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
-            fits = [on is None or here in on for on in params["branches_platforms"]]
-            return params["branches"][int(np.argmax(fits))], inputs[1:]
-        return None
-
-    def constant(self, aval: Any, constant: Any) -> Value:
-        readable = not (isinstance(constant, jax.core.Tracer) or is_key(aval))
-        small = readable and hasattr(aval, "size") and aval.size <= _LARGEST_COMPARED_CONSTANT
-        key = aval, np.asarray(constant).tobytes() if small else id(constant)
-        return self.seen.setdefault(key, Value(aval, constant))
-
-    def node(self, eqn: JaxprEqn, inputs: list[Value], origin: Origin) -> Node:
-        key = None
-        if self.options.merge and not eqn.effects:
-            try:
-                key = (eqn.primitive, *inputs, *sorted(eqn.params.items()))
-                if key in self.seen:
-                    self.seen[key].copies += 1
-                    return self.seen[key]
-            except TypeError:  # A parameter that can't be hashed.
-                key = None
-        bodies = tuple(
-            _Flattener(self.options, self.shared).program(body, origin) for body in _bodies(eqn)
-        )
-        outputs = [Value(var.aval) for var in eqn.outvars]
-        inner_effects = any(node.has_effects for body in bodies for node in body.nodes)
-        effects = inner_effects if bodies else bool(eqn.effects)
-        node = Node(eqn.primitive, eqn.params, inputs, outputs, origin, eqn.ctx, effects, bodies)
-        self.nodes.append(node)
-        if key is not None:
-            self.seen[key] = node
-        return node
-
-
-def _only_raises(closed: Any) -> bool:
-    return any(always_raises(eqn.primitive.name, eqn.params) for eqn in opened(closed).eqns)
-
-
-def _bodies(eqn: JaxprEqn) -> Sequence[Any]:
-    match eqn.primitive.name:
-        case "scan":
-            return [eqn.params["jaxpr"]]
-        case "while":
-            return [eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]]
-        case "cond":
-            return eqn.params["branches"]
-    return []

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jfuzz._core.types import Array, PyTree
-from jfuzz._jaxpr.program import Program, trace
+from jfuzz._jaxpr.program import Program
+from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxtest import rounding
 from jfuzz._jaxtest.operations import WITHOUT_REVERSE_MODE
 from jfuzz._jaxtest.programs import LANES, Arrays, Case, Mismatch, call, is_float, op_by_op

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jfuzz._core.on_demand import OnDemand
-from jfuzz._core.readings import Readings
-from jfuzz._core.types import PyTree, Site
+from jfuzz._core.types import OnDemand, PyTree, Readings, Site
+from jfuzz._results.health import unchecked
 from jfuzz._results.recipe import Recipe
+
+PASSING = "passed", "proved"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -34,6 +35,9 @@ class FindingFields:
     params: PyTree = None
     params_changes: tuple[str, ...] = ()
     seed_note: str = ""
+    difference: str | None = None
+    remarks: tuple[str, ...] = ()
+    batch: int = 0
 
     @property
     def culprits(self) -> tuple[str, ...]:
@@ -41,10 +45,22 @@ class FindingFields:
 
 
 class Failures(NamedTuple):
-    """Confirmed failing examples, stacked on a leading axis, and the seed of each."""
+    """Confirmed failing examples, stacked on a leading axis, and the seed of each.
+
+    `is_finite` is false for those that give a NaN or an infinity, or raise.
+    """
 
     inputs: PyTree
     seed_index: np.ndarray
+    is_finite: np.ndarray
+
+
+class OtherFailures(NamedTuple):
+    """The failures of a shape that didn't give the most, with what `replay` needs of them."""
+
+    failures: Failures
+    seeds: PyTree
+    params: PyTree
 
 
 class Tried(NamedTuple):
@@ -107,7 +123,21 @@ class ResultFields:
     params_of_failures: PyTree = None
     shapes: tuple[Tried, ...] = ()
     shapes_allowed: int = 1
+    other_failures: tuple[OtherFailures, ...] = ()
+    proved_in: str = ""
     readings: OnDemand[Readings | None] = OnDemand(None)
+
+    @property
+    def status(self) -> str:
+        return self.status_allowing(())
+
+    def status_allowing(self, allowed: Collection[str]) -> str:
+        """The status for someone who accepts the `allowed` warnings."""
+        if self.findings:
+            return "failed"
+        if self.stop_reason == "interrupted" or set(unchecked(self.warnings)) - set(allowed):
+            return "inconclusive"
+        return "proved" if self.proved_in else "passed"
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"readings": self.readings}

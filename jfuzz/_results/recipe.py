@@ -7,11 +7,12 @@ import numbers
 import sys
 from typing import Any
 
+from jfuzz._core.types import PyTree
 from jfuzz._frontends.arguments import judges_items
 from jfuzz._frontends.host.calling import known_caller
 from jfuzz._frontends.host.function import HostFunction
 from jfuzz._frontends.target import Target
-from jfuzz.objectives._base import Objective
+from jfuzz.objectives._base import Named, Objective
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Recipe:
         by_step: Whether the objective judged each step of a rollout.
         hosted: Those of `"fn"` and the `functions` that were called on the host, each with its
             timeout or None.
+        writes: Whether what the function writes into NNX objects was judged.
+        differentiated: The leaves of the params' arrays and the example that had a gradient taken.
+        still_leaves: Those of the example that the domain couldn't move.
         widened: The dtype in which those got each leaf of the example, if JAX's was narrower.
     """
 
@@ -43,6 +47,14 @@ class Recipe:
     by_step: bool = False
     hosted: dict[str, float | None] = dataclasses.field(default_factory=dict)
     widened: tuple[str, ...] = ()
+    writes: bool = False
+    differentiated: tuple[int, ...] | None = None
+    still_leaves: tuple[int, ...] = ()
+
+    @property
+    def options(self) -> dict[str, PyTree]:
+        """The factory's arguments, with names in place of functions."""
+        return self.values | {name: Named(path) for name, path in self.functions.items()}
 
     @classmethod
     def of(cls, target: Target, objective: Objective) -> Recipe:
@@ -51,6 +63,8 @@ class Recipe:
         for name, value in objective.options.items():
             if value is None or isinstance(value, str | int):
                 values[name] = value
+            elif isinstance(value, list | tuple):
+                values[name] = " ".join(value)
             elif isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
                 values[name] = float(value)
             else:
@@ -67,12 +81,18 @@ class Recipe:
         of_params = tuple(name for name, way in ways.items() if way.params)
         hosted = {name: caller.function.timeout for name, caller in callers.items()}
         call = import_path(target.fn), target.structure is not None, target.batched
-        by_step = objective.of_steps and objective.observes(target)
+        by_step = objective.called is not None and objective.observes(target)
         recipe = cls(
             *call, objective.factory, values, functions, unpacked, of_params, by_step, hosted
         )
         widened = next((caller.session.widened for caller in callers.values()), ())
-        return dataclasses.replace(recipe, widened=widened)
+        return dataclasses.replace(
+            recipe,
+            widened=widened,
+            writes=bool(objective.options.get("state")) and target.may_write,
+            differentiated=target.differentiated.get(objective.factory),
+            still_leaves=tuple(sorted(target.still_leaves)),
+        )
 
 
 def import_path(thing: Any) -> str:

@@ -43,6 +43,10 @@ class Finding(FindingFields):
         error: For `worst_error`, the error in its measure; otherwise None.
         params: With `params_domain`, the params that fail with `input`; otherwise None.
         params_changes: How those differ from the given ones, in words.
+        difference: For `differs_from`, `"logic"` if the two differ in float64 too, and
+            `"rounding"` if the function only loses far more precision. Otherwise None.
+        remarks: What else the report says of the output, such as the pattern of what is wrong.
+        batch: If it fails only under `jax.jit(jax.vmap(fn))`, the size of that batch; otherwise 0.
         seed_note: How the seed was drawn or resized, if it isn't as it was given.
     """
 
@@ -104,6 +108,9 @@ class Result(ResultFields):
     `print(result)` shows the report, and a notebook shows it as HTML.
 
     Attributes:
+        status: `"failed"` if there are findings. Otherwise `"inconclusive"` if a part of what was
+            asked for wasn't checked, which the warnings name; `"proved"` if no failure can exist;
+            and else `"passed"`.
         findings: One for each objective and site, in the order found.
         failures: A failing example, as found, from each seed that gave one; or `per_seed` of them.
             Where shapes vary, these are of the shape that gave the most.
@@ -123,6 +130,8 @@ class Result(ResultFields):
         seeds_of_failures: The seed of each of `failures`, stacked.
         params_of_failures: With `params_domain`, the params of each, stacked in a dict by path.
         shapes: The shapes that were searched, each with its `executions`.
+        other_failures: The failures of the other shapes.
+        proved_in: The arithmetic in which a proof holds, if there is one.
         shapes_allowed: How many shapes the domain has.
     """
 

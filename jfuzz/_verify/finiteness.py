@@ -50,8 +50,7 @@ class Finiteness:
     def _executable(self) -> Executable:
         """What a finding would be confirmed on."""
         subject, target = self.subject, self.subject.target
-        has_gradient = subject.objective.factory == "non_finite_grad"
-        fn = functools.partial(subject.objective.observe, target) if has_gradient else target
+        fn = functools.partial(subject.objective.must_be_finite, target)
         example = take(subject.seeds, 0)
         return executable.read(
             lambda *args: fn(*args), subject.arrays, example, deadline=self.deadline

@@ -7,8 +7,9 @@ import dataclasses
 
 import jax
 
+from jfuzz._core.values import counted
 from jfuzz._results.report import outline
-from jfuzz._results.report.outline import Outline, Row, counted
+from jfuzz._results.report.outline import Outline, Row
 from jfuzz._results.result import Finding
 
 PROVED, REFUTED, UNKNOWN = "proved", "refuted", "unknown"

@@ -6,7 +6,6 @@ import functools
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core import compiling
@@ -14,8 +13,9 @@ from jfuzz._core.examples import count, one_example
 from jfuzz._core.types import Array, PyTree, is_float, take
 from jfuzz._findings.confirm import Confirmer
 from jfuzz._frontends.target import _NEEDS_VALUES, Target, untraceable
-from jfuzz._jaxpr.program import Program, Value, trace
-from jfuzz._jaxpr.raising import catching, caught
+from jfuzz._jaxpr.program import Program, Value
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running.raising import catching, caught
 from jfuzz._verify.grid import Grid
 from jfuzz._verify.reals import clauses
 from jfuzz._verify.reals.builder import Builder, Fixed
@@ -23,9 +23,6 @@ from jfuzz._verify.reals.graph import check_time
 from jfuzz._verify.reals.lowering import Lowering
 from jfuzz._verify.reals.problem import Problem
 from jfuzz.objectives._base import Objective, Trial, any_of
-
-_IN_FLOATS = "non_finite", "non_finite_grad"
-_OVER_REALS = "label_changes", "output_changes", "violates", "differs_from", "label_differs_from"
 
 
 class Subject:
@@ -47,8 +44,8 @@ class Subject:
         self.target, self.arrays, self.seeds, self.objective = target, arrays, seeds, objective
         self.confirmer = Confirmer(target, [objective])
         self._baselines, self.deadline = baselines, deadline
-        self.in_floats = objective.factory in _IN_FLOATS
-        self.is_provable = self.in_floats or objective.factory in _OVER_REALS
+        self.in_floats = objective.proved_in == "floats"
+        self.is_provable = objective.proved_in is not None
         if not self.is_provable:
             return
         baseline = functools.partial(objective.baseline, target)
@@ -65,18 +62,14 @@ class Subject:
 
     def _judged(self, arrays: list[Array], x: PyTree, baseline: PyTree) -> tuple[Array, PyTree]:
         """Whether `x` may fail, and the values that the objective reads."""
-        y, observed = self.target(arrays, x), self.objective.observe(self.target, arrays, x)
-        failed = self.objective.judge(Trial(x, y, observed, baseline)).failed
-        if self.objective.factory in ("output_changes", "differs_from"):
-            expected = baseline if self.objective.factory == "output_changes" else observed
-            pairs = zip(jax.tree.leaves(y), jax.tree.leaves(expected))
-            failed = any_of(_apart(*pair, *self.objective.tolerance) for pair in pairs)
-        return failed, (y, observed)
+        y = self.target(arrays, x)
+        observed = self.objective.observe(self.target, arrays, x, y)
+        return self.objective.may_fail(Trial(x, y, observed, baseline)), (y, observed)
 
     def _or_raises(self, *operands: PyTree) -> list[Array]:
         """The outputs of `program`, where an error in a callback is a failure too."""
-        (failed, *values), quiet = catching(self.program, jax.tree.leaves(operands))
-        return [any_of([failed, *(~held for held in quiet)]), *values]
+        (failed, *values), _, raisers = catching(self.program, jax.tree.leaves(operands))
+        return [any_of([failed, *(~silence.kept for silence in raisers.values())]), *values]
 
     @property
     def baselines(self) -> PyTree:
@@ -131,11 +124,3 @@ def attack_dtype(program: Program, grid: Grid) -> type[np.floating]:
     wide = any(v.aval.dtype == np.float64 for v in values if is_float(v.aval))
     wide |= bool((np.maximum(-grid.low, grid.high)[:, grid.whole] > 2**24).any())
     return np.float64 if wide else np.float32
-
-
-def _apart(a: Array, b: Array, atol: float, rtol: float) -> Array:
-    """`~isclose` for finite values, without the special cases that would swell the clauses."""
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(a, b, jnp.float32)
-    a, b = a.astype(dtype), b.astype(dtype)
-    return ~(jnp.abs(a - b) <= atol + rtol * jnp.abs(b))

@@ -14,17 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.running import run
 from jfuzz._campaign.shape_plan import ShapePlan
 from jfuzz._core import examples
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import InputError, PyTree, is_float, take
-from jfuzz._findings.confirm import Confirmer
-from jfuzz._findings.locate import Locator
-from jfuzz._findings.moving import Moving, Still
+from jfuzz._findings.examine import Examiner, Failure
+from jfuzz._findings.moving import FixedParams, MovingParams
 from jfuzz._findings.replaying import examined
 from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._results.health import HealthWarning
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Finding
 from jfuzz._verify.budget import TIME_RAN_OUT, seconds_of
@@ -84,11 +83,13 @@ def verify(
             "verify has no default objective or domain, since they are the claim to be proved. "
             "Pass, say, objective=objectives.non_finite() and domain=domains.box(low, high)."
         )
-    motion = Still(Target.of(fn, params, batched), as_objectives(objective), domain)
+    motion = FixedParams(
+        Target.of(fn, params, batched), [o.for_proofs() for o in as_objectives(objective)], domain
+    )
     names, shapes = examples.feature_names(seeds), Shapes(domain, seeds, drawn=1)
 
     def prove(seeds: PyTree, deadline: float) -> Proof:
-        still = Still(motion.target, motion.objectives, shapes.domain)
+        still = FixedParams(motion.target, motion.objectives, shapes.domain)
         if params_domain is None:
             return _verify(still, params, seeds, deadline)
         return _with_moving_params(still, params, params_domain, seeds, deadline)
@@ -109,7 +110,7 @@ def verify(
 
 
 def _with_moving_params(
-    still: Still, params: PyTree, params_domain: PyTree, seeds: PyTree, deadline: float
+    still: FixedParams, params: PyTree, params_domain: PyTree, seeds: PyTree, deadline: float
 ) -> Proof:
     """The params are proved as a part of the input, and taken out of it again."""
     arrays = arrays_of(params)
@@ -120,8 +121,8 @@ def _with_moving_params(
             "them with domains.fixed() in params_domain, or search with jfuzz.run."
         )
     still.target.output_shapes(arrays, seeds)
-    motion, locator = Moving(still, weights), Locator(still.target, still.objectives)
-    joint = Still(
+    motion, examiner = MovingParams(still, weights), Examiner(still.target, still.objectives)
+    joint = FixedParams(
         Target.of(motion.searched_target, arrays, False),
         motion.searched_objectives,
         motion.searched_domain,
@@ -132,8 +133,8 @@ def _with_moving_params(
         number = [one.name for one in still.objectives].index(found.objective)
         objective, own = still.objectives[number], motion.arrays(arrays, found.input)
         x, seed, site = found.input.x, found.seed.x, None
-        if is_located and (trial := confirmer.trial(number, own, x, seed, arrays)):
-            site = locator.site(number, own, trial, seed)
+        if is_located and (failure := examiner.confirm(number, own, x, seed, arrays)):
+            site = examiner.locate(failure)
         return dataclasses.replace(
             found,
             input=x,
@@ -144,14 +145,14 @@ def _with_moving_params(
             params_changes=motion.changes(arrays, motion.params(own)),
         )
 
-    confirmer = Confirmer(still.target, still.objectives)
-    findings = [split(found, found.site is not None) for found in proof.findings]
+    findings = [split(found, n < _ALWAYS_LOCATED) for n, found in enumerate(proof.findings)]
     return dataclasses.replace(proof, findings=findings, function=still.target.name)
 
 
-def _verify(claim: Still, params: PyTree, seeds: PyTree, deadline: float) -> Proof:
+def _verify(claim: FixedParams, params: PyTree, seeds: PyTree, deadline: float) -> Proof:
     """For seeds of one shape."""
     target, objectives, domain = claim.target, claim.objectives, claim.searched_domain
+    target.learn(examples.one_example(seeds))
     space, arrays = Space(domain, examples.one_example(seeds)), arrays_of(params)
     space.check(seeds)
     target.output_shapes(arrays, seeds)
@@ -211,7 +212,7 @@ class _Attempt:
         self.twins = {seed: [seed] for seed in self.reasons}
         self.still: set[int] = set()  # The seeds whose domain holds one input.
         self.on_edge: set[int] = set()
-        self.locator = Locator(subject.target, [subject.objective])
+        self.examiner = Examiner(subject.target, [subject.objective])
 
     @property
     def open_seeds(self) -> list[int]:
@@ -300,19 +301,14 @@ class _Attempt:
         subject, trial = self.subject, self.subject.trial(seed, x)
         if trial is None:
             return False
-        objective = subject.objective
-        recipe = Recipe.of(subject.target, objective)
-        expected = objective.expected(trial)
-        site = None
-        if subject.objective.blame and (
-            len(self.findings) < _ALWAYS_LOCATED or self.seconds_left > 0
-        ):
-            site = self.locator.site(0, subject.arrays, trial, take(subject.seeds, seed))
-        given = jax.device_put(x)
+        failure = Failure(0, trial, subject.arrays, take(subject.seeds, seed), subject.arrays)
+        has_time = len(self.findings) < _ALWAYS_LOCATED or self.seconds_left > 0
+        is_located = has_time and (subject.in_floats or subject.objective.reference)
+        site = self.examiner.locate(failure) if is_located else None
+        found = self.examiner.finding(failure, site, execution=execution)
         for twin in self.twins[seed]:
             own = jax.device_put(take(subject.seeds, twin))
-            facts = given, own, twin, trial.output, objective.name, execution, site
-            self.findings.setdefault(twin, Finding(*facts, expected=expected, recipe=recipe))
+            self.findings.setdefault(twin, dataclasses.replace(found, seed=own, seed_index=twin))
         return True
 
     def _over_reals(self, grid: Grid) -> Callable[[list[int]], None]:
@@ -364,7 +360,7 @@ class _Attempt:
                 self.findings.setdefault(
                     twin, dataclasses.replace(found, seed=own, seed_index=twin)
                 )
-        inputs, seeds = result.failures
+        inputs, seeds, _ = result.failures
         for row, seed in enumerate(seeds.tolist()):
             if seed not in self.findings:
                 self._refute(first[seed], take(inputs, row), result.executions)

@@ -13,9 +13,10 @@ import numpy as np
 from jfuzz._core import compiling, examples
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import Array, InputError, PyTree, Site, shapes_of, take
+from jfuzz._core.values import counted
 from jfuzz._engine.coverage import Observation
 from jfuzz._frontends.target import Target, arrays_of
-from jfuzz._jaxpr.activations import Network
+from jfuzz._jaxpr.analyses.activations import Network
 from jfuzz.coverage import _criteria as known
 from jfuzz.coverage._criteria import Criterion, Ranges
 
@@ -49,7 +50,7 @@ class Report:
         from jfuzz._results.report import outline
 
         layers = [
-            f"{name}: {outline.counted(len(low), 'unit')}, {len(self.dead_units[name])} dead"
+            f"{name}: {counted(len(low), 'unit')}, {len(self.dead_units[name])} dead"
             for name, (low, _) in self.ranges.items()
         ]
         branches = [f"branch {n} of {site}: {site.source}" for site, n in self.untaken_branches]
@@ -58,7 +59,7 @@ class Report:
             outline.Row("layers", _first_few(layers)),
             outline.Row("untaken", _first_few(branches), is_code=True),
         ]
-        headline = f"Coverage of {outline.counted(self.inputs, 'input')}"
+        headline = f"Coverage of {counted(self.inputs, 'input')}"
         return outline.Outline(headline, [], [row for row in rows if row.lines])
 
     def __repr__(self) -> str:

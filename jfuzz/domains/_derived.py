@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core.types import Array, InputError, PyTree, is_inexact, is_key
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz.domains._base import Chart, Domain, Leaf, is_leaf, leaves_of
 from jfuzz.domains._resolving import charts_of
 

@@ -14,7 +14,7 @@ from jax import lax
 from jfuzz._core.arrays import product
 from jfuzz._core.codes import Region
 from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_float, is_key
-from jfuzz._jaxpr.tangents import follow
+from jfuzz._jaxpr.running.tangents import follow
 from jfuzz.domains import _surfaces as surfaces
 from jfuzz.domains._base import Chart, Leaf, leaves_of, per_leaf
 from jfuzz.domains._complex import real_leaf, whole

@@ -24,7 +24,7 @@ from jfuzz._core.types import (
     shapes_of,
     take,
 )
-from jfuzz._jaxpr import lapack
+from jfuzz._jaxpr.running import lapack
 from jfuzz.domains._base import Constraint, Leaf
 from jfuzz.domains._derived import DerivedChart, Scope, in_order
 

@@ -16,7 +16,7 @@ from jax import lax
 from jfuzz._core.arrays import product
 from jfuzz._core.codes import Region
 from jfuzz._core.types import Array, InputError, is_complex, is_inexact
-from jfuzz._jaxpr.tangents import follow
+from jfuzz._jaxpr.running.tangents import follow
 from jfuzz.domains._base import Chart, Leaf
 from jfuzz.domains._complex import from_parts, real_leaf, to_parts
 

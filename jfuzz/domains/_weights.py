@@ -31,6 +31,8 @@ _MOST_SINGLE_IN_SEEDS = 1 << 24  # Each seed holds a copy of those.
 _ONE_ROW = 1 << 12  # An array up to this size is one row, in which every weight is a column.
 _THINNEST = 16  # A thinner matrix has nearly as many rows as weights, so it is folded.
 
+_PROJECTION_ERROR = 1e-6  # Projecting a valid point may move its last bits.
+
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -175,6 +177,30 @@ class Weights(Domain):
             for weight, code, seed in zip(self.large, codes, given):
                 arrays[weight.number] = weight.chart.decode(code, seed)
         return arrays
+
+    def holds(self, arrays: list[Array], moved: list[Array]) -> bool:
+        """Whether `moved` are in the domain around `arrays`."""
+        weights = {weight.number: weight for weight in (*self.small, *self.large)}
+        if not all(
+            np.array_equal(a, moved[n])
+            for n, a in enumerate(arrays)
+            if n not in weights and not is_key(a)
+        ):
+            return False
+        for constraint in {weight.chart.constraint for weight in weights.values()}:
+            group = [weight for weight in weights.values() if weight.chart.constraint is constraint]
+            regions = [weight.region(weight.given(arrays)) for weight in group]
+            codes = [weight.region(weight.given(moved)).home for weight in group]
+            valid = [
+                jnp.clip(code, region.low, region.high) for code, region in zip(codes, regions)
+            ]
+            if constraint:
+                valid = constraint.project(valid, regions, [weight.chart for weight in group])
+            if not all(
+                np.allclose(*pair, rtol=_PROJECTION_ERROR, atol=0) for pair in zip(valid, codes)
+            ):
+                return False
+        return True
 
     def __repr__(self) -> str:
         coarse = sum(weight.grid[0] > 1 for weight in self.large)

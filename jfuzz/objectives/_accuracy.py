@@ -1,8 +1,7 @@
-"""The objective of `worst_error`. It fails from some error on, which no search reaches."""
+"""The objective of `worst_error`, which climbs an error where others cross a threshold."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -12,102 +11,126 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import Array, InputError, PyTree, is_inexact, is_key
-from jfuzz._frontends.target import Target
-from jfuzz._jaxpr.copies import Copy, Split, dtype_of_copy
-from jfuzz._jaxpr.tangents import follow
-from jfuzz.objectives._base import Objective, Trial, Verdict, any_of
-from jfuzz.objectives._properties import require_same_shapes
+from jfuzz._core import values
+from jfuzz._core.types import Array, InputError, PyTree, Site, is_inexact, is_key
+from jfuzz._core.values import widened
+from jfuzz._jaxpr.running.copies import Copy, Split
+from jfuzz._jaxpr.running.precision import rounded
+from jfuzz._jaxpr.running.tangents import follow
+from jfuzz._locate.case import Case, Element
+from jfuzz._locate.non_finite import is_bad_anywhere, non_finite_site
+from jfuzz._locate.wrong_results import Comparison, lost_precision_site, silent_fault_site
+from jfuzz.objectives._base import Objective, Options, Shown, Trial, Verdict, any_of, widest_gap
+from jfuzz.objectives._differences import require_same_shapes
 
-NAME = "worst_error"
 MEASURES = "absolute", "relative", "ulp"
 _WEIGHT = 100.0  # The function's hazards keep a few lanes, as large errors often lie near them.
 _TINY, _HUGE = np.finfo(np.float32).tiny, np.finfo(np.float32).max
 _FARTHEST = 1e30  # The margin is 1 / error, within this factor of 1.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Accuracy(Objective):
-    """A trial's baseline is the least error that fails."""
+    """It fails where the error is `bar` or more. A search has no bar, and so only climbs."""
 
-    measure: str = "absolute"
+    factory = "worst_error"
+    weight = _WEIGHT
+    kept_share = 1 - 1e-6  # The last bits of an error may differ between a batch and one example.
+    expects_passing_seeds = False
+    test = None
+    reference: Callable[..., PyTree]
 
-    def at_least(self, error: float) -> Accuracy:
-        bar = np.float32(min(error, float(_HUGE)))
-        blame = "output" if bar == _HUGE else None
-        return dataclasses.replace(self, of_seed=lambda y: jnp.asarray(bar), blame=blame)  # type: ignore[arg-type]
+    def __init__(
+        self,
+        fn: Callable[..., PyTree],
+        reference: Callable[..., PyTree] | None,
+        measure: str,
+        bar: float = math.inf,
+    ) -> None:
+        if measure not in MEASURES:
+            raise InputError(
+                f"measure must be one of {', '.join(map(repr, MEASURES))}, not {measure!r}."
+            )
+        if reference is not None and not callable(reference):
+            raise InputError(f"reference must be a function, called as fn is, not {reference!r}.")
+        if isinstance(reference, Copy) and reference.fn is fn and reference.dtype == np.float64:
+            reference = None  # So that `replay` can make it again.
+        super().__init__(reference=reference, measure=measure)
+        self.measure, self.bar = measure, bar
+        self.reference = reference or Copy(fn, np.dtype(np.float64))
+        if isinstance(self.reference, Copy):
+            self.reference = Copy(self.reference.fn, self.reference.dtype, splits=True)
 
-    def rough_error(self, trial: Trial) -> Array:
-        """In 32 bits, as the search compares it."""
-        return _rough_error(self.measure, False, trial)
+    def with_any_size(self) -> Accuracy:
+        return self.replaced(bar=0.0)
 
-    def expected(self, trial: Trial) -> PyTree:
+    def judge(self, trial: Trial) -> Verdict:
+        """In 32 bits."""
+        is_rounding = isinstance(self.reference, Copy)
+        errors = [_leaf_error(self.measure, is_rounding, *leaf) for leaf in _compared(trial)]
+        error = functools.reduce(jnp.maximum, errors, jnp.float32(0))
+        is_known = any_of(jnp.isfinite(near) for _, near, _ in _compared(trial))
+        margin = 1 / jnp.clip(error, 1 / _FARTHEST, _FARTHEST)
+        return Verdict(is_known & (error >= self.bar), (margin,), is_known, error)
+
+    def on_host(self) -> None:
+        return None
+
+    def locate(self, case: Case) -> Site | None:
+        own, expected = case.output, self.expected(case)
+        if is_bad_anywhere(own) and (site := non_finite_site(case, None, own)):
+            return site
+        outputs = [widened(jax.tree.leaves(side)) for side in (own, expected)]
+        tolerance = (1.0, 0.0) if self.measure == "absolute" else (0.0, 1.0)
+        if not isinstance(self.reference, Copy):
+            comparison = case.cached(self._comparison)
+            if comparison.is_logic(case, outputs[0], outputs[1], tolerance):
+                return silent_fault_site(case) or comparison.departure_site(case)
+        # Here the last bits are what was asked for.
+        return lost_precision_site(case, [(case.program(opens=True), outputs[0])], tolerance, 0.0)
+
+    def _comparison(self, case: Case) -> Comparison:
+        return Comparison(case, case.target, case.target.with_fn(self.reference))
+
+    def is_located_once(self, trial: Trial) -> bool:
+        return True
+
+    def expected(self, trial: Trial | Case) -> PyTree:
         def whole(a: Split | Array) -> Array:
             return a.on_host() if isinstance(a, Split) else a
 
         return jax.tree.map(whole, trial.observed, is_leaf=_is_split)
 
-    def error(self, trial: Trial) -> float:
+    def facts(self, trial: Trial, case: Case) -> dict[str, PyTree]:
         if trial.raised:
-            return math.inf
+            return {"error": math.inf}
         pairs = zip(jax.tree.leaves(trial.output), jax.tree.leaves(self.expected(trial)))
         errors = (errors_in(self.measure, *pair) for pair in pairs if not is_key(pair[0]))
-        return max((float(a.max(initial=0)) for a in errors), default=0.0)
+        return {"error": max((float(a.max(initial=0)) for a in errors), default=0.0)}
 
+    @classmethod
+    def describe(cls, finding: Shown, options: Options) -> list[str]:
+        """The worst element in the finding's measure, by which it may not be the widest gap."""
+        if not (
+            finding.error and (leaves := values.compare(finding.expected, finding.output, "y"))
+        ):
+            return widest_gap(finding, "reference")
+        errors = [errors_in(options["measure"], leaf.after, leaf.before) for leaf in leaves]
+        worst = Element.largest(errors)
+        leaf, at = leaves[worst.leaf], worst.place
+        expected, got = values.told_apart(leaf.before.flat[at], leaf.after.flat[at])
+        return [f"{leaf.element_name(at)} = {got}, the reference gives {expected}"]
 
-def accuracy(
-    fn: Callable[..., PyTree], reference: Callable[..., PyTree] | None, measure: str
-) -> Accuracy:
-    if measure not in MEASURES:
-        raise InputError(
-            f"measure must be one of {', '.join(map(repr, MEASURES))}, not {measure!r}."
-        )
-    if reference is not None and not callable(reference):
-        raise InputError(f"reference must be a function, called as fn is, not {reference!r}.")
-    if isinstance(reference, Copy) and reference.fn is fn and reference.dtype == np.float64:
-        reference = None  # So that `replay` can make it again.
-    truth = reference or Copy(fn, np.dtype(np.float64))
-    if isinstance(truth, Copy):
-        truth = Copy(truth.fn, truth.dtype, splits=True)
-
-    def observe(target: Target, arrays: list[Array], x: PyTree) -> PyTree:
-        return target.with_fn(truth)(arrays, x)
-
-    def judge(trial: Trial) -> Verdict:
-        error = _rough_error(measure, dtype_of_copy(truth) is not None, trial)
-        is_known = any_of(jnp.isfinite(near) for _, near, _ in _compared(trial))
-        margin = 1 / jnp.clip(error, 1 / _FARTHEST, _FARTHEST)
-        return Verdict(is_known & (error >= trial.baseline), (margin,), is_known)
-
-    return Accuracy(
-        NAME,
-        judge,
-        observe,
-        of_seed=lambda y: jnp.float32(np.inf),
-        reference=truth,
-        tolerance=(1.0, 0.0) if measure == "absolute" else (0.0, 1.0),
-        weight=_WEIGHT,
-        factory=NAME,
-        options={"reference": reference, "measure": measure},
-        measure=measure,
-    )
-
-
-def error_of(objective: Objective, trial: Trial) -> float | None:
-    return objective.error(trial) if isinstance(objective, Accuracy) else None
-
-
-def for_replay(
-    fn: Callable[..., PyTree], error: float, measure: str, reference: str | None
-) -> Accuracy:
-    """An error counts as fixed once it is less than half of what it was."""
-    if reference is not None:
-        raise InputError(
-            "This error was measured against a reference of yours, and a result keeps no code. "
-            "Pass objective=objectives.differs_from(reference, atol=..., rtol=...), with the "
-            "tolerance that the function should now meet."
-        )
-    return accuracy(fn, None, measure).at_least(max(error / 2, float(_TINY)))
+    @classmethod
+    def rebuilt(cls, fn: Callable[..., PyTree], finding: Shown, options: Options) -> Objective:
+        """An error counts as fixed once it is less than half of what it was."""
+        if options["reference"] is not None:
+            raise InputError(
+                "This error was measured against a reference of yours, and a result keeps no code. "
+                "Pass objective=objectives.differs_from(reference, atol=..., rtol=...), with the "
+                "tolerance that the function should now meet."
+            )
+        bar = np.clip((finding.error or 0.0) / 2, float(_TINY), float(_HUGE))
+        return cls(fn, None, options["measure"], float(bar))
 
 
 def errors_in(measure: str, output: Array, expected: Array) -> np.ndarray:
@@ -148,16 +171,11 @@ def _compared(trial: Trial) -> Iterator[tuple[Array, Array, Array]]:
     return ((y, *two) for y, two in zip(jax.tree.leaves(trial.output), parts) if not is_key(y))
 
 
-def _rough_error(measure: str, is_rounding: bool, trial: Trial) -> Array:
-    errors = [_leaf_error(measure, is_rounding, *leaf) for leaf in _compared(trial)]
-    return functools.reduce(jnp.maximum, errors, jnp.float32(0))
-
-
 def _leaf_error(measure: str, is_rounding: bool, y: Array, near: Array, rest: Array) -> Array:
     own_dtype, dtype = y.dtype, jnp.result_type(y.dtype, near.dtype, jnp.float32)
     if y.dtype != dtype and is_inexact(y) and y.dtype.itemsize < 4:
         # XLA would skip the last rounding if the result were only widened again.
-        y = follow(lax.reduce_precision(y.astype(dtype), *_bits(y.dtype)), y.astype(dtype))
+        y = follow(rounded(y.astype(dtype), y.dtype), y.astype(dtype))
     y, near = y.astype(dtype), near.astype(dtype)
     is_nan = jnp.isnan(y)
     y = jnp.where(is_nan, 0, y)  # This also keeps its last product from fusing with the difference.
@@ -175,11 +193,6 @@ def _leaf_error(measure: str, is_rounding: bool, y: Array, near: Array, rest: Ar
     gap = jnp.where(is_nan, _HUGE, gap)
     gap = jnp.where(jnp.isnan(near) | (y == near) & jnp.isinf(y), 0, gap)
     return jnp.where(gap < _HUGE, gap, _HUGE).max(initial=0).astype(np.float32)
-
-
-def _bits(dtype: np.dtype) -> tuple[int, int]:
-    """Those that keep every value of `dtype`, and its subnormals."""
-    return 8, jnp.finfo(dtype).nmant
 
 
 def _power_below(size: Array) -> Array:

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
+import copy
 import math
 import numbers
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jfuzz._core import values
 from jfuzz._core.types import Array, InputError, PyTree, Site, is_inexact
-from jfuzz._frontends.rollouts import Rollout
 from jfuzz._frontends.target import Target
-
-Measure = Callable[[Target, list[Any], PyTree], PyTree]
-Blame = Literal[
-    "output", "observed", "difference", "label", "rule", "stall", "error", "loop", "leak",
-    "decision",
-]  # fmt: skip
+from jfuzz._jaxpr.primitives.hazards import Hazard
+from jfuzz._locate.case import Case
+from jfuzz._locate.non_finite import nan_site
 
 
 class Trial(NamedTuple):
@@ -31,86 +29,242 @@ class Trial(NamedTuple):
     observed: PyTree  # `objective.observe` on the input.
     baseline: PyTree  # `objective.baseline` on the seed.
     raised: Site | None = None  # If a callback raised, where and what. There is then no output.
+    batch: int = 0  # If it ran under `vmap` and not alone, with how many copies of itself.
 
 
 class Verdict(NamedTuple):
     """`failed` decides. `margins` only guide: floats that fall to 0, or bools that turn false.
 
-    `tested` is false for a pass that says nothing, such as that of NaN compared with NaN.
+    `tested` is false for a pass that says nothing, such as that of NaN compared with NaN. `size`
+    says how plainly it failed, for an objective whose findings must stay plain as they shrink.
     """
 
     failed: Array
     margins: tuple[Array, ...] = ()
     tested: Array = True
+    size: Array = np.float32(0)
 
 
-def nothing(target: Target, arrays: list[Any], x: PyTree) -> None:
-    return None
+class Shown(Protocol):
+    """What a saved finding still has, for `Objective.describe`."""
+
+    @property
+    def output(self) -> PyTree: ...
+
+    @property
+    def expected(self) -> PyTree: ...
+
+    @property
+    def error(self) -> float | None: ...
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+Options = Mapping[str, PyTree]
+KINDS: dict[str, type[Objective]] = {}  # By `factory`, since a saved finding has only that.
+
+# The starts of exported tests.
+WITH_SEED = "y, expected = {fn}({args}), {fn}({seed_args})\n"
+WITH_REFERENCE = "y, expected = {fn}({args}), {reference}({args})\n"
+
+
 class Objective:
     """What counts as a failure. Make one with the functions of `jfuzz.objectives`.
 
+    A subclass is one kind of objective, and owns all that is particular to it: how it judges,
+    guides the search, names a line, is proved, reads in a report and is exported as a test. Only
+    `factory` and `judge` are required. Its constructor takes the options of its public function.
+
     Attributes:
-        judge: Decides from a `Trial`.
-        observe: What it needs besides the output. To confirm, this is compiled on its own.
-        of_seed: What it needs from the seed's output, computed once for each.
-        blame: Which bad value to trace back to its line.
-        lean: A stand-in for `observe` whose memory doesn't grow with the parameters.
-        screen: For a batch of inputs, whether `observe` might fail one that `lean` passes.
-        sketch: A cheaper `observe` for the search, which may fail some inputs that pass.
-        reruns: Whether `observe` only runs the function again, and so has no hazards of its own.
-        of_steps: Whether `observe` gives None unless the function is a rollout.
+        factory: The name of that function.
+        reference: The function that the output is compared with, if any.
+        compares_with_seed: Whether `of_seed` gives a baseline.
+        weight: The share of lanes that its own margin gets, where a hazard gets about 1. Above 1,
+            the margin leads straight to the failure, and `per_seed` relies on it.
+        called: For a property, `called(x, output)` gives what it says without a trace.
         favours: The events of the hazards that lead straight to this failure.
+        reruns: Whether `observe` only runs the function again, and so has no hazards of its own.
+        is_sketched: Whether the search uses `sketch`, which may fail some inputs that pass.
         iteration_limit: If set, an execution that is cut off for its loops fails.
-        reference: The function that the output is compared with.
-        tolerance: The absolute and relative gap that the comparison allows.
-        shows_observed: Whether a finding keeps what was observed, though there is no reference.
-        weight: The share of lanes that its own margin gets, where a hazard gets about 1.
-            Above 1, the margin leads straight to the failure, and `per_seed` relies on it.
-        fails_in_a_band: Whether its margin grows again beyond the failure. The long steps of an
-            attack would jump across it.
-        factory, options: The call that made it, for `jfuzz.replay` and `Finding.as_test`.
+        kept_share: Of a failure's `Verdict.size`, what shrinking must keep.
+        reports_margin: Whether its margin says how close a search came, and not only how it rounds.
+        expects_passing_seeds: Whether a seed that fails as given deserves a warning.
+        proved_in: The arithmetic in which `verify` can prove that it never fails, if any.
+        seeks_non_finite: Whether a failure is a NaN or an infinity, which has rewrites and which
+            must never be trained on.
+        test: The check of an exported test: see `_results/report/regression.py`. With "", the test
+            asks `jfuzz.explain`, and with None there is no such test.
     """
 
-    name: str
-    judge: Callable[[Trial], Verdict]
-    observe: Measure = nothing
-    of_seed: Callable[[PyTree], PyTree] | None = None
-    blame: Blame | None = None
-    lean: Measure | None = None
-    screen: Measure | None = None
-    sketch: Measure | None = None
-    reruns: bool = False
-    of_steps: bool = False
+    factory: ClassVar[str]
+    reference: Callable[..., PyTree] | None = None
+    compares_with_seed = False
+    weight = 6.0
+    called: Callable[[PyTree, PyTree], PyTree] | None = None
     favours: tuple[str, ...] = ()
+    reruns = False
+    is_sketched = False
     iteration_limit: int | None = None
-    reference: Callable[..., Any] | None = None
-    tolerance: tuple[float, float] = (0.0, 0.0)
-    shows_observed: bool = False
-    weight: float = 6.0
-    factory: str = ""
-    options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    fails_in_a_band: bool = False
+    kept_share = 0.0
+    reports_margin = True
+    expects_passing_seeds = True
+    proved_in: Literal["floats", "reals"] | None = None
+    seeks_non_finite = False
+    test: ClassVar[str | None] = ""
+
+    def __init_subclass__(cls) -> None:
+        if "factory" in vars(cls):
+            KINDS[cls.factory] = cls
+
+    def __init__(self, **options: PyTree) -> None:
+        self.name, self.options = self.factory, options
+
+    def __repr__(self) -> str:
+        return f"<objective {self.name}>"
+
+    def replaced(self, **attributes: object) -> Self:
+        """A copy with another name, or with functions in place of some methods."""
+        other = copy.copy(self)
+        vars(other).update(attributes)
+        return other
+
+    def baseline(self, target: Target, arrays: list[Array], seed: PyTree) -> PyTree:
+        return self.of_seed(target(arrays, seed)) if self.compares_with_seed else None
 
     @property
     def observes_as_written(self) -> bool:
         """Otherwise `observe` changes values on the way, so what it raises is nobody's fault."""
-        return not (self.reruns or self.sketch)
+        return not (self.reruns or self.is_sketched)
+
+    # Judging. All of it is traced.
+
+    def judge(self, trial: Trial) -> Verdict:
+        raise NotImplementedError
+
+    def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        """What it needs besides the output `y`. To confirm, this is compiled on its own."""
+        return self.reference and target.with_fn(self.reference)(arrays, x)
 
     def observes(self, target: Target) -> bool:
-        return isinstance(target.fn, Rollout) if self.of_steps else self.observe is not nothing
+        return self.reference is not None or type(self).observe is not Objective.observe
 
-    def baseline(self, target: Target, arrays: list[Array], seed: PyTree) -> PyTree:
-        return self.of_seed and self.of_seed(target(arrays, seed))
+    def sketch(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        """What the search observes."""
+        return self.observe(target, arrays, x, y)
+
+    def of_seed(self, output: PyTree) -> PyTree:
+        """What it needs from the seed's output, computed once for each."""
+        return None
+
+    def screen(self) -> Screen | None:
+        """A way to observe a model with large params, which needs no copy of them for each lane."""
+        return None
+
+    def may_fail(self, trial: Trial) -> Array:
+        """For a proof over the reals: true wherever it fails, in terms that have bound rules."""
+        return self.judge(trial).failed
+
+    def for_proofs(self) -> Objective:
+        """What a proof is to show in its place."""
+        return self
+
+    def must_be_finite(self, target: Target, arrays: list[Array], x: PyTree) -> PyTree:
+        """For an objective that `seeks_non_finite`, all that it looks at."""
+        raise NotImplementedError
+
+    # Setting up a search.
+
+    def require_fit(self, domain: PyTree) -> None:
+        """Raises `InputError` if it would mean nothing in that domain."""
+
+    def on_host(self) -> Objective | None:
+        """What judges in its place where a function is called and not traced, if anything can."""
+        return None if type(self).observe is not Objective.observe else self
+
+    def with_any_size(self) -> Objective | None:
+        """For an objective that climbs, one that fails everywhere, to compare sizes with."""
+        return None
+
+    def follow_ups(self) -> tuple[Objective, ...]:
+        """Objectives that are too dear to search with, and are checked on the closest inputs."""
+        return ()
+
+    def leads_to(self, hazard: Hazard) -> bool:
+        """As a follow-up: whether an input that crossed the hazard is worth checking."""
+        return False
+
+    def unchecked(self, target: Target) -> list[str]:
+        """Health warnings about what it can't see of this function."""
+        return []
+
+    # Findings.
+
+    def locate(self, case: Case) -> Site | None:
+        return nan_site(case)
+
+    def is_located_once(self, trial: Trial) -> bool:
+        """Whether the line is found on the input as it first failed, and kept as it shrinks."""
+        return False
 
     def expected(self, trial: Trial) -> PyTree:
         """What a finding keeps to explain itself."""
-        return trial.observed if self.reference or self.shows_observed else trial.baseline
+        return trial.observed if self.reference else trial.baseline
 
-    def made_by(self, factory: str, **options: Any) -> Objective:
-        return dataclasses.replace(self, factory=factory, options=options)
+    def facts(self, trial: Trial, case: Case) -> dict[str, PyTree]:
+        """Further fields of the finding."""
+        return {}
+
+    @classmethod
+    def describe(cls, finding: Shown, options: Options) -> list[str]:
+        """The output, for a report. `options` holds names in place of functions."""
+        return output_lines(finding.output)
+
+    @classmethod
+    def rebuilt(cls, fn: Callable[..., PyTree], finding: Shown, options: Options) -> Objective:
+        """For `replay`, from the saved options, which name their functions and can't hold them."""
+        if any(isinstance(option, Named) for option in options.values()):
+            raise NoCode
+        return cls(**options)
+
+    @classmethod
+    def test_for(cls, finding: Shown, options: Options) -> tuple[str | None, dict[str, PyTree]]:
+        """The check of an exported test, and the values that it names."""
+        return cls.test, {}
+
+
+class Named(str):
+    """Stands for a function in saved options."""
+
+
+class NoCode(Exception):
+    """An objective can't be made again without its functions."""
+
+
+class Screen(NamedTuple):
+    lean: Callable[[Target, list[Array], PyTree], PyTree]  # Stands in for `observe`.
+    may_fail: Callable[
+        [Target, list[Array], PyTree], Array
+    ]  # For a batch: might `observe` fail more?
+
+
+def kind_of(factory: str) -> type[Objective]:
+    return KINDS.get(factory, Objective)
+
+
+def output_lines(output: PyTree) -> list[str]:
+    """The bad leaves first, and then the scalars."""
+    leaves = values.named_leaves(output, "y")
+    leaves.sort(key=lambda leaf: (np.isfinite(values.widen(leaf[1])).all(), bool(leaf[1].ndim)))
+    return values.at_most([values.summary(*leaf) for leaf in leaves], "leaves")
+
+
+def widest_gap(finding: Shown, other: str) -> list[str]:
+    """The element that is farthest from what the `other`, a seed or a reference, gives."""
+    leaves = values.compare(finding.expected, finding.output, "y")
+    if all(leaf.before.shape == leaf.after.shape for leaf in leaves):
+        widest = " (the widest gap)" if values.count_changed(leaves)[0] > 1 else ""
+        for leaf, at in values.largest_changes(leaves, 1):
+            expected, got = values.told_apart(leaf.before.flat[at], leaf.after.flat[at])
+            return [f"{leaf.element_name(at)} = {got}, the {other} gives {expected}{widest}"]
+    return output_lines(finding.output)
 
 
 def as_objectives(objective: Any) -> tuple[Objective, ...]:
@@ -128,14 +282,14 @@ def as_objectives(objective: Any) -> tuple[Objective, ...]:
             )
         seen[item.name] += 1
         suffix = f" #{seen[item.name]}" if seen[item.name] > 1 else ""
-        named.append(dataclasses.replace(item, name=item.name + suffix))
+        named.append(item.replaced(name=item.name + suffix))
     return tuple(named)
 
 
 def require_number(name: str, value: Any, least: float = 0.0) -> float:
     is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     if not (is_number and math.isfinite(value) and value >= least):
-        bound = f" of at least {least:g}" * math.isfinite(least)
+        bound = f" of at least {least:g}" if math.isfinite(least) else ""
         raise InputError(f"{name} must be a finite number{bound}, not {value!r}.")
     return float(value)
 
@@ -153,3 +307,37 @@ def inexact_leaves(tree: PyTree) -> Sequence[Array]:
 
 def has_non_finite(tree: PyTree) -> Array:
     return any_of(~jnp.isfinite(leaf) for leaf in inexact_leaves(tree))
+
+
+def require_picker(picker: object, name: str = "scores") -> None:
+    if picker is not None and not callable(picker):
+        raise InputError(f"{name} must be a function of the output, not {picker!r}.")
+
+
+def require_domain(objective: Objective, domain: PyTree) -> None:
+    """For an objective that compares an input with its seed."""
+    if domain is None:
+        raise InputError(
+            f"{objective.factory}() needs a domain that stays near each seed, such as "
+            "domain=domains.ball(0.1). The default one spans all the seeds, so another output "
+            "there is no fault."
+        )
+
+
+def summed_up(verdict: Verdict, trial: Trial) -> tuple[Array, Array, Array]:
+    """Whether it failed, whether that means anything, and how plainly."""
+    has_numbers = _has_numbers(trial.output) if jax.tree.leaves(trial.output) else True
+    tested = verdict.failed | (verdict.tested & has_numbers)
+    return verdict.failed, jnp.asarray(tested), jnp.asarray(verdict.size, np.float32)
+
+
+def verdict_of(objective: Objective, trial: Trial) -> tuple[Array, Array, Array]:
+    return summed_up(objective.judge(trial), trial)
+
+
+def _has_numbers(output: PyTree) -> Array:
+    """False for an output that is empty, or whose floats are all NaN."""
+    floats = [a for a in inexact_leaves(output) if a.size]
+    if floats:
+        return any_of(~jnp.isnan(a) for a in floats)
+    return any(a.size for a in jax.tree.leaves(output))

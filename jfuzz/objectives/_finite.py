@@ -1,44 +1,114 @@
-"""NaN and infinity, in values and in gradients."""
+"""NaN and infinity in the outputs, and overflows that spoil them."""
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_inexact
+from jfuzz._core.types import Array, InputError, PyTree, Site, is_complex, is_inexact
 from jfuzz._frontends.target import Target
-from jfuzz._frontends.writes import Writing
-from jfuzz.objectives._base import Objective, Trial, Verdict, has_non_finite, inexact_leaves
+from jfuzz._jaxpr.analyses.errors import has_overflow
+from jfuzz._jaxpr.primitives.hazards import Hazard
+from jfuzz._jaxpr.program import Program
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running.copies import Copy
+from jfuzz._locate.case import Case
+from jfuzz._locate.non_finite import is_bad_anywhere, non_finite_site
+from jfuzz._locate.widening import Widening
+from jfuzz.objectives._base import (
+    Objective,
+    Options,
+    Screen,
+    Shown,
+    Trial,
+    Verdict,
+    any_of,
+    has_non_finite,
+    inexact_leaves,
+    output_lines,
+    require_picker,
+    widest_gap,
+)
+from jfuzz.objectives._differentiating import (
+    WITH_GRADIENT,
+    Wrt,
+    differentiated,
+    of_chosen,
+    refusing_undifferentiable,
+    require_wrt,
+    wrt_names,
+)
+
+_RUINED = 0.1  # Of an output's size: the error that no rounding explains.
+_FINITENESS_TESTS = {"isfinite", "isinf", "isnan", "nan_to_num"}
 
 
-def non_finite(*, state: bool = False) -> Objective:
-    """Fails where any output is NaN or infinite. Values that reach no output don't count.
+def non_finite(*, state: bool = True) -> Objective:
+    """Fails where any output is NaN or infinite.
+
+    A value that reaches no output doesn't count, unless it overflows and so ruins a finite one.
+    Such a finding is named `hidden_overflow`.
 
     Args:
         state: Whether the arrays that the function writes into NNX objects count as outputs.
     """
+    return NonFinite(state=state)
 
-    def with_writes(target: Target, arrays: list[Array], x: PyTree) -> PyTree:
-        return Writing.around(target)(arrays, x)
 
-    def judge(trial: Trial) -> Verdict:
-        values = trial.observed if state else trial.output
-        if not inexact_leaves(values):
+class NonFinite(Objective):
+    factory = "non_finite"
+    weight = 0.2
+    proved_in = "floats"
+    seeks_non_finite = True
+    test = """\
+for leaf in numbers({fn}({args})):
+    assert np.isfinite(leaf).all(), leaf
+"""
+
+    def __init__(self, state: bool = True) -> None:
+        super().__init__(state=state)
+
+    def observes(self, target: Target) -> bool:
+        return self.options["state"] and target.may_write
+
+    def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        return target.with_writes(arrays, x)[1] if self.observes(target) else None
+
+    def judge(self, trial: Trial) -> Verdict:
+        floats = inexact_leaves((trial.output, trial.observed))
+        if not floats:
             raise InputError(
                 "The function has no float output, so non_finite() can never fail. Return the "
                 "floats behind it, or use objectives.violates(prop)."
             )
-        return Verdict(has_non_finite(values), _headroom(values))
+        return Verdict(has_non_finite(floats), _headroom(floats))
 
-    objective = Objective("non_finite", judge, blame="output", weight=0.2)
-    if state:
-        return dataclasses.replace(objective, observe=with_writes).made_by("non_finite", state=True)
-    return objective.made_by("non_finite")
+    def must_be_finite(self, target: Target, arrays: list[Array], x: PyTree) -> PyTree:
+        return target.with_writes(arrays, x) if self.observes(target) else target(arrays, x)
+
+    def on_host(self) -> Objective:
+        return NonFinite(state=False).replaced(name=self.name)
+
+    def follow_ups(self) -> tuple[Objective, ...]:
+        return (HiddenOverflow(),)
+
+    def locate(self, case: Case) -> Site | None:
+        if not self.observes(case.target) or is_bad_anywhere(case.output):
+            return non_finite_site(case, None, case.output)
+        return non_finite_site(case, case.target.with_writes, (case.output, case.observed))
+
+    @classmethod
+    def describe(cls, finding: Shown, options: Options) -> list[str]:
+        lines = output_lines(finding.output)
+        if lines and not is_bad_anywhere(finding.output):
+            return ["finite, but the step writes the bad value into its params", *lines]
+        return lines
 
 
 def _headroom(output: PyTree) -> tuple[Array, ...]:
@@ -49,74 +119,143 @@ def _headroom(output: PyTree) -> tuple[Array, ...]:
     return (jnp.stack(rooms),) if rooms else ()
 
 
-def non_finite_grad(
-    *, wrt: str | None = None, of: Callable[[PyTree], Array] | None = None
-) -> Objective:
+class HiddenOverflow(Objective):
+    """A value overflows, and a finite output is then far from what float64 gives."""
+
+    factory = "hidden_overflow"
+    reruns = True
+
+    def leads_to(self, hazard: Hazard) -> bool:
+        return hazard.event == "overflows"
+
+    def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        program, _ = trace(lambda *args: target(*args), arrays, x, opens=True)
+        if _tests_finiteness(program):  # It expects an overflow, as loss scaling does.
+            return {"overflowed": np.False_, "exact": y}
+        overflowed = has_overflow(program, jax.tree.leaves((arrays, x)))
+        return {
+            "overflowed": overflowed,
+            "exact": target.with_fn(Copy(target.fn, np.dtype(np.float64)))(arrays, x),
+        }
+
+    def judge(self, trial: Trial) -> Verdict:
+        pairs = zip(inexact_leaves(trial.output), inexact_leaves(trial.observed["exact"]))
+        floats = [(a.astype(b.dtype), b) for a, b in pairs]
+        ruined = any_of(
+            jnp.abs(a - b)
+            > _RUINED * jnp.abs(b).max(initial=0) + float(jnp.finfo(a.dtype).tiny) ** 0.25
+            for a, b in floats
+        )
+        return Verdict(trial.observed["overflowed"] & ruined & ~has_non_finite(floats))
+
+    def locate(self, case: Case) -> Site | None:
+        return Widening(case, case.program(opens=True)).overflow_site()
+
+    def is_located_once(self, trial: Trial) -> bool:
+        return True
+
+    def expected(self, trial: Trial) -> PyTree:
+        return trial.observed["exact"]
+
+    @classmethod
+    def describe(cls, finding: Shown, options: Options) -> list[str]:
+        return widest_gap(finding, "function in float64")
+
+    @classmethod
+    def test_for(cls, finding: Shown, options: Options) -> tuple[str | None, dict[str, PyTree]]:
+        return None, {}
+
+
+def _tests_finiteness(program: Program) -> bool:
+    """JAX's own softmax and logsumexp do too, but only for their shift."""
+    calls = (
+        set(node.origin.library_calls)
+        for node in program.walk()
+        if node.name in ("is_finite", "eq", "ne")
+    )
+    return any(
+        names & _FINITENESS_TESTS
+        and not any("softmax" in n or "logsumexp" in n or "logadd" in n for n in names)
+        for names in calls
+    )
+
+
+def non_finite_grad(*, wrt: Wrt = None, of: Callable[[PyTree], Array] | None = None) -> Objective:
     """Fails where the gradient has a NaN or an infinity.
 
     Args:
-        wrt: `"input"`, `"params"`, or by default the float leaves of both.
+        wrt: `"input"`, `"params"`, or the name of an argument or a list of them. By default, the
+            params and the float leaves of the input that the domain moves.
         of: Picks the loss from the output. By default it is the sum of all float outputs,
             and of both parts of complex ones.
     """
-    if wrt not in (None, "input", "params"):
-        raise InputError(f'wrt must be "input", "params" or None, not {wrt!r}.')
+    require_wrt(wrt)
+    require_picker(of, "of")
+    return NonFiniteGrad(wrt=wrt, of=of)
 
-    def loss(target: Target, arrays: list[Any], x: PyTree) -> Array:
-        y = target(arrays, x)
-        totals = [jnp.sum(a) for a in jax.tree.leaves(of(y) if of else y) if is_inexact(a)]
+
+class NonFiniteGrad(Objective):
+    factory = "non_finite_grad"
+    proved_in = "floats"
+    seeks_non_finite = True
+    test = (
+        WITH_GRADIENT
+        + """\
+for leaf in gradient:
+    assert jnp.isfinite(leaf).all(), leaf
+"""
+    )
+
+    def _loss(self, target: Target, arrays: list[Array], x: PyTree) -> Array:
+        y, of = target(arrays, x), self.options["of"]
+        totals = [jnp.sum(a) for a in inexact_leaves(of(y) if of else y)]
         terms = [total.real + total.imag if is_complex(total) else total for total in totals]
         if not terms:
             raise InputError("non_finite_grad() needs a float output. Pick the loss with of=.")
         return sum(terms[1:], terms[0])
 
-    def observe(target: Target, arrays: list[Any], x: PyTree) -> PyTree:
-        chosen = (wrt != "input", wrt != "params")
-        grads = _gradient(lambda a, x: loss(target, a, x), (arrays, x), chosen)
-        if not grads:
-            raise InputError(
-                f"non_finite_grad(wrt={wrt!r}) has no float leaf to differentiate. "
-                "Pass the model's weights as params=, or use float seeds."
+    def _gradient(
+        self, loss: Callable[..., Array], args: tuple[list[Array], PyTree], chosen: Sequence[bool]
+    ) -> list[Array]:
+        floats = list(itertools.compress(jax.tree.leaves(args), chosen))
+        with refusing_undifferentiable("non_finite_grad()"):
+            return jax.grad(of_chosen(loss, args, chosen))(floats) if floats else []
+
+    def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree = None) -> PyTree:
+        chosen = differentiated(self.factory, target, arrays, x, self.options["wrt"], is_inexact)
+        return self._gradient(functools.partial(self._loss, target), (arrays, x), chosen)
+
+    def must_be_finite(self, target: Target, arrays: list[Array], x: PyTree) -> PyTree:
+        return self.observe(target, arrays, x)
+
+    def screen(self) -> Screen | None:
+        """Lanes take the input's gradient, and the params' is first taken for a whole batch."""
+
+        def lean(target: Target, arrays: list[Array], x: PyTree) -> PyTree:
+            chosen = differentiated(
+                self.factory, target, arrays, x, self.options["wrt"], is_inexact
             )
-        return grads
+            chosen[: len(arrays)] = [False] * len(arrays)
+            return self._gradient(functools.partial(self._loss, target), (arrays, x), chosen)
 
-    def lean(target: Target, arrays: list[Any], x: PyTree) -> PyTree:
-        if wrt == "params":
-            return []
-        return _gradient(lambda a, x: loss(target, a, x), (arrays, x), (False, True))
+        def may_fail(target: Target, arrays: list[Array], xs: PyTree) -> Array:
+            def total(arrays: list[Array], xs: PyTree) -> Array:
+                return jnp.sum(jax.vmap(lambda x: self._loss(target, arrays, x))(xs))
 
-    def screen(target: Target, arrays: list[Any], xs: PyTree) -> Array:
-        def total(arrays: list[Any], xs: PyTree) -> Array:
-            return jnp.sum(jax.vmap(lambda x: loss(target, arrays, x))(xs))
+            chosen = [*map(is_inexact, arrays), *[False] * len(jax.tree.leaves(xs))]
+            return has_non_finite(self._gradient(total, (arrays, xs), chosen))
 
-        return has_non_finite(_gradient(total, (arrays, xs), (True, False)))
-
-    def judge(trial: Trial) -> Verdict:
-        return Verdict(has_non_finite(trial.observed))
-
-    shortcuts: Any = {} if wrt == "input" else {"lean": lean, "screen": screen}
-    objective = Objective("non_finite_grad", judge, observe, blame="observed", **shortcuts)
-    return objective.made_by("non_finite_grad", wrt=wrt, of=of)
-
-
-def _gradient(fn: Callable[..., Array], args: tuple[Any, ...], chosen: tuple[bool, ...]) -> list:
-    """The gradient for the float leaves of the chosen arguments."""
-    leaves, structure = jax.tree.flatten(args)
-    wanted = [c and is_inexact(a) for arg, c in zip(args, chosen) for a in jax.tree.leaves(arg)]
-
-    def of_wanted(floats: list[Array]) -> Array:
-        rest = iter(floats)
-        return fn(
-            *jax.tree.unflatten(structure, [next(rest) if w else a for a, w in zip(leaves, wanted)])
+        return (
+            Screen(lean, may_fail)
+            if "params" in wrt_names(self.options["wrt"] or "params")
+            else None
         )
 
-    floats = [a for a, w in zip(leaves, wanted) if w]
-    try:
-        return jax.grad(of_wanted)(floats) if floats else []
-    except InputError:
-        raise
-    except (ValueError, NotImplementedError) as error:
-        raise InputError(
-            f"non_finite_grad() needs a function that jax.grad accepts, but: {error}\n"
-            "Use non_finite() for this one."
-        ) from error
+    def judge(self, trial: Trial) -> Verdict:
+        return Verdict(has_non_finite(trial.observed))
+
+    def locate(self, case: Case) -> Site | None:
+        return non_finite_site(case, case.cached(self._observing), case.observed, is_gradient=True)
+
+    def _observing(self, case: Case) -> Callable[..., PyTree]:
+        return functools.partial(self.observe, case.target)

@@ -6,9 +6,8 @@ their place comes from the same example, so a variant is as ordinary as the inpu
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,14 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core.noise import mix
-from jfuzz._core.types import Array, InputError, PyTree, choose, is_inexact, is_key
+from jfuzz._core.types import Array, InputError, PyTree, Site, choose, is_inexact, is_key
+from jfuzz._core.values import MOST_LINES
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr.held import run_holding_tests
-from jfuzz._jaxpr.program import trace
-from jfuzz.objectives._base import Objective, Trial, Verdict, require_number
+from jfuzz._jaxpr.analyses.held import run_holding_masks
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._locate.case import Case
+from jfuzz._locate.leaks import leak_site
+from jfuzz.objectives._base import Objective, Options, Shown, Trial, Verdict, require_number
 from jfuzz.objectives._variants import Variants, later_positions, marked_elements, other_rows
 
 _SKETCHED_VARIANTS = 4  # Of each input, in the search. Confirming tries them all.
@@ -36,8 +38,7 @@ def rows_mix(axis: int = 0, *, atol: float = 1e-5, rtol: float = 1e-3) -> Object
         axis: Where the rows are, in the input and in the output.
         atol, rtol: An output must move by more than `atol + rtol * abs(y)`.
     """
-    variants = functools.partial(other_rows, _require_axis(axis))
-    return _leak("rows_mix", variants, atol, rtol, axis=axis)
+    return RowsMix(atol, rtol, axis=_require_axis(axis))
 
 
 def sees_future(axis: int = 0, *, atol: float = 1e-5, rtol: float = 1e-3) -> Objective:
@@ -47,8 +48,7 @@ def sees_future(axis: int = 0, *, atol: float = 1e-5, rtol: float = 1e-3) -> Obj
         axis: Where the positions are, in the input and in the output.
         atol, rtol: An output must move by more than `atol + rtol * abs(y)`.
     """
-    variants = functools.partial(later_positions, _require_axis(axis))
-    return _leak("sees_future", variants, atol, rtol, axis=axis)
+    return SeesFuture(atol, rtol, axis=_require_axis(axis))
 
 
 def depends_on(
@@ -63,8 +63,7 @@ def depends_on(
     """
     if not callable(where):
         raise InputError(f"depends_on needs a function where(x) that returns bools, not {where!r}.")
-    variants = functools.partial(marked_elements, where)
-    return _leak("depends_on", variants, atol, rtol, where=where)
+    return DependsOn(atol, rtol, where=where)
 
 
 def _require_axis(axis: object) -> int:
@@ -82,19 +81,40 @@ class _Widest(NamedTuple):
     index: Array  # Flat.
 
 
-def _leak(
-    name: str,
-    variants_of: Callable[[Target, PyTree, list[Array]], Variants],
-    atol: float,
-    rtol: float,
-    **options: object,
-) -> Objective:
-    atol, rtol = require_number("atol", atol), require_number("rtol", rtol)
+class _Leak(Objective):
+    weight = 1.0
+    reruns = is_sketched = True
+    reports_margin = False
+    kept_share = 0.5  # A smaller change would only make the leak harder to see.
+    test = """\
+outputs = [{fn}({args}) for x in (x, jax.tree.structure(x).unflatten(changed))]
+got, wanted = (np.asarray(jax.tree.leaves(y)[leaf]).flat[index] for y in outputs)
+rtol = max({rtol}, 4 * jnp.finfo(got.dtype).eps) if jnp.issubdtype(got.dtype, jnp.inexact) else 0
+np.testing.assert_allclose(np.complex128(wanted), np.complex128(got), rtol=rtol, atol={atol})
+"""
+    remedy: ClassVar[str]
 
-    def observe(target: Target, arrays: list[Array], x: PyTree, thorough: bool = True) -> PyTree:
+    def __init__(self, atol: float, rtol: float, **options: PyTree) -> None:
+        super().__init__(
+            **options, atol=require_number("atol", atol), rtol=require_number("rtol", rtol)
+        )
+
+    def variants(self, target: Target, x: PyTree, outputs: Sequence[Array]) -> Variants:
+        raise NotImplementedError
+
+    def change(self, names: str, places: list[int]) -> str:
+        """In words, from the names of the leaves and the places on their axis."""
+        raise NotImplementedError
+
+    def sketch(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        return self.observe(target, arrays, x, y, thorough=False)
+
+    def observe(
+        self, target: Target, arrays: list[Array], x: PyTree, y: PyTree, thorough: bool = True
+    ) -> PyTree:
         program, shapes = trace(lambda *args: target(*args), arrays, x)
         leaves, outputs = jax.tree.leaves(x), jax.tree.leaves(shapes)
-        variants = variants_of(target, x, outputs)
+        variants = self.variants(target, x, outputs)
         numbers = np.arange(variants.total, dtype=np.int32)
         if not thorough and variants.total > _SKETCHED_VARIANTS:
             numbers = _drawn(leaves, variants.total)
@@ -103,12 +123,16 @@ def _leak(
             usual, widest = carry
             variant = variants.make(jnp.maximum(number, 0))
             changed = choose(number < 0, leaves, variant.leaves)
-            y, ended = run_holding_tests(program, arrays, leaves, changed, variants.held)
+            y, ended = run_holding_masks(program, arrays, leaves, changed, variants.held)
             y = [jax.random.key_data(a) if is_key(a) else a for a in y]
             usual = choose(number < 0, y, usual)
             for leaf, (a, b, guarded) in enumerate(zip(usual, y, variant.guarded)):
                 if guarded is not None and a.size and not is_key(outputs[leaf]):
-                    excess = jnp.where(guarded & ended, _excess(a, b, atol, rtol), 0).ravel()
+                    excess = jnp.where(
+                        guarded & ended,
+                        _excess(a, b, self.options["atol"], self.options["rtol"]),
+                        0,
+                    ).ravel()
                     index = lax.argmax(lax.stop_gradient(excess), 0, np.int32)
                     here = _Widest(excess.max(), number, np.int32(leaf), index)
                     widest = choose(here.excess > widest.excess, here, widest)
@@ -131,22 +155,64 @@ def _leak(
         found |= {"leaf": widest.leaf, "index": widest.index, "held": np.array(variants.held)}
         return found | {"input": variant.leaves, "marked": variant.marked}
 
-    def judge(trial: Trial) -> Verdict:
+    def judge(self, trial: Trial) -> Verdict:
         excess = trial.observed["excess"]
-        return Verdict(excess > 1, (-jnp.log(excess + 1e-12),), trial.observed["tested"])
+        return Verdict(excess > 1, (-jnp.log(excess + 1e-12),), trial.observed["tested"], excess)
 
-    objective = Objective(
-        name,
-        judge,
-        observe,
-        sketch=functools.partial(observe, thorough=False),
-        blame="leak",
-        reruns=True,
-        shows_observed=True,
-        tolerance=(atol, rtol),
-        weight=1.0,
-    )
-    return objective.made_by(name, **options, atol=atol, rtol=rtol)
+    def locate(self, case: Case) -> Site | None:
+        return leak_site(case, self.change, self.remedy)
+
+    def expected(self, trial: Trial) -> PyTree:
+        return trial.observed
+
+    @classmethod
+    def test_for(cls, finding: Shown, options: Options) -> tuple[str | None, dict[str, PyTree]]:
+        seen = finding.expected
+        if seen["held"].any():  # Only jfuzz can keep the function's masks as they were.
+            return "", {}
+        return cls.test, {
+            "changed": [*seen["input"]],
+            "leaf": int(seen["leaf"]),
+            "index": int(seen["index"]),
+        }
+
+
+class RowsMix(_Leak):
+    factory = "rows_mix"
+    remedy = "Keep the batch axis out of this operation, or put the layer in evaluation mode."
+
+    def variants(self, target: Target, x: PyTree, outputs: Sequence[Array]) -> Variants:
+        return other_rows(self.options["axis"], target, x, outputs)
+
+    def change(self, names: str, places: list[int]) -> str:
+        if len(places) == 1:
+            return f"row {places[0]} of {names} changes"
+        listed = ", ".join(map(str, places[:MOST_LINES])) + (
+            ", ..." if len(places) > MOST_LINES else ""
+        )
+        return f"rows {listed} of {names} change"
+
+
+class SeesFuture(_Leak):
+    factory = "sees_future"
+    remedy = "Make it causal: mask later positions, or pad and shift from the left only."
+
+    def variants(self, target: Target, x: PyTree, outputs: Sequence[Array]) -> Variants:
+        return later_positions(self.options["axis"], target, x, outputs)
+
+    def change(self, names: str, places: list[int]) -> str:
+        return f"positions {places[0]} and later of {names} change"
+
+
+class DependsOn(_Leak):
+    factory = "depends_on"
+    remedy = "Leave those elements out of what this operation hands to the others."
+
+    def variants(self, target: Target, x: PyTree, outputs: Sequence[Array]) -> Variants:
+        return marked_elements(self.options["where"], target, x, outputs)
+
+    def change(self, names: str, places: list[int]) -> str:
+        return f"the marked elements of {names} change"
 
 
 def _drawn(leaves: Sequence[Array], count: int) -> Array:

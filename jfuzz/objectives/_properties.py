@@ -1,19 +1,24 @@
-"""Properties that the user states, and agreement with a reference."""
+"""Properties that the user states."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jfuzz._core.codes import span, to_ordered
-from jfuzz._core.types import Array, InputError, PyTree, is_bool, is_inexact
+from jfuzz._core import compiling
+from jfuzz._core.types import Array, InputError, PyTree, Site, is_bool, is_key
 from jfuzz._frontends.arguments import call_property
+from jfuzz._frontends.rollouts import Rollout
 from jfuzz._frontends.target import Target
+from jfuzz._locate.case import Case, step_site
+from jfuzz._locate.non_finite import nan_site
+from jfuzz._locate.wrong_results import broken_property_site, silent_fault_site
 from jfuzz.objectives._base import Objective, Trial, Verdict, any_of
-from jfuzz.objectives._steps import at_every_step
 
 
 def violates(prop: Callable[..., Any], *, name: str | None = None) -> Objective:
@@ -30,76 +35,95 @@ def violates(prop: Callable[..., Any], *, name: str | None = None) -> Objective:
     """
     if not callable(prop):
         raise InputError(f"violates needs a function prop(x, y), not {prop!r}.")
-
-    def judge(trial: Trial) -> Verdict:
-        said = call_property(prop, trial.input, trial.output)
-        margins = tuple(map(jnp.asarray, jax.tree.leaves(said)))
-        if not margins:
-            raise InputError("prop(x, y) returned nothing. Return a bool or margins; don't assert.")
-        failed = any_of(~(m if is_bool(m) else m > 0) for m in margins)
-        return Verdict(failed, margins, any(m.size for m in margins))
-
-    return at_every_step(Objective(name or "violates", judge)).made_by("violates", prop=prop)
+    return Violates(prop=prop).replaced(name=name or "violates")
 
 
-def differs_from(
-    reference: Callable[..., PyTree], *, atol: float = 1e-5, rtol: float = 1e-3
-) -> Objective:
-    """Fails where the output is not close to that of a reference implementation.
+class Violates(Objective):
+    """Of a rollout it observes every step, so that a fault can't pass before the end."""
 
-    Args:
-        reference: Called exactly as the function is, with the same `params` and `batched`.
-        atol, rtol: The tolerances of `numpy.isclose(y, reference_y, rtol, atol, equal_nan=True)`.
-    """
-    if not callable(reference):
-        raise InputError(f"differs_from needs a reference function, not {reference!r}.")
-    if not (atol >= 0 and rtol >= 0):
-        raise InputError(f"atol and rtol must not be negative, but are {atol} and {rtol}.")
+    factory = "violates"
+    reruns = True
+    proved_in = "reals"
+    test = """\
+y = {fn}({args})
+for margin in jax.tree.leaves({prop}({judged}, y)):
+    assert np.all(margin > 0), margin
+"""
 
-    def observe(target: Target, arrays: list[Any], x: PyTree) -> PyTree:
-        return target.with_fn(reference)(arrays, x)
+    def __init__(self, prop: Callable[..., PyTree]) -> None:
+        super().__init__(prop=prop)
+        self.called = functools.partial(call_property, prop)
 
-    def judge(trial: Trial) -> Verdict:
-        return compare(trial.output, trial.observed, atol, rtol)
+    def _verdict(self, x: PyTree, y: PyTree) -> Verdict:
+        return judged_margins(call_property(self.options["prop"], x, y))
 
-    objective = Objective(
-        "differs_from",
-        judge,
-        observe,
-        blame="difference",
-        reference=reference,
-        tolerance=(atol, rtol),
-        weight=1.0,
-    )
-    return objective.made_by("differs_from", reference=reference, atol=atol, rtol=rtol)
+    def observes(self, target: Target) -> bool:
+        return isinstance(target.fn, Rollout)
+
+    def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        if not isinstance(rollout := target.fn, Rollout):
+            return None
+        if target.batched:
+            raise InputError("A rollout takes one sequence at a time. Drop batched=True.")
+
+        def start(returned: PyTree) -> PyTree:
+            margins = self._verdict(x, returned).margins
+            far = [jnp.full(m.shape, is_bool(m) or np.inf, _summed_as(m)) for m in margins]
+            return {"passed": np.int32(0), "failed": np.False_, "tested": np.False_, "margins": far}
+
+        def update(so_far: PyTree, returned: PyTree) -> PyTree:
+            verdict = self._verdict(x, returned)
+            failed = so_far["failed"] | verdict.failed
+            return {
+                "passed": so_far["passed"] + jnp.where(failed, np.int32(0), np.int32(1)),
+                "failed": failed,
+                "tested": so_far["tested"] | verdict.tested,
+                "margins": [*map(_least, so_far["margins"], verdict.margins)],
+            }
+
+        return target.with_fn(lambda state, xs: rollout.fold(state, xs, start, update))(arrays, x)
+
+    def judge(self, trial: Trial) -> Verdict:
+        if (seen := trial.observed) is None:
+            return self._verdict(trial.input, trial.output)
+        return Verdict(seen["failed"], tuple(seen["margins"]), seen["tested"])
+
+    def on_host(self) -> Objective:
+        return self
+
+    def locate(self, case: Case) -> Site | None:
+        site = nan_site(case) or silent_fault_site(case)
+        if (
+            case.observed is not None
+        ):  # Steps are judged as they run, so there is no result to change.
+            step = int(case.observed["passed"])
+            return (
+                site if site and site.iteration[:1] == (step,) else step_site(case.target.fn, step)
+            )
+        return site or broken_property_site(case, functools.partial(self._holds, case))
+
+    def _holds(self, case: Case, outputs: list[np.ndarray]) -> bool:
+        leaves, structure = jax.tree.flatten(case.output)
+        typed = [b if is_key(b) else a.astype(b.dtype) for a, b in zip(outputs, leaves)]
+        verdict = case.cached(self._compiled)(case.x, jax.tree.unflatten(structure, typed))
+        return bool(verdict.tested and not verdict.failed)
+
+    def _compiled(self, case: Case) -> compiling.Jitted:
+        return compiling.jit(self._verdict, compiling.HASTY)
 
 
-def require_same_shapes(output: PyTree, expected: PyTree) -> None:
-    shapes = [jax.tree.map(lambda a: list(a.shape), tree) for tree in (output, expected)]
-    if shapes[0] != shapes[1]:
-        raise InputError(
-            f"The function returns shapes {shapes[0]} but the reference returns {shapes[1]}. "
-            "Make them return the same structure and shapes."
-        )
+def judged_margins(said: PyTree) -> Verdict:
+    """Of what a property returned."""
+    margins = tuple(map(jnp.asarray, jax.tree.leaves(said)))
+    if not margins:
+        raise InputError("prop(x, y) returned nothing. Return a bool or margins; don't assert.")
+    failed = any_of(~(m if is_bool(m) else m > 0) for m in margins)
+    return Verdict(failed, margins, any(m.size for m in margins))
 
 
-def compare(output: PyTree, expected: PyTree, atol: float, rtol: float) -> Verdict:
-    require_same_shapes(output, expected)
-    pairs = list(zip(jax.tree.leaves(output), jax.tree.leaves(expected)))
-    apart, margins = zip(*(_compare_leaf(a, b, atol, rtol) for a, b in pairs))
-    return Verdict(any_of(apart), margins, any_of(jnp.isfinite(a) for a, _ in pairs))
+def _summed_as(margin: Array) -> np.dtype:
+    return margin.dtype if is_bool(margin) or margin.dtype == np.float64 else np.dtype(np.float32)
 
 
-def _compare_leaf(a: Array, b: Array, atol: float, rtol: float) -> tuple[Array, Array]:
-    if is_inexact(a) or is_inexact(b) or a.dtype != b.dtype:
-        with jax.numpy_dtype_promotion("standard"):
-            dtype = jnp.result_type(a, b, jnp.float32)
-        a, b = a.astype(dtype), b.astype(dtype)
-        gap, allowed = jnp.abs(a - b), atol + rtol * jnp.abs(b)
-        apart = ~jnp.isclose(a, b, rtol=rtol, atol=atol, equal_nan=True)
-    else:  # Floats would round large integers together.
-        gap = span(to_ordered(jnp.minimum(a, b)), to_ordered(jnp.maximum(a, b)))
-        allowed = atol + rtol * jnp.abs(b.astype(jnp.float32))
-        apart = gap > allowed
-    # On a log scale, so that a gap that grows from 1e-7 to 1e-6 counts as progress.
-    return apart, jnp.log(allowed + 1e-20) - jnp.log(gap + 1e-12 * allowed + 1e-30)
+def _least(so_far: Array, margin: Array) -> Array:
+    return so_far & margin if is_bool(margin) else jnp.minimum(so_far, margin.astype(so_far.dtype))

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jfuzz._core.types import InputError, PyTree, require_count
+from jfuzz._core.types import Array, InputError, PyTree, Site, require_count
+from jfuzz._frontends.host.function import HostFunction, needs_tracing
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr import decisions, errors, stated_modes
-from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
-from jfuzz._jaxpr.iterations import count_iterations, loops_of
-from jfuzz._jaxpr.program import Program, trace
-from jfuzz.objectives._base import Objective, Trial, Verdict, any_of
+from jfuzz._jaxpr.analyses import decisions, errors
+from jfuzz._jaxpr.program import Node, Program
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, evaluate
+from jfuzz._locate import advice
+from jfuzz._locate.case import Case, site_of
+from jfuzz._locate.errors import checked_program, error_site
+from jfuzz._locate.non_finite import hidden_nan_site
+from jfuzz.objectives._base import Objective, Options, Shown, Trial, Verdict, any_of, output_lines
 
 _EVENTS = {
     "index": ("indexes out of bounds",),
@@ -31,15 +34,42 @@ def crashes() -> Objective:
     Each kind of fault at each line is a finding, and `finding.site.traceback` tells how it came
     about. The function needn't return anything.
     """
+    return Crashes()
 
-    def judge(trial: Trial) -> Verdict:
+
+class Crashes(Objective):
+    """A host function's faults never reach a judge: whoever calls it files them here."""
+
+    factory = "crashes"
+
+    def judge(self, trial: Trial) -> Verdict:
         raise InputError(
             "crashes() is for a function that is called and not traced: wrap it in "
             "jfuzz.on_host(fn). For a traced one, runtime_error() finds what JAX passes over in "
             "silence, and an error in a callback fails any objective."
         )
 
-    return Objective("crashes", judge).made_by("crashes")
+
+def with_crashes(fn: Callable[..., PyTree], checks: Sequence[Objective]) -> tuple[Objective, ...]:
+    """The objectives as they judge `fn`. A host function's crashes always count."""
+    if not (host := host_function_in(fn, checks)):
+        return tuple(checks)
+    on_host = []
+    for check in checks:
+        if not (own := check.on_host()):
+            raise needs_tracing(check.name, host)
+        on_host.append(own)
+    is_lacking = isinstance(fn, HostFunction) and not any(map(takes_crashes, checks))
+    return (*on_host, Crashes()) if is_lacking else tuple(on_host)
+
+
+def takes_crashes(objective: Objective) -> bool:
+    return isinstance(objective, Crashes)
+
+
+def host_function_in(fn: Callable[..., PyTree], checks: Sequence[Objective]) -> HostFunction | None:
+    called = fn, *(check.reference for check in checks)
+    return next((f for f in called if isinstance(f, HostFunction)), None)
 
 
 def runtime_error(*, ignore: str | Iterable[str] = ()) -> Objective:
@@ -57,51 +87,36 @@ def runtime_error(*, ignore: str | Iterable[str] = ()) -> Objective:
     ignored = ignore.split() if isinstance(ignore, str) else ignore
     if not isinstance(ignored, Iterable) or not set(ignored := list(ignored)) < set(errors.KINDS):
         raise InputError(f"ignore takes some of {', '.join(errors.KINDS)}, not {ignore!r}.")
-    kinds = [kind for kind in errors.KINDS if kind not in ignored]
+    return RuntimeErrors(" ".join(ignored))
 
-    def observe(target: Target, arrays: list[Any], x: PyTree) -> PyTree:
-        program = checked_program(target, arrays, x, "check" in kinds)
-        args, risks = jax.tree.leaves((arrays, x)), errors.risks_of(program, kinds)
-        silent = [risk for risk in risks if risk.kind != "check"]
-        checks = errors.CheckWatcher([risk.node for risk in risks if risk.kind == "check"])
-        if checks.notes:
-            checks.run(program, args)
+
+class RuntimeErrors(Objective):
+    factory = "runtime_error"
+    weight = 3.0
+    reruns = True
+    test = None
+
+    def __init__(self, ignore: str) -> None:
+        super().__init__(ignore=ignore)
+        self.kinds = tuple(kind for kind in errors.KINDS if kind not in ignore.split())
+        self.favours = tuple(event for kind in self.kinds for event in _EVENTS.get(kind, ()))
+
+    def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        program = checked_program(target, arrays, x, "check" in self.kinds)
+        args, risks = jax.tree.leaves((arrays, x)), errors.risks_of(program, self.kinds)
+        silent = [risk for risk in risks if risk.kind in errors.SILENT]
+        checks = [risk.node for risk in risks if risk.kind == "check"]
+        held = errors.checks_held(program, args, checks) if checks else []
         if not silent:
-            return jnp.bool_(False), checks.notes
-        runs = errors.watch(program, args, silent, jnp.ones(len(silent), bool))
-        return runs.changed, checks.notes
+            return jnp.bool_(False), held
+        return errors.watch(program, args, silent, jnp.ones(len(silent), bool)).changed, held
 
-    def judge(trial: Trial) -> Verdict:
+    def judge(self, trial: Trial) -> Verdict:
         went_wrong, held = trial.observed
         return Verdict(went_wrong | any_of(~check for check in held), tuple(held))
 
-    events = tuple(event for kind in kinds for event in _EVENTS.get(kind, ()))
-    objective = Objective(
-        "runtime_error", judge, observe, blame="error", reruns=True, favours=events, weight=3.0
-    )
-    return objective.made_by("runtime_error", ignore=" ".join(ignored))
-
-
-def checked_program(target: Target, arrays: list[Any], x: PyTree, checks: bool) -> Program:
-    """With `checks`, an error that the function returns from `checkify` is one more check."""
-    target = target.with_fn(functools.partial(target.fn))  # A kept trace would have no marks.
-
-    def fn(arrays: list[Any], x: PyTree) -> PyTree:
-        y = target(arrays, x)
-        if not (checkify := sys.modules.get("jax.experimental.checkify")):
-            return y
-        parts = jax.tree.leaves(y, is_leaf=lambda node: isinstance(node, checkify.Error))
-        for part in parts:
-            if isinstance(part, checkify.Error):
-                checkify.check_error(part)
-        return [part for part in parts if not isinstance(part, checkify.Error)]
-
-    options = {"merge": False, "opens": True, "checks": checks}
-    program, _ = trace(fn, arrays, x, **options)
-    if errors.risks_of(program, ["index"]):  # Marking makes tracing slower.
-        with stated_modes.marking():
-            program, _ = trace(fn, arrays, x, **options)
-    return program
+    def locate(self, case: Case) -> Site | None:
+        return error_site(case, self.kinds, *case.observed)
 
 
 def too_many_iterations(limit: int) -> Objective:
@@ -113,28 +128,65 @@ def too_many_iterations(limit: int) -> Objective:
     limit = require_count("limit", limit, 0)
     if limit > MOST_ITERATIONS // 10:
         raise InputError(f"limit can be {MOST_ITERATIONS // 10:,} at most, not {limit:,}.")
+    return TooManyIterations(limit)
 
-    def observe(target: Target, arrays: list[Any], x: PyTree, most: int) -> PyTree:
-        program = looping_program(target, arrays, x)
-        counts = count_iterations(program, jax.tree.leaves((arrays, x)), most)
+
+class TooManyIterations(Objective):
+    factory = "too_many_iterations"
+    reruns = is_sketched = True
+    iteration_limit: int
+    test = None
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit=limit)
+        self.iteration_limit = limit
+
+    def _counted(self, target: Target, arrays: list[Array], x: PyTree, most: int) -> PyTree:
+        """The iterations of each loop. All stop after `most` in total."""
+        program = _opened_program(target, arrays, x)
+        if not (none := dict.fromkeys(_loops_of(program), np.float32(0))):
+            raise InputError(
+                f"{target.name} has no while_loop that its output depends on, so "
+                "too_many_iterations() can never fail. If it counts its own steps, return the "
+                "count and use violates(prop)."
+            )
+        run = evaluate(program, jax.tree.leaves((arrays, x)), np.int32(most), records=none)
+        counts = jnp.stack([*run.records.values()])
         return {"iterations": counts, "ended": counts.sum() < most}
 
-    def judge(trial: Trial) -> Verdict:
-        total = trial.observed["iterations"].sum()
+    def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        return self._counted(target, arrays, x, max(10 * self.iteration_limit, 10_000))
+
+    def sketch(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        return self._counted(target, arrays, x, self.iteration_limit + 1)
+
+    def judge(self, trial: Trial) -> Verdict:
+        total, limit = trial.observed["iterations"].sum(), self.iteration_limit
         # Progress is measured in shares of the margin, so a far limit would hide it.
         return Verdict(total > limit, (jnp.log((limit + 2) / (total + 1)),))
 
-    objective = Objective(
-        "too_many_iterations",
-        judge,
-        functools.partial(observe, most=max(10 * limit, 10_000)),
-        sketch=functools.partial(observe, most=limit + 1),
-        blame="loop",
-        reruns=True,
-        shows_observed=True,
-        iteration_limit=limit,
-    )
-    return objective.made_by("too_many_iterations", limit=limit)
+    def locate(self, case: Case) -> Site | None:
+        """The loop that took the most iterations."""
+        counts = np.asarray(case.observed["iterations"])
+        cause = f"{counts.max():,.0f} iterations" + (
+            "" if case.observed["ended"] else ", and still going"
+        )
+        return site_of(
+            _loops_of(case.program(opens=True))[counts.argmax()], cause, advice.SLOW_LOOP
+        )
+
+    def expected(self, trial: Trial) -> PyTree:
+        return trial.observed
+
+    @classmethod
+    def describe(cls, finding: Shown, options: Options) -> list[str]:
+        total = f"{np.sum(finding.expected['iterations']):,.0f} iterations"
+        outcome = f"after {total}" if finding.expected["ended"] else f"none after {total}"
+        return [f"{outcome}, and the limit is {options['limit']:,}", *output_lines(finding.output)]
+
+
+def _loops_of(program: Program) -> list[Node]:
+    return [node for node in program.walk() if node.name == "while"]
 
 
 def hidden_nan() -> Objective:
@@ -143,31 +195,27 @@ def hidden_nan() -> Objective:
     `jnp.where` counts as a branch. A NaN that is masked out doesn't count, nor one that `isnan`
     or `isfinite` looks for. One that reaches an output is left to `non_finite`.
     """
+    return HiddenNan()
 
-    def observe(target: Target, arrays: list[Any], x: PyTree) -> PyTree:
-        program = opened_program(target, arrays, x)
+
+class HiddenNan(Objective):
+    factory = "hidden_nan"
+    reruns = True
+
+    def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        program = _opened_program(target, arrays, x)
         if not (risks := decisions.decisions_of(program)):
             return jnp.bool_(False)
         args = jax.tree.leaves((arrays, x))
         return decisions.hidden(program, args, risks, jnp.ones(len(risks), bool))[1]
 
-    def judge(trial: Trial) -> Verdict:
+    def judge(self, trial: Trial) -> Verdict:
         return Verdict(trial.observed)
 
-    objective = Objective("hidden_nan", judge, observe, blame="decision", reruns=True)
-    return objective.made_by("hidden_nan")
+    def locate(self, case: Case) -> Site | None:
+        return hidden_nan_site(case)
 
 
-def opened_program(target: Target, arrays: list[Any], x: PyTree) -> Program:
+def _opened_program(target: Target, arrays: list[Array], x: PyTree) -> Program:
     """With the loops inside JAX's solvers, and with each operation at its own line."""
     return trace(lambda *args: target(*args), arrays, x, merge=False, opens=True)[0]
-
-
-def looping_program(target: Target, arrays: list[Any], x: PyTree) -> Program:
-    program = opened_program(target, arrays, x)
-    if not loops_of(program):
-        raise InputError(
-            f"{target.name} has no while_loop that its output depends on, so too_many_iterations() "
-            "can never fail. If it counts its own steps, return the count and use violates(prop)."
-        )
-    return program

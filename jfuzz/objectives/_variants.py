@@ -13,7 +13,7 @@ from jax import lax
 from jfuzz._core.types import Array, InputError, PyTree, is_bool, is_inexact, is_key
 from jfuzz._frontends import arguments
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.reading.tracing import trace
 
 
 class Variant(NamedTuple):

@@ -7,6 +7,7 @@ The remaining lanes do guided search, whose gradients matter more the larger the
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -16,7 +17,7 @@ from jfuzz._core.codes import Code
 from jfuzz._core.types import Array, choose, is_float, take
 from jfuzz._engine import walkers
 from jfuzz._engine.goals import Aim
-from jfuzz._engine.lane import ANYWHERE, BuiltInSchedule, Lane, Plan
+from jfuzz._engine.lane import ANYWHERE, Lane, Plan
 from jfuzz._engine.mutation import Block, BuiltInMutator, Mutation, Mutator, Vector
 from jfuzz._engine.strategy import Strategy
 from jfuzz.schedules._guided import guided
@@ -35,7 +36,7 @@ _BY_MAGNITUDE = 0.3  # Moves that scale with the element, which reach small valu
 def climbing(mutators: Sequence[Mutator]) -> Strategy:
     """`mutators` are those of guided search."""
     plan = functools.partial(_plan, len(mutators))
-    schedule = BuiltInSchedule(plan, is_guided=True)
+    schedule = dataclasses.replace(guided(uses_corpus=False), plan=plan)
     return Strategy(
         "climbing", [*mutators, BuiltInMutator(_nearby)], schedule, needs_last_bits=True
     )

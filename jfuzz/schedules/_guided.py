@@ -19,8 +19,8 @@ from jfuzz._core.arrays import along, either
 from jfuzz._core.codes import Points
 from jfuzz._core.types import Array, choose, namespace, take
 from jfuzz._engine import attacks, walkers
-from jfuzz._engine.goals import Aim
-from jfuzz._engine.lane import ANYWHERE, UNCHANGED, BuiltInSchedule, Lane, Plan, Schedule
+from jfuzz._engine.goals import Aim, Goals
+from jfuzz._engine.lane import ANYWHERE, UNCHANGED, BuiltInSchedule, Lane, Plan, Standing
 
 FOLLOWERS = 0.25  # Of the lanes.
 # These pairs go from the first step to `_LATE_STEP`: a fault still unfound may have no margin.
@@ -66,6 +66,13 @@ _TEXT_SHARPNESS = 3, 3, 1  # The power by which closeness and recent progress ra
 _TEXT_WALKERS = 0.125  # Of the lanes. They do the work where the model is smooth.
 _CLOSEST_TEXTS = 0.85  # Of the goals, those drawn by that rank.
 _TEXT_DRAWS, _TEXTS_FROM_CHAMPION = 0.9, 0.6
+
+
+# A text that is the best of its neighbours is often far from failing. It is given up after so many
+# idle executions, and this share of all so far.
+_RETIREMENT = 150.0, 0.025
+
+_ADMITS_EVERY = 8  # Steps. Walks only restart from the corpus, so a sample is enough to fill it.
 
 
 class _Shares(NamedTuple):
@@ -173,9 +180,21 @@ def _text_shares(lane: Lane) -> _Shares:
     return _Shares(followers, explorers, _TEXT_DRAWS, _TEXTS_FROM_CHAMPION, weights)
 
 
-def guided(uses_corpus: bool) -> Schedule:
+def guided(uses_corpus: bool) -> BuiltInSchedule:
     """With `uses_corpus`, some walks start from corpus entries in place of seeds."""
-    return BuiltInSchedule(functools.partial(_plan, uses_corpus=uses_corpus), is_guided=True)
+    return BuiltInSchedule(
+        functools.partial(_plan, uses_corpus=uses_corpus),
+        is_guided=True,
+        admits_every=_ADMITS_EVERY,
+        stale=_stale_texts,
+    )
+
+
+def _stale_texts(goals: Goals, standing: Standing) -> Array | None:
+    if not standing.layout.is_mostly_text:
+        return None
+    limit = _RETIREMENT[0] + _RETIREMENT[1] * standing.lanes * standing.step.astype(np.float32)
+    return standing.table.own & (goals.idle > limit)
 
 
 def _between(ends: tuple[Array, Array], share: Array) -> Array:

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from jfuzz._core.types import Array, Site, is_float, is_inexact
-from jfuzz._findings.bad_values import is_derivative
 from jfuzz._findings.rewrites.graph import Graph, Rewrite
 from jfuzz._findings.rewrites.guards import guards
 from jfuzz._findings.rewrites.patterns import COMPLEX_PATTERNS, PATTERNS
 from jfuzz._findings.rewrites.source import can_be_written
-from jfuzz._jaxpr.evaluate import UNLIMITED, Evaluator
 from jfuzz._jaxpr.program import Node, Program
+from jfuzz._jaxpr.running.evaluator import UNLIMITED, Step, evaluate
+from jfuzz._locate.non_finite import is_derivative
 
 # One change to the source. It is a rewrite for each time that the changed expression runs.
 Edit = tuple[Rewrite, ...]
@@ -90,8 +90,7 @@ def run_with(
 ) -> tuple[list[Array], Array]:
     """The outputs, and the fuel that is left."""
     rewrites = {rewrite.root: rewrite for edit in edits for rewrite in edit}
-    rewriter = _Rewriter(fuel)
-    return rewriter.run(_edited(program, rewrites), args), rewriter.fuel
+    return evaluate(_edited(program, rewrites), args, fuel, visit=_rewritten, keeps_lines=True)[:2]
 
 
 def _edited(program: Program, rewrites: dict[Node, Rewrite]) -> Program:
@@ -109,12 +108,9 @@ def _edited(program: Program, rewrites: dict[Node, Rewrite]) -> Program:
     return Program(program.inputs, [*nodes.values()], program.outputs).keeping(program.outputs)
 
 
-class _Rewriter(Evaluator):
-    def apply(self, node: Node, args: list[Array]) -> list[Array]:
-        with node.origin.as_source():
-            if not (rewrite := node.params.get("rewrite")):
-                return super().apply(node, args)
-            # The text is jfuzz's own. Running it makes sure that what is tried is what is shown.
-            result = eval(rewrite.new, {"jax": jax, "jnp": jnp}, dict(zip(rewrite.operands, args)))
-            aval = node.outputs[0].aval
-            return [jnp.broadcast_to(result, aval.shape).astype(aval.dtype)]
+def _rewritten(step: Step) -> list[Array]:
+    if not (rewrite := step.node.params.get("rewrite")):
+        return step.run()
+    result = eval(rewrite.new, {"jax": jax, "jnp": jnp}, dict(zip(rewrite.operands, step.args)))
+    aval = step.node.outputs[0].aval
+    return [jnp.broadcast_to(result, aval.shape).astype(aval.dtype)]

@@ -9,7 +9,8 @@ import numpy as np
 
 from jfuzz._findings.rewrites.graph import Graph, Operand, Rewrite, axis_arguments, tiny
 from jfuzz._findings.rewrites.source import name_called
-from jfuzz._jaxpr.program import Node, Value, body_of
+from jfuzz._jaxpr.program import Node, Value
+from jfuzz._jaxpr.reading.tracing import body_of
 
 Rewrites = Iterator[Rewrite]
 Pattern = Callable[[Graph, Node], Rewrites]

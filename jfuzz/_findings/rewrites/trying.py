@@ -14,16 +14,15 @@ import numpy as np
 
 from jfuzz._core import compiling, examples
 from jfuzz._core.types import Array, InputError, PyTree, Site, is_inexact, is_key, take
-from jfuzz._findings.locate import Locator
 from jfuzz._findings.rewrites.applying import Edit, edits_for, is_faithful, place_of, run_with
 from jfuzz._findings.rewrites.source import in_words
-from jfuzz._findings.train_steps import is_train_step
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr.evaluate import MOST_ITERATIONS
-from jfuzz._jaxpr.program import trace
-from jfuzz._jaxpr.tape import is_large
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS
+from jfuzz._jaxpr.running.tape import is_large
+from jfuzz._locate.case import Case, is_train_step
 from jfuzz._results.result import Result
-from jfuzz.objectives._base import Objective, Trial, nothing
+from jfuzz.objectives._base import Objective
 from jfuzz.objectives._finite import non_finite, non_finite_grad
 
 # Each try compiles the function again, and each search does so several times.
@@ -60,7 +59,7 @@ class Clinic:
         )
         self.shapes = shapes
         edits = edits_for(self.program, self.site)
-        if not edits or self.objective.options.get("state"):  # The program lacks the writes.
+        if not edits or self.target.may_write:  # The program lacks the writes.
             return Remedy(self.site.remedy)
         if is_large(self.program) or not any(map(is_faithful, edits)):
             return Remedy(self._in_words(edits[:1]))
@@ -131,13 +130,11 @@ class Clinic:
         target = Target.of(self._function(edits), self.arrays, False)
         for objective in self._objectives():
             if self._fails(target, objective):
-                trial = Trial(self.x, None, None, None)
-                return Locator(target, [objective]).site(0, self.arrays, trial, self.x) or self.site
+                return objective.locate(Case(target, self.arrays, self.x)) or self.site
         return None
 
     def _fails(self, target: Target, objective: Objective) -> bool:
-        is_plain = objective.observe is nothing
-        observe = target if is_plain else functools.partial(objective.observe, target)
+        observe = functools.partial(objective.must_be_finite, target)
         try:
             values = compiling.jit(observe)(self.arrays, self.x)
         except InputError:  # It has no gradient, as with a `while` loop or only integer inputs.
@@ -145,7 +142,7 @@ class Clinic:
         return any(not np.isfinite(a).all() for a in jax.tree.leaves(values) if is_inexact(a))
 
     def _objectives(self) -> list[Objective]:
-        if self.objective.observe is not nothing:
+        if self.objective.observes(self.target):
             return [non_finite(), self.objective]
         return [non_finite(), *[non_finite_grad()] * (not is_train_step(self.program))]
 

@@ -14,11 +14,11 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core.types import Array
-from jfuzz._jaxpr.hazards import BY_PRIMITIVE, Hazard
-from jfuzz._jaxpr.plain.retracing import CALLS
+from jfuzz._jaxpr.internals import CALLS, SPELLED
 from jfuzz._jaxpr.primitives.curves import CURVES, Curve
-from jfuzz._jaxpr.program import Node, Program, trace
-from jfuzz._jaxpr.spellings import SPELLED
+from jfuzz._jaxpr.primitives.hazards import BY_PRIMITIVE, Hazard
+from jfuzz._jaxpr.program import Node, Program
+from jfuzz._jaxpr.reading.tracing import trace
 
 
 class Role(enum.Enum):
@@ -142,6 +142,7 @@ for _role, _rounding, _slope, _rows in [
         random_fold_in random_gamma random_gamma_grad random_poisson random_seed random_split
         random_unwrap random_wrap rng_bit_generator rng_uniform threefry2x32 iota_2x32_shape
         pure_callback io_callback ffi_call""": ""}),
+    (Role.COMPUTES, Rounding.UNKNOWN, Slope.ORDINARY, {"call_in_x64 unwritten raise_if": ""}),
     (Role.CALLS, Rounding.UNKNOWN, Slope.UNSURE, {
         " ".join([*CALLS, *SPELLED, "scan while cond shard_map"]): ""}),
 ]:

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from jfuzz._core import values
 from jfuzz._core.trees import children_of
 from jfuzz._core.types import Frame, Operation, PyTree, Site, is_inexact
 from jfuzz._frontends.target import named_arrays
 from jfuzz._results.fields import FindingFields, ResultFields
-from jfuzz._results.report import values
+from jfuzz._results.report import outline
 
 _PLAIN_FIELDS = (
-    "function objectives domain strategy stop_reason executions seconds compile_seconds "
+    "status function objectives domain strategy stop_reason executions seconds compile_seconds "
     "corpus_size unconfirmed warnings"
 ).split()
 
@@ -46,9 +47,11 @@ def _finding(finding: FindingFields) -> dict[str, Any]:
         "site": _site(finding.site),
         "execution": finding.execution,
         "seed_index": finding.seed_index,
-        "changed": values.count_changed(values.compare_with_seed(finding))[0],
+        "changed": values.count_changed(outline.compare_with_seed(finding))[0],
         "feature_names": finding.feature_names,
         "culprits": finding.culprits,
+        "difference": finding.difference,
+        "batch": finding.batch,
         "error": _tree(finding.error),
         "transforms": finding.transforms,
         **{name: _tree(getattr(finding, name)) for name in ("input", "seed", "output", "expected")},

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from jfuzz._core import values
 from jfuzz._core.types import Array
-from jfuzz._results.report import values
-from jfuzz._results.report.outline import counted
+from jfuzz._core.values import counted
 
 _MOST_NAMED = 3  # Weights, or arrays if more have changed.
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jfuzz._core import values
 from jfuzz._core.types import InputError
+from jfuzz._core.values import Comparison
 from jfuzz._results.fields import FindingFields
-from jfuzz._results.report import values
+from jfuzz._results.report import outline
 from jfuzz._results.report.figures import BLUE, GREY, RED, WIDTH, literal, tidy
-from jfuzz._results.report.values import Comparison
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
@@ -25,7 +26,7 @@ _MOST_LEAVES, _MOST_TABLE_ROWS, _MOST_BARS, _MOST_RINGS = 5, 14, 64, 12
 def draw_finding(
     figure: Figure, finding: FindingFields, shape: tuple[int, ...] | None = None
 ) -> None:
-    whole = (leaf for leaf in values.compare_with_seed(finding) if leaf.after.size)
+    whole = (leaf for leaf in outline.compare_with_seed(finding) if leaf.after.size)
     leaves = [part for leaf in whole for part in _real_parts(leaf)]
     if shape is not None and not any(leaf.after.size == math.prod(shape) for leaf in leaves):
         sizes = ", ".join(f"{leaf.name} has {leaf.after.size}" for leaf in leaves)

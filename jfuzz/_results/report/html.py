@@ -59,7 +59,7 @@ def page(result: ResultFields) -> str:
 
         pictures = [
             _picture(functools.partial(draw_finding, finding=f), "Seed, input and difference")
-            for f in result.findings[: outline.MOST_FINDINGS]
+            for f, *_ in outline.by_cause(result.findings)[: outline.MOST_FINDINGS]
             if result.strategy != "explain"  # There is no seed to compare with.
         ]
         body = _report(report, pictures)
@@ -73,7 +73,10 @@ def _report(report: Outline, pictures: Sequence[str] = ()) -> str:
         _card(card._replace(title=f"{i + 1}. {card.title}"), "".join(pictures[i : i + 1]))
         for i, card in enumerate(report.findings)
     ]
-    dot = f'<span style="color:{_FAILED if cards else _CLEAN}">&#9679;</span>'
+    colour = (
+        _FAILED if cards else _WARNING if report.headline.startswith("Inconclusive") else _CLEAN
+    )
+    dot = f'<span style="color:{colour}">&#9679;</span>'
     headline = _div(f"{dot} {escape(report.headline)}", "font-size:1.15em;font-weight:600")
     footer = _div(_rows(report.rows), "margin:0.6em 0")
     return _div(headline + "".join(cards) + footer, "line-height:1.5;overflow-wrap:anywhere")

@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jfuzz._core import values
 from jfuzz._core.trees import children_of, is_namedtuple
 from jfuzz._core.types import InputError, PyTree, is_key
 from jfuzz._results.recipe import import_path
-from jfuzz._results.report import values
 
 _MOST_SPELLED_OUT = 256  # Elements. Larger arrays are packed.
 

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from jfuzz._core import values
 from jfuzz._core.types import Frame, Operation, Site
+from jfuzz._core.values import counted
 from jfuzz._results.fields import Approach, FindingFields, ResultFields
-from jfuzz._results.report import values
-from jfuzz.objectives._accuracy import errors_in
+from jfuzz._results.recipe import Recipe
+from jfuzz.objectives._base import kind_of
 
 MOST_FINDINGS = 10
-_MOST_LINES = 4  # Of one row.
 _MOST_CULPRITS = 6
 _CHECKED = (
     "With this change, the input has a finite value and gradient, ordinary inputs give what they "
     "gave, and a short search finds nothing here."
 )
+_DIFFERENCES = {
+    "logic": "A difference in logic: it is there in float64 too.",
+    "rounding": "Lost precision: in float64 the two agree.",
+}
 _STOPPED = {
     "max_executions": "stopped at max_executions",
     "max_seconds": "stopped at max_seconds",
     "max_findings": "stopped at max_findings",
+    "proved": "stopped by a proof",
     "seeds_done": "every seed is done",
     "interrupted": "interrupted or still running",
 }
@@ -50,9 +58,10 @@ class Outline(NamedTuple):
 
 def of_result(result: ResultFields, most_findings: int | None = MOST_FINDINGS) -> Outline:
     is_given = result.strategy == "explain"
-    cards = [of_finding(finding, is_given) for finding in result.findings[:most_findings]]
+    causes = by_cause(result.findings)
+    cards = [of_finding(first, is_given, others) for first, *others in causes[:most_findings]]
     rows = []
-    if left_out := len(result.findings) - len(cards):
+    if left_out := sum(map(len, causes[len(cards) :])):
         rows.append(Row("more", [f"{counted(left_out, 'more finding')} in result.findings"]))
     if is_given and not cards:
         rows.append(Row("checked", [", ".join(result.objectives)]))
@@ -61,14 +70,22 @@ def of_result(result: ResultFields, most_findings: int | None = MOST_FINDINGS) -
     rows += [Row("searched", _search(result)), Row("shapes", _shapes(result))]
     if not result.findings:
         rows += [Row("closest", [*dict.fromkeys(map(approach_in_words, result.approaches))][:3])]
-        rows += [Row("note", ["A search is no proof: a rarer fault may remain."])]
+        no_proof = "A search is no proof: a rarer fault may remain."
+        rows += [Row("proof", [result.proved_in]) if result.proved_in else Row("note", [no_proof])]
     rows += _warnings(result)
     return Outline(headline_of(result), cards, [row for row in rows if row.lines])
 
 
 def headline_of(result: ResultFields) -> str:
+    status = {"inconclusive": "Inconclusive: ", "proved": "Proved: "}.get(result.status, "")
+    outcome = _outcome(result)
+    return status + outcome.replace("No finding", "no finding", 1) if status else outcome
+
+
+def _outcome(result: ResultFields) -> str:
     if result.strategy == "explain":
-        return f"{result.function} {'fails' if result.findings else 'passes'} on this example"
+        verb = {"failed": "fails", "passed": "passes"}.get(result.status, "shows no fault")
+        return f"{result.function} {verb} on this example"
     if result.strategy == "replay":
         failing = sum(tried.failing for tried in result.shapes) or len(result.failures.seed_index)
         saved = counted(result.executions, "saved input")
@@ -80,13 +97,34 @@ def headline_of(result: ResultFields) -> str:
     return f"{found} in {result.function} after {counted(result.executions, 'execution')}"
 
 
-def of_finding(finding: FindingFields, is_given: bool = False) -> Card:
+def by_cause(findings: Sequence[FindingFields]) -> list[list[FindingFields]]:
+    """A line that fails several objectives is one cause."""
+    causes: list[list[FindingFields]] = []
+    for finding in findings:
+        line = finding.site and (finding.site.file, finding.site.line)
+        alike = (c for c in causes if c[0].site and (c[0].site.file, c[0].site.line) == line)
+        if cause := next((c for c in alike if c[0].objective != finding.objective), None):
+            cause.append(finding)
+        else:
+            causes.append([finding])
+    return causes
+
+
+def of_finding(
+    finding: FindingFields, is_given: bool = False, others: Sequence[FindingFields] = ()
+) -> Card:
     """The reader has chosen an input that `is_given`, so it isn't described."""
     site = finding.site or Site("", "", 0)
     rows = [
         Row("error", _error(finding)),
+        Row("kind", [_DIFFERENCES[finding.difference]] if finding.difference else []),
         Row("already", [site.already] if site.already else []),
         Row("line", [site.source] if site.source else [], is_code=True),
+        Row(
+            "reference",
+            [_frame_in_words(site.counterpart)] if site.counterpart else [],
+            is_code=True,
+        ),
         Row("called at", _callers(site), is_code=True),
         Row("library", _library(site), is_code=True),
         Row("cause", _cause(site) if finding.site else [], is_code=True),
@@ -96,7 +134,13 @@ def of_finding(finding: FindingFields, is_given: bool = False) -> Card:
         Row("input", [] if is_given else _input(finding), is_code=True),
         Row("params", list(finding.params_changes), is_code=True),
         Row("output", _output(finding), is_code=True),
-        Row("note", ["Fails only under jax.jit, which fuses operations."] * site.jit_only),
+        Row("note", _notes(finding)),
+        Row(
+            "also",
+            [f"The same line fails {', '.join(dict.fromkeys(f.objective for f in others))}."]
+            if others
+            else [],
+        ),
         *_remedy(site),
     ]
     return Card(title_of(finding), [row for row in rows if row.lines])
@@ -134,10 +178,6 @@ def approach_in_words(approach: Approach) -> str:
     return f"{approach_title(approach)}: margin {least}" + f", down from {first}" * (first != least)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def place(file: str, line: int) -> str:
     """`file:line`, as short as it can be while an editor or a reader still finds it."""
     if re.search(r"ipykernel_\d+[/\\]|^<ipython-input", file):
@@ -168,7 +208,7 @@ def _callers(site: Site) -> list[str]:
 def _traceback(site: Site) -> list[str]:
     """The calls that led to a crash. `site.traceback` has it in full."""
     frames = site.stack if site.traceback and len(site.stack) > 1 else ()
-    return [_frame_in_words(frame) for frame in frames[-_MOST_LINES:]]
+    return [_frame_in_words(frame) for frame in frames[-values.MOST_LINES :]]
 
 
 def _library(site: Site) -> list[str]:
@@ -190,7 +230,8 @@ def _remedy(site: Site) -> list[Row]:
     if not site.remedy:
         return []
     if site.remedy_checked:
-        return [Row("fix", site.remedy.splitlines(), is_code=True), Row("checked", [_CHECKED])]
+        checked = [] if site.needs_float32 else [_CHECKED]
+        return [Row("fix", site.remedy.splitlines(), is_code=True), Row("checked", checked)]
     if "\n" in site.remedy:
         return [Row("advice", [*site.remedy.splitlines(), "(Not checked.)"], is_code=True)]
     return [Row("advice", [f"{site.remedy} (Not checked.)"])]
@@ -210,14 +251,16 @@ def _cause(site: Site) -> list[str]:
         return call + f" on line {step.line}" * (step.line != site.line)
 
     steps = [in_words(step, n == 0) for n, step in enumerate(site.chain)]
-    if len(steps) > _MOST_LINES:
-        steps[_MOST_LINES - 2 : -1] = [f"{len(steps) - _MOST_LINES + 1} more operations"]
+    if len(steps) > values.MOST_LINES:
+        steps[values.MOST_LINES - 2 : -1] = [
+            f"{len(steps) - values.MOST_LINES + 1} more operations"
+        ]
     lines = steps[:1] + [f"then {step}" for step in steps[1:]]
     return [", ".join(lines)] if 0 < sum(map(len, lines)) < 70 else lines
 
 
 def _input(finding: FindingFields) -> list[str]:
-    leaves = values.compare_with_seed(finding)
+    leaves = compare_with_seed(finding)
     changed, size = values.count_changed(leaves)
     if finding.seed_note:  # The reader has never seen this seed, so changes alone say too little.
         shown = [values.summary(leaf.name, leaf.after, exactly=True) for leaf in leaves]
@@ -225,15 +268,18 @@ def _input(finding: FindingFields) -> list[str]:
         head += f", with {changed:,} of {counted(size, 'element')} changed" * bool(changed)
         large = [leaf for leaf in leaves if leaf.after.size > values.SHOWN_WHOLE]
         changes = change_lines(large, values.count_changed(large)[0])
-        return [head, *_at_most(shown, "leaves"), *changes]
+        return [head, *values.at_most(shown, "leaves"), *changes]
     if not changed:
         shown = [values.summary(leaf.name, leaf.after, exactly=True) for leaf in leaves]
-        return [f"seed {finding.seed_index}, as given", *_at_most(shown, "leaves")]
+        return [f"seed {finding.seed_index}, as given", *values.at_most(shown, "leaves")]
     if finding.transforms:
         others = [leaf for leaf in leaves if leaf.name != "x" and leaf.changed.any()]
         others = [leaf for leaf in others if f"{leaf.name}: " not in finding.transforms]
         shown = [values.summary(leaf.name, leaf.after, exactly=True) for leaf in others]
-        return [f"seed {finding.seed_index} with {finding.transforms}", *_at_most(shown, "leaves")]
+        return [
+            f"seed {finding.seed_index} with {finding.transforms}",
+            *values.at_most(shown, "leaves"),
+        ]
     head = f"seed {finding.seed_index} with {changed:,} of {counted(size, 'element')} changed"
     if finding.changed_before_shrinking > changed:
         head += f" (shrunk from {finding.changed_before_shrinking:,})"
@@ -242,7 +288,7 @@ def _input(finding: FindingFields) -> list[str]:
 
 def change_lines(leaves: list[values.Comparison], changed: int) -> list[str]:
     """The largest of the `changed` elements."""
-    largest = values.largest_changes(leaves, _MOST_LINES - (changed > _MOST_LINES))
+    largest = values.largest_changes(leaves, values.MOST_LINES - (changed > values.MOST_LINES))
     lines = []
     for leaf, at in sorted(largest, key=lambda change: (change[0].name, change[1])):
         was, now = leaf.before.flat[at], leaf.after.flat[at]
@@ -254,19 +300,17 @@ def change_lines(leaves: list[values.Comparison], changed: int) -> list[str]:
 
 
 def _output(finding: FindingFields) -> list[str]:
-    factory = finding.recipe.factory if finding.recipe else finding.objective
-    outputs = values.named_leaves(finding.output, "y")
-    outputs.sort(key=lambda named: (not _has_bad_output([named]), bool(named[1].ndim)))
-    lines = _at_most([values.summary(*named) for named in outputs], "leaves")
-    if finding.recipe and finding.recipe.values.get("state") and not _has_bad_output(outputs):
-        return ["finite, but the step writes the bad value into its params", *lines]
-    if finding.expected is None or factory in _LEAKS:  # The cause tells of a leak.
-        return lines
-    if finding.error:
-        return _worst_element(finding)
-    if factory in _VERDICTS:
-        return _VERDICTS[factory](finding) + lines
-    return _widest_gap(finding, "seed" if factory == "output_changes" else "reference") or lines
+    recipe = finding.recipe or Recipe(factory=finding.objective)
+    if finding.site and finding.output is None and finding.expected is None:  # It raised.
+        return []
+    return [*kind_of(recipe.factory).describe(finding, recipe.options), *finding.remarks]
+
+
+def _notes(finding: FindingFields) -> list[str]:
+    if finding.batch:
+        return [f"Fails under jax.jit(jax.vmap(fn)) in a batch of {finding.batch}, but not alone."]
+    is_fused = finding.site and finding.site.jit_only
+    return ["Fails only under jax.jit, which fuses operations."] if is_fused else []
 
 
 def _error(finding: FindingFields) -> list[str]:
@@ -274,83 +318,6 @@ def _error(finding: FindingFields) -> list[str]:
         return []
     unit = {"ulp": " ulps"}.get(measure := finding.recipe.values["measure"], f", {measure}")
     return [f"{finding.error:.4g}{unit}"]
-
-
-def _worst_element(finding: FindingFields) -> list[str]:
-    """In the finding's measure, by which it may not be the widest gap."""
-    measure = finding.recipe.values["measure"] if finding.recipe else "absolute"
-    leaves = values.compare(finding.expected, finding.output, "y")
-    errors = [errors_in(measure, leaf.after, leaf.before) for leaf in leaves]
-    leaf, own = max(zip(leaves, errors), key=lambda pair: pair[1].max(initial=0))
-    at = int(own.argmax())
-    expected, got = values.told_apart(leaf.before.flat[at], leaf.after.flat[at])
-    return [f"{leaf.element_name(at)} = {got}, the reference gives {expected}"]
-
-
-def _has_bad_output(outputs: list[tuple[str, np.ndarray]]) -> bool:
-    return any(not np.isfinite(values.widen(array)).all() for _, array in outputs)
-
-
-def _class_change(finding: FindingFields) -> list[str]:
-    was, scores = np.asarray(finding.expected), values.named_leaves(finding.output, "y")[0][1]
-    if was.ndim:
-        return []
-    if finding.recipe and finding.recipe.functions:  # Only the user's `scores` knows the new class.
-        return [f"no longer class {was}"]
-    return [f"class {values.widen(scores).argmax()}, was {was}"]
-
-
-def _class_disagreement(finding: FindingFields) -> list[str]:
-    leaves = values.compare(finding.expected, finding.output, "y")
-    if len(leaves) != 1 or (finding.recipe and "scores" in finding.recipe.functions):
-        return ["the reference predicts another class"]
-    theirs, ours = (values.widen(a).argmax(-1) for a in (leaves[0].before, leaves[0].after))
-    at = int(np.argmax(np.ravel(ours != theirs)))
-    where = f" at {values.element_name('y', ours.shape, at)}" * bool(ours.ndim)
-    return [f"class {ours.flat[at]}{where}, the reference gives class {theirs.flat[at]}"]
-
-
-def _slopes(finding: FindingFields) -> list[str]:
-    claimed, measured = (float(finding.expected[name]) for name in ("gradient", "differences"))
-    return [f"along one direction, jax.grad gives {claimed:.4g}, finite differences {measured:.4g}"]
-
-
-def _stall(finding: FindingFields) -> list[str]:
-    loss, norm = (float(finding.expected[name]) for name in ("loss", "norm"))
-    return [f"the loss is {loss:.4g}, but the norm of its gradient is {norm:.3g}"]
-
-
-def _iterations(finding: FindingFields) -> list[str]:
-    total = f"{np.sum(finding.expected['iterations']):,.0f} iterations"
-    limit = f", and the limit is {finding.recipe.values['limit']:,}" if finding.recipe else ""
-    return [(f"after {total}" if finding.expected["ended"] else f"none after {total}") + limit]
-
-
-_LEAKS = "rows_mix", "sees_future", "depends_on"
-_VERDICTS = {
-    "label_changes": _class_change,
-    "label_differs_from": _class_disagreement,
-    "wrong_gradient": _slopes,
-    "vanishing_gradient": _stall,
-    "too_many_iterations": _iterations,
-}
-
-
-def _widest_gap(finding: FindingFields, other: str) -> list[str]:
-    leaves = values.compare(finding.expected, finding.output, "y")
-    if any(leaf.before.shape != leaf.after.shape for leaf in leaves):
-        return []
-    widest = " (the widest gap)" * (values.count_changed(leaves)[0] > 1)
-    for leaf, at in values.largest_changes(leaves, 1):
-        expected, got = values.told_apart(leaf.before.flat[at], leaf.after.flat[at])
-        return [f"{leaf.element_name(at)} = {got}, the {other} gives {expected}{widest}"]
-    return []
-
-
-def _at_most(lines: list[str], noun: str) -> list[str]:
-    if len(lines) <= _MOST_LINES:
-        return lines
-    return [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1:,} more {noun}"]
 
 
 def _search(result: ResultFields) -> list[str]:
@@ -387,3 +354,10 @@ def _duration(seconds: float) -> str:
     if seconds >= 120:
         return f"{seconds / 3600:.1f} h" if seconds >= 7200 else f"{seconds / 60:.1f} min"
     return f"{seconds:.1f} s" if seconds >= 0.1 else f"{seconds:.2f} s"
+
+
+def compare_with_seed(finding: FindingFields) -> list[values.Comparison]:
+    leaves, names = values.compare(finding.seed, finding.input, "x"), finding.feature_names
+    if names and len(leaves) == 1 and leaves[0].after.shape == (len(names),):
+        return [dataclasses.replace(leaves[0], feature_names=tuple(names))]
+    return leaves

@@ -18,6 +18,7 @@ from jfuzz._results.fields import FindingFields
 from jfuzz._results.recipe import Recipe, import_path
 from jfuzz._results.report import outline
 from jfuzz._results.report.literals import Source
+from jfuzz.objectives._base import WITH_REFERENCE, WITH_SEED, kind_of
 
 _SPLIT_PARAMS = """\
 # Arrays go in as arguments: compiled in as constants, they could round differently.
@@ -34,10 +35,8 @@ moved_arrays = [None if a is None else b for a, b in zip(arrays, jax.tree.leaves
 """
 _WITH_NUMPY = """\
 def with_numpy(function):
-    def arrays(tree):
-        return jax.tree.map(lambda a: a if isinstance(a, str) else np.array(a), tree)
-
-    return lambda *args: arrays(function(*arrays(args)))
+    copy = lambda a: np.array(a) if hasattr(a, "dtype") else a
+    return lambda *args: function(*jax.tree.map(copy, args))
 """
 _WIDENED = """\
 wide = [np.asarray(a, dtype) for a, dtype in zip(jax.tree.leaves(x), {dtypes})]
@@ -45,75 +44,37 @@ x = jax.tree.structure(x).unflatten(wide)
 """
 _MOST_MOVED = 1 << 20  # Weights in a test, which make about 5 MB of text.
 _NUMBERS = "atol", "rtol", "min_loss", "max_norm"
-_WITH_SEED = "y, expected = jax.jit({fn})({args}), jax.jit({fn})({seed_args})\n"
-_CLOSE = """\
-for pair in zip(jax.tree.leaves(y), jax.tree.leaves(expected), strict=True):
-    wide = [np.asarray(a, np.promote_types(a.dtype, np.float32)) for a in pair]
-    np.testing.assert_allclose(*wide, rtol={rtol}, atol={atol})
-"""
 
-_WITH_REFERENCE = "y, expected = jax.jit({fn})({args}), jax.jit({reference})({args})\n"
-_SAME_CLASS = """\
-(got,), (wanted,) = jax.tree.leaves({scores}), jax.tree.leaves({seed_scores})
-np.testing.assert_array_equal(got.argmax(-1), wanted.argmax(-1))
+_RETURNS = "jax.block_until_ready({fn}({args}))\n"
+_HAS_NUMBERS = "assert any((a == a).any() for a in numbers(y)), 'The output is all NaN.'\n"
+_NUMBERS_IN = """\
+def numbers(tree):
+    return [np.asarray(a) for a in jax.tree.leaves(tree) if jnp.issubdtype(a.dtype, jnp.number)]
 """
-_TOTAL = """\
-def total({args}):
-    terms = jax.tree.leaves({loss})
-    return sum(jnp.sum(a) for a in terms if jnp.issubdtype(a.dtype, jnp.floating))
-
+_NUMBERS_ON_HOST = """\
+def numbers(tree):
+    found = []
+    for leaf in jax.tree.leaves(tree):
+        if np.asarray(leaf).dtype.kind in "biufcV":
+            found.append(np.asarray(leaf))
+        elif hasattr(leaf, "__dict__"):
+            found += numbers(vars(leaf))
+    return found
 """
-_LEAK = """\
-outputs = [jax.jit({fn})({args}) for x in (x, jax.tree.structure(x).unflatten(changed))]
-got, wanted = (np.asarray(jax.tree.leaves(y)[leaf]).flat[index] for y in outputs)
-np.testing.assert_allclose(np.complex128(wanted), np.complex128(got), rtol={rtol}, atol={atol})
-"""
-_RETURNS = "jax.block_until_ready(jax.jit({fn})({args}))\n"
-_LEAKS = "rows_mix", "sees_future", "depends_on"
-
-_CHECKS = {
-    **dict.fromkeys(_LEAKS, _LEAK),
-    "non_finite": """\
-for leaf in jax.tree.leaves(jax.jit({fn})({args})):
-    assert jnp.isfinite(leaf).all(), leaf
-""",
-    "vanishing_gradient": _TOTAL
-    + """\
-loss, gradient = jax.jit(jax.value_and_grad(total, argnums={argnums}, allow_int=True))({args})
-floats = [a for a in jax.tree.leaves(gradient) if a.dtype != jax.dtypes.float0]
-norm = np.sqrt(sum(np.sum(np.asarray(a, np.float64) ** 2) for a in floats))
-assert loss < {min_loss} or norm > {max_norm}, (loss, norm)
-""",
-    "non_finite_grad": _TOTAL
-    + """\
-gradient = jax.jit(jax.grad(total, argnums={argnums}, allow_int=True))({args})
-for leaf in jax.tree.leaves(gradient):
-    assert leaf.dtype == jax.dtypes.float0 or jnp.isfinite(leaf).all(), leaf
-""",
-    "violates": """\
-y = jax.jit({fn})({args})
-for margin in jax.tree.leaves(jax.jit(prop)({judged}, y)):
-    assert (margin > 0).all(), margin
-""",
-    "differs_from": _WITH_REFERENCE + _CLOSE,
-    "output_changes": _WITH_SEED + _CLOSE,
-    "label_changes": _WITH_SEED + _SAME_CLASS,
-    "label_differs_from": _WITH_REFERENCE + _SAME_CLASS,
-}
 
 
 def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
     recipe = finding.recipe
-    template = _template(finding, recipe) if recipe else None
+    template, named = _template(finding, recipe) if recipe else (None, {})
     if recipe is None or template is None:
         raise InputError(
             f"A finding of {finding.objective} can't be written as a test that runs without "
             "jfuzz. Save the result, and check it in a test with jfuzz.replay."
         )
     # Moved params need no import if they are plain data, and the given ones play no part.
-    has_seed = _WITH_SEED in template
+    has_seed = WITH_SEED in template
     spells_params = not (given.get("params") or has_seed) and _is_plain(finding.params)
-    if template in (_LEAK, _RETURNS):  # They call none of the objective's functions.
+    if named or template == _RETURNS:  # They call none of the objective's functions.
         recipe = dataclasses.replace(recipe, functions={})
         given = {name: path for name, path in given.items() if name in ("fn", "params", "like")}
     source, paths = Source(), _paths(recipe, given, recipe.takes_params and not spells_params)
@@ -146,10 +107,8 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
         body += f"params = {source.tree(finding.params)}\n"
     elif moved:
         body += f"moved = {source.tree(moved)}\n"
-    if template == _LEAK:
-        seen = finding.expected
-        body += f"changed = {source.tree(list(seen['input']))}\n"
-        body += f"leaf, index = {int(seen['leaf'])}, {int(seen['index'])}\n"
+    for name, value in named.items():
+        body += f"{name} = {value if isinstance(value, int) else source.tree(value)}\n"
     has_moved = bool(moved) and not spells_params
     body += (
         _check(template, recipe, by_name, has_moved) if template else _explained(recipe, has_moved)
@@ -178,19 +137,23 @@ def as_test(finding: FindingFields, given: dict[str, Any]) -> str:
     )
 
 
-def _template(finding: FindingFields, recipe: Recipe) -> str | None:
-    """The check; or "" where only jfuzz can make it, by looking inside or from a worker."""
-    steps = finding.site.chain if finding.site else ()
+def _template(finding: FindingFields, recipe: Recipe) -> tuple[str | None, dict[str, PyTree]]:
+    """The check and the values that it names. It is "" where only jfuzz can make it."""
     if finding.site and is_fatal(finding.site):
-        return ""
-    has_raised = finding.output is None and any(s.result.startswith("raises ") for s in steps)
-    if has_raised:
-        reads_more = "reference" in recipe.functions or _TOTAL in _CHECKS.get(recipe.factory, "")
-        return _RETURNS + _CHECKS[recipe.factory] if reads_more else _RETURNS
-    is_held = recipe.factory in _LEAKS and finding.expected["held"].any()
-    if is_held or recipe.by_step or recipe.factory == "hidden_nan":
-        return ""
-    return _CHECKS.get(recipe.factory)
+        return "", {}
+    steps = finding.site.chain if finding.site else ()
+    if finding.output is None and any(step.result.startswith("raises ") for step in steps):
+        has_functions = recipe.functions and "reference" not in recipe.functions
+        check = None if has_functions or finding.expected else kind_of(recipe.factory).test
+        is_whole = (
+            check and "changed" not in check and (recipe.differentiated or "gradient" not in check)
+        )
+        return _RETURNS + (
+            check if check and is_whole else WITH_REFERENCE * ("reference" in recipe.functions)
+        ), {}
+    if finding.batch:
+        return None, {}
+    return ("", {}) if recipe.by_step else kind_of(recipe.factory).test_for(finding, recipe.options)
 
 
 def _in_a_worker(alias: str, timeout: float | None) -> str:
@@ -242,54 +205,73 @@ def _paths(recipe: Recipe, given: dict[str, Any], imports_params: bool) -> dict[
 def _check(template: str, recipe: Recipe, by_name: bool, has_moved: bool) -> str:
     """`by_name` tells whether the example is a dict."""
     args = "arrays, x" if recipe.takes_params else "x"
-    blocks = [_SPLIT_PARAMS + _WITH_MOVED * has_moved] * recipe.takes_params
-    callers = {"fn": "fn"} | ({"reference": "reference"} if "reference" in recipe.functions else {})
-    wraps = recipe.takes_params or recipe.batched or recipe.values.get("state")
-    if wraps or not callers.keys().isdisjoint(recipe.unpacked):
-        blocks += [_caller(name, args, recipe, by_name) for name in callers]
-        callers = {name: f"call_{name}" for name in callers}
+    callers = {
+        name: f"call_{name}" for name in ("fn", "reference") if f"{{{name}}}" in template + "{fn}"
+    }
+    blocks = [_caller(name, args, recipe, by_name) for name in callers]
+    if recipe.takes_params:
+        blocks.insert(0, _SPLIT_PARAMS + (_WITH_MOVED if has_moved else ""))
+    if "y, expected = " in template:  # As in `replay`, NaN compared with NaN is no pass.
+        template += _HAS_NUMBERS
+    if "numbers(" in template:
+        blocks.append(_NUMBERS_ON_HOST if recipe.hosted else _NUMBERS_IN)
+    if recipe.hosted:
+        blocks.insert(0, _WITH_NUMPY)
 
     def picked(by: str, output: str) -> str:
         return f"{by}({output})" if by in recipe.functions else output
 
-    own_args = "moved_" * has_moved + args
-    x_at = int(recipe.takes_params)
-    default = (0, 1) if x_at and recipe.factory == "non_finite_grad" else 0
-    argnums = {"input": x_at, "params": 0}.get(recipe.values.get("wrt", ""), default)
-    if recipe.hosted:
-        blocks.insert(0, _WITH_NUMPY)
-        for name in ("prop", *(f"{{{name}}}" for name in recipe.hosted)):
-            template = template.replace(f"jax.jit({name})", f"with_numpy({name})")
+    own_args = f"moved_{args}" if has_moved else args
     check = template.format(
         args=own_args,
         seed_args=args.replace("x", "seed"),
-        loss=picked("of", f"{callers['fn']}({own_args})"),
+        loss=picked("of", f"call_fn({own_args})"),
         scores=picked("scores", "y"),
         seed_scores=picked("scores", "expected"),
-        argnums=argnums,
+        differentiated=_differentiated(recipe),
         judged=(_NAMED_ITEMS if by_name else "*x") if "prop" in recipe.unpacked else "x",
+        prop="with_numpy(prop)" if recipe.hosted else "jax.jit(prop)",
         **callers,
-        **{name: _number(recipe.values.get(name, 0)) for name in _NUMBERS},
+        **{name: _number(recipe.values.get(name) or 0) for name in _NUMBERS},
     )
     return "\n" + "\n".join([*blocks, check])
 
 
+def _differentiated(recipe: Recipe) -> str:
+    """The numbers of those leaves. Version 0.2.0 saved none, and took all floats of a kind."""
+    if recipe.differentiated is not None:
+        return str([int(n) for n in recipe.differentiated])
+    first = "len(given) - len(jax.tree.leaves(x))"
+    wrt = recipe.values.get("wrt") or (
+        "min_loss" in recipe.values and recipe.takes_params and "params"
+    )
+    places = {"input": f"{first}, len(given)", "params": first}.get(str(wrt), "len(given)")
+    return f"[n for n in range({places}) if jnp.issubdtype(given[n].dtype, jnp.inexact)]"
+
+
 def _caller(name: str, args: str, recipe: Recipe, by_name: bool) -> str:
-    lines = [f"filled = {_JOIN_PARAMS}"] * recipe.takes_params
-    lines += ["x = jax.tree.map(lambda a: a[None], x)"] * recipe.batched
-    stars = ("**" if by_name else "*") * (name in recipe.unpacked)
-    first = "*" * (name in recipe.unpacked_params) + "filled, " * recipe.takes_params
-    call = f"{name}({first}{stars}x)"
-    if recipe.values.get("state"):
-        lines += [
-            f"y = {call}",
-            f"after = jax.tree.leaves((y, {'filled, ' * recipe.takes_params}x))",
-        ]
-        call = "[a for a in after if jnp.issubdtype(getattr(a, 'dtype', int), jnp.inexact)]"
-    lines += [
-        f"return jax.tree.map(lambda a: a[0], {call})" if recipe.batched else f"return {call}"
-    ]
-    return f"def call_{name}({args}):\n" + "".join(f"    {line}\n" for line in lines)
+    """A function that calls `name` as jfuzz did."""
+    lines, first = [], ""
+    if recipe.takes_params:
+        lines.append(f"filled = {_JOIN_PARAMS}")
+        first = "*filled, " if name in recipe.unpacked_params else "filled, "
+    if recipe.batched:
+        lines.append("x = jax.tree.map(lambda a: a[None], x)")
+    stars = ("**" if by_name else "*") if name in recipe.unpacked else ""
+    lines.append(f"y = {name}({first}{stars}x)")
+    if recipe.batched:
+        lines.append("y = jax.tree.map(lambda a: a[0], y)")
+    if recipe.writes:
+        lines.append(f"y = jax.tree.leaves((y, {'filled, ' if recipe.takes_params else ''}x))")
+    if name in recipe.hosted:
+        head, returned = "@with_numpy", "y"
+    else:
+        head, returned = (
+            "@jax.jit",
+            "jax.tree.map(lambda leaf: None if callable(leaf) else leaf, y)",
+        )
+    body = "".join(f"    {line}\n" for line in [*lines, f"return {returned}"])
+    return f"{head}\ndef call_{name}({args}):\n{body}"
 
 
 def _number(value: Any) -> str:

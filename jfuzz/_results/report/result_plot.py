@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jfuzz._core.values import counted
 from jfuzz._results.fields import Lineage, ResultFields
 from jfuzz._results.report import outline
 from jfuzz._results.report.figures import GREY, RED, WIDTH, literal, say, tidy
@@ -89,7 +90,7 @@ def _corpus(axes: Axes, corpus: Lineage, kept: int) -> None:
         axes.scatter(*points[is_seed].T, marker="+", color="#e0922f", label="seeds", zorder=3)
         axes.figure.legend(fontsize=8, frameon=False, loc="outside lower center")
     part = f"{len(points):,} of " * (kept > len(points))
-    tidy(axes, f"Corpus: {part}{outline.counted(max(kept, len(points)), 'input')}")
+    tidy(axes, f"Corpus: {part}{counted(max(kept, len(points)), 'input')}")
     axes.set_xlabel(labels[0], fontsize=8)
     axes.set_ylabel(labels[1], fontsize=8)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jfuzz._core.readings import Curve, Readings
+from jfuzz._core.types import Curve, Readings
 from jfuzz._results.report.figures import BLUE, GREY, RED, literal, tidy
 
 if TYPE_CHECKING:
@@ -58,7 +58,10 @@ def draw_way(panel: SubFigure, readings: Readings, title: str) -> None:
 def draw_layers(axes: Axes, readings: Readings) -> None:
     count = len(readings.layers)
     edges = np.arange(count + 1) - 0.5
-    axes.stairs(readings.limits, edges, baseline=None, color=RED, ls="--", label="dtype's limit")
+    if readings.limits:
+        axes.stairs(
+            readings.limits, edges, baseline=None, color=RED, ls="--", label="dtype's limit"
+        )
     for curve, colour, height in zip(readings.curves, (BLUE, _ORANGE), (1.0, 0.96)):
         places, values = _split(curve)
         order = np.argsort(places)

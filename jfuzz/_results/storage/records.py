@@ -6,10 +6,11 @@ import dataclasses
 from typing import Any
 
 import jax
+import numpy as np
 
-from jfuzz._core.readings import Curve, Readings
-from jfuzz._core.types import Frame, InputError, Operation, PyTree, Site
+from jfuzz._core.types import Curve, Frame, InputError, Operation, PyTree, Readings, Site
 from jfuzz._frontends.target import is_array
+from jfuzz._results.fields import OtherFailures
 from jfuzz._results.recipe import Recipe
 from jfuzz._results.result import Approach, Failures, Finding, Lineage, Result, Tried
 from jfuzz._results.storage import trees
@@ -19,12 +20,14 @@ _TREES = {
     Result: ("failed_seeds", "failed_at_start", "seeds_of_failures", "params_of_failures"),
     Finding: ("input", "seed", "output", "expected", "params"),
     Failures: Failures._fields,
+    OtherFailures: ("seeds", "params"),
     Lineage: Lineage._fields,
     Approach: ("executions", "margins"),
 }
 _RECORDS = {
     "findings": Finding,
     "failures": Failures,
+    "other_failures": OtherFailures,
     "corpus": Lineage,
     "approaches": Approach,
     "shapes": Tried,
@@ -33,6 +36,8 @@ _RECORDS = {
     "recipe": Recipe,
     "stack": Frame,
     "library": Frame,
+    "counterpart": Frame,
+    "needs_float32": Frame,
     "readings": Readings,
     "curves": Curve,
 }
@@ -64,7 +69,14 @@ def decode_result(reader: Reader, like: PyTree) -> Result:
     def decode(kind: Any, saved: Json) -> Any:
         # Unknown fields are skipped, so that adding one needs no new format version.
         known = [name for name in _fields(kind) if name in saved]
-        return kind(**{name: field(kind, name, saved[name]) for name in known})
+        fields = {name: field(kind, name, saved[name]) for name in known}
+        if kind is Failures and "is_finite" not in fields:  # Version 0.2.0 didn't tell.
+            names = (finding["objective"] for finding in reader.document["result"]["findings"])
+            is_finite = not any(name.startswith("non_finite") for name in names)
+            fields["is_finite"] = np.full(len(fields["seed_index"]), is_finite)
+        if kind is Recipe and "writes" not in fields:
+            fields["writes"] = bool(fields["values"].get("state"))
+        return kind(**fields)
 
     def field(kind: Any, name: str, value: Json) -> Any:
         if name in _TREES.get(kind, ()):

@@ -21,7 +21,8 @@ from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
 from jfuzz._core.types import Array, PyTree, is_key
-from jfuzz._jaxpr.program import Node, Program, trace
+from jfuzz._jaxpr.program import Node, Program
+from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._verify.floats import hlo
 from jfuzz._verify.floats.hlo import Unreadable, dtype_of, integers, name_of, shape_of
 from jfuzz._verify.reals.graph import Unsupported, check_time

@@ -14,17 +14,17 @@ import jax
 import numpy as np
 
 from jfuzz import domains
-from jfuzz._campaign.health import HealthWarning
 from jfuzz._campaign.progress import Progress
 from jfuzz._core import examples
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import InputError, PyTree, is_float, is_key
 from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._results.health import HealthWarning
 from jfuzz._verify.budget import seconds_of
 from jfuzz._verify.noise.report import NoiseReport, Setting
 from jfuzz._verify.noise.study import Classifier, Study
 from jfuzz.domains._intervals import whole_steps
-from jfuzz.objectives._changes import class_scores
+from jfuzz.objectives._labels import class_scores
 
 
 @own_settings()

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jfuzz._results.report.outline import Outline, Row, counted
+from jfuzz._core.values import counted
+from jfuzz._results.report.outline import Outline, Row
 from jfuzz._verify.noise.fields import BiasFields, NoiseFields, SensitivityFields, Setting
 
 _MOST_LINES = 12

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -18,8 +17,8 @@ from jfuzz._core.examples import one_example
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import Array, is_float
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr.cost import cost_of
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.analyses.cost import cost_of
+from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._verify.grid import Grid
 from jfuzz._verify.noise.radii import Radii
 from jfuzz._verify.reals import counting
@@ -29,7 +28,7 @@ from jfuzz._verify.reals.problem import Problem
 from jfuzz._verify.subject import Subject
 from jfuzz.domains._space import Space
 from jfuzz.objectives._base import Trial, Verdict
-from jfuzz.objectives._changes import class_scores, label_changes
+from jfuzz.objectives._labels import class_scores, label_changes
 
 _ONE_BY_ONE = 1024  # A call for each of more inputs would take longer than a compilation.
 _BATCH_WORK = 2**28  # As in `Cost`. Well under a second, so that Ctrl-C and time limits are felt.
@@ -248,7 +247,7 @@ class Study:
                 radius,
             )
             pairs.refuted = steps[seeds, goals]
-            objective = dataclasses.replace(label_changes(), judge=_reaches_baseline)
+            objective = label_changes().replaced(judge=_reaches_baseline)
             pairs.search(self._problem_for(objective, grid, goals), deadline, lambda: None)
             steps[seeds, goals], complete = pairs.refuted, bool(pairs.settled.all())
         return np.where(steps <= radius, steps, np.inf), complete

@@ -17,7 +17,7 @@ from jfuzz._core.settings import own_settings
 from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_key, is_traced, take
 from jfuzz._findings.confirm import Confirmer
 from jfuzz._frontends.target import Target, arrays_of
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._verify.budget import TIME_RAN_OUT, seconds_of
 from jfuzz._verify.grid import Grid
 from jfuzz._verify.ranges.attained import Attained
@@ -126,7 +126,7 @@ class _Survey:
         except Unsupported as error:
             self.refusal = str(error)
         self.firsts = np.unique(self.groups, return_index=True)[1]
-        confirmer = Confirmer(target, [], has_loops=self.program.uses("while"))
+        confirmer = Confirmer(target, [], self.program)
         self.attained = Attained(confirmer, arrays, outputs, len(self.firsts))
         for seed, group in enumerate(self.groups.tolist()):
             self.attained.visit(group, take(seeds, seed))

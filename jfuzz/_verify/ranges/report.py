@@ -9,9 +9,10 @@ import decimal
 import jax
 import numpy as np
 
+from jfuzz._core import values
 from jfuzz._core.types import PyTree
-from jfuzz._results.report import values
-from jfuzz._results.report.outline import Outline, Row, counted
+from jfuzz._core.values import counted
+from jfuzz._results.report.outline import Outline, Row
 
 _MOST_ELEMENTS = 10  # Enough for the logits of ten classes.
 _MOST_REASONS = 3

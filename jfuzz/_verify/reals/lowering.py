@@ -14,11 +14,11 @@ from jax import lax
 
 from jfuzz._core import compiling
 from jfuzz._core.types import Array, is_bool, is_float
-from jfuzz._jaxpr.evaluate import evaluate
 from jfuzz._jaxpr.primitives.curves import CURVES
 from jfuzz._jaxpr.primitives.facts import UNCHANGED, Role, beyond_rules, with_casts, with_role
 from jfuzz._jaxpr.primitives.moves import keeps_order
 from jfuzz._jaxpr.program import Node, Program, Value, interpret
+from jfuzz._jaxpr.running.evaluator import evaluate
 from jfuzz._results.report.outline import place
 from jfuzz._verify.reals import kernels, linear, nonlinear, patterns
 from jfuzz._verify.reals.builder import Builder, Fixed, Operand
@@ -131,7 +131,7 @@ def _run_fixed(node: Node, args: list[Fixed]) -> list[Operand]:
     program = Program(values, [dataclasses.replace(node, inputs=values)], node.outputs)
 
     def run(*arrays: Array) -> tuple[list[Array], Array]:
-        return evaluate(program, arrays, _FUEL)
+        return evaluate(program, arrays, _FUEL)[:2]
 
     per_seed = any(a.per_seed for a in args)
     if per_seed:

@@ -1,0 +1,104 @@
+"""Gives a program's constants back the digits that tracing it in a narrow dtype took from them.
+
+By the time that a function is traced in bfloat16, its 0.1 is 0.100098. A second trace, on wider
+inputs, still has the 0.1. Only its constants are used, so the program stays the one that runs.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core.types import PyTree, is_float, is_traced
+from jfuzz._jaxpr.program import Node, Program, Value
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running.precision import draws_randomly
+
+_LARGEST_RESTORED = 1 << 20  # Elements. Larger constants are weights, which no trace rounds.
+# From a line, or None for any, and a constant's rounded bytes to its exact value.
+Twins = dict[tuple[object, bytes], np.ndarray | None]
+
+
+def wide_constants(fn: Callable[..., PyTree], args: PyTree, dtypes: Collection[np.dtype]) -> Twins:
+    """Those of `fn`, as each of `dtypes` would round them. Two that round alike give None."""
+    twins: Twins = {}
+    for node, value in _float_constants(_traced_wide(fn, args)):
+        exact = np.asarray(value.constant)
+        for dtype in dtypes if exact.size <= _LARGEST_RESTORED else ():
+            for line in (node.origin.location, None) if exact.itemsize > dtype.itemsize else ():
+                key = line, exact.astype(dtype).tobytes()
+                known = twins.setdefault(key, exact)
+                if known is not None and not np.allclose(known.ravel(), exact.ravel(), 1e-7, 0):
+                    twins[key] = None
+    return twins
+
+
+def _traced_wide(fn: Callable[..., PyTree], args: PyTree) -> Program:
+    """In the widest dtype that the function allows."""
+    for dtype in (np.float64, np.float32):
+        wide = jax.tree.map(
+            lambda a, to=dtype: jax.ShapeDtypeStruct(a.shape, to if is_float(a) else a.dtype), args
+        )
+        try:
+            with jax.enable_x64(dtype is np.float64), warnings.catch_warnings(action="ignore"):
+                return trace(fn, *wide, merge=False, opens=True)[0]
+        except (
+            Exception
+        ):  # It insists on its dtypes, in any way that code can. They are allowed for.
+            continue
+    return Program([], [], [])
+
+
+def _float_constants(program: Program) -> Iterator[tuple[Node, Value]]:
+    for node in program.walk():
+        for value in node.inputs:
+            is_known = value.constant is not None and not is_traced(value.constant)
+            if is_known and is_float(value.aval) and not draws_randomly(node):
+                yield node, value
+
+
+def restore(program: Program, own: Twins, others: Twins) -> None:
+    """Gives the program's constants their `exact` values, in place."""
+    for node, value in list(_float_constants(program)):
+        if value.aval.size > _LARGEST_RESTORED:
+            continue
+        narrow = np.asarray(value.constant).astype(value.aval.dtype).tobytes()
+        keys = (own, node.origin.location), (own, None), (others, None)
+        found = (twins.get((line, narrow)) for twins, line in keys)
+        # Only its own line vouches for a round number: elsewhere 1e-8 rounds to the same 0.
+        exact = next(found) if _is_round(value) else next((a for a in found if a is not None), None)
+        if exact is not None and exact.size == value.aval.size:
+            restored = Value(value.aval, value.constant, exact.reshape(value.aval.shape))
+            node.inputs[:] = [restored if v is value else v for v in node.inputs]
+
+
+def rounded_constants(program: Program, other: Program) -> dict[Value, float]:
+    """Those that may have been rounded, each with the epsilon of the dtype that did so.
+
+    An array that both programs hold, in any order, is the same to both.
+    """
+    shared = {_digest(value) for _, value in _float_constants(other) if value.aval.size > 1}
+    found = {}
+    for value in {value for _, value in _float_constants(program)}:
+        held = value.aval.dtype if value.exact is None else value.exact.dtype
+        if held != np.float64 and not _is_round(value) and _digest(value) not in shared:
+            found[value] = float(jnp.finfo(held).eps)
+    return found
+
+
+def _is_round(value: Value) -> bool:
+    """Whether it leaves at least half of its dtype's digits unused, or is a small whole number."""
+    sample = np.asarray(value.constant).ravel()[:_LARGEST_RESTORED].astype(np.float64)
+    digits = jnp.finfo(value.aval.dtype).nmant + 1
+    scaled = np.frexp(sample)[0] * 2.0 ** (digits // 2)
+    is_whole = (sample == np.round(sample)) & (np.abs(sample) < 2.0**digits)
+    return bool(((scaled == np.round(scaled)) | is_whole | ~np.isfinite(sample)).all())
+
+
+def _digest(value: Value) -> tuple[int, int]:
+    constant = np.ascontiguousarray(value.constant)
+    return constant.size, int(constant.view(f"u{constant.itemsize}").sum(dtype=np.uint64))

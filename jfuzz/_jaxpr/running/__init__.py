@@ -1,0 +1,1 @@
+"""Runs a program: as it is, recorded, or changed."""

@@ -1,0 +1,464 @@
+"""Outputs that must agree: with those of a reference, or with those of their seed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jfuzz._core.codes import span, to_ordered
+from jfuzz._core.types import (
+    Array,
+    InputError,
+    PyTree,
+    Site,
+    is_complex,
+    is_inexact,
+    is_key,
+    namespace,
+)
+from jfuzz._core.values import leaf_names, widened
+from jfuzz._frontends.rollouts import Rollout
+from jfuzz._frontends.target import Target
+from jfuzz._jaxpr.analyses.differences import Gaps, Sides, distance
+from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running.copies import Copy
+from jfuzz._jaxpr.running.tangents import follow
+from jfuzz._locate.case import Case, array_names, step_site
+from jfuzz._locate.non_finite import is_bad_anywhere, one_sided_site
+from jfuzz._locate.patterns import pattern_of
+from jfuzz._locate.wrong_results import (
+    Comparison,
+    lost_precision_site,
+    relative_gaps,
+    silent_fault_site,
+)
+from jfuzz.objectives._base import (
+    WITH_REFERENCE,
+    WITH_SEED,
+    Objective,
+    Options,
+    Shown,
+    Trial,
+    Verdict,
+    any_of,
+    inexact_leaves,
+    require_domain,
+    widest_gap,
+)
+from jfuzz.objectives._differentiating import of_chosen, refusing_undifferentiable
+
+_ATOL, _RTOL = 1e-5, 1e-3
+_KEPT_SHARE = 0.5  # Of the gap. Shrinking it to the tolerance would make a bug look like rounding.
+_CLOSE = """\
+for pair in zip(numbers(y), numbers(expected), strict=True):
+    wide = [np.asarray(a, np.promote_types(a.dtype, np.float32)) for a in pair]
+    np.testing.assert_allclose(*wide, rtol={rtol}, atol={atol})
+"""
+
+
+def output_changes(*, atol: float = 1e-5, rtol: float = 1e-3) -> Objective:
+    """Fails where the output is not close to the output for the seed.
+
+    Use it with a domain that stays near the seed, such as `ball`.
+
+    Args:
+        atol, rtol: The tolerances of `numpy.isclose(y, seed_y, rtol, atol, equal_nan=True)`.
+    """
+    _require_tolerance(atol, rtol)
+    return OutputChanges(atol=atol, rtol=rtol)
+
+
+class OutputChanges(Objective):
+    factory = "output_changes"
+    compares_with_seed = True
+    proved_in = "reals"
+    test = WITH_SEED + _CLOSE
+
+    def of_seed(self, output: PyTree) -> PyTree:
+        return output
+
+    def judge(self, trial: Trial) -> Verdict:
+        return within_tolerance(trial.output, trial.baseline, **self.options)
+
+    def may_fail(self, trial: Trial) -> Array:
+        return _any_apart(trial.output, trial.baseline, **self.options)
+
+    def require_fit(self, domain: PyTree) -> None:
+        require_domain(self, domain)
+
+    @classmethod
+    def describe(cls, finding: Shown, options: Options) -> list[str]:
+        return widest_gap(finding, "seed")
+
+
+def differs_from(
+    reference: Callable[..., PyTree],
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    gradient: bool | None = False,
+) -> Objective:
+    """Fails where the output is not that of a reference implementation.
+
+    With no tolerance, it fails on a difference in logic, which remains when both run in float64,
+    and where the function loses far more to rounding than the reference would in the same dtypes.
+
+    Args:
+        reference: Called exactly as the function is, with the same `params` and `batched`.
+        atol, rtol: With either, it fails where `numpy.isclose(y, reference_y, rtol, atol,
+            equal_nan=True)` is false. The other is then 1e-5 or 1e-3. So are both for a reference
+            from `in_dtype`, which is there to differ by rounding.
+        gradient: Whether to compare the backward passes too, under random cotangents. With None,
+            that is done if the function holds a `custom_vjp`.
+    """
+    if not callable(reference):
+        raise InputError(f"differs_from needs a reference function, not {reference!r}.")
+    if atol is None and rtol is None and not isinstance(reference, Copy):
+        return Differs(reference=reference, atol=None, rtol=None, gradient=gradient)
+    atol, rtol = _ATOL if atol is None else atol, _RTOL if rtol is None else rtol
+    _require_tolerance(atol, rtol)
+    return Differs(reference=reference, atol=atol, rtol=rtol, gradient=gradient)
+
+
+def _require_tolerance(atol: float, rtol: float) -> None:
+    if not (atol >= 0 and rtol >= 0):
+        raise InputError(f"atol and rtol must not be negative, but are {atol} and {rtol}.")
+
+
+class Differs(Objective):
+    """It observes the reference's output; or `_Compared`, where it needs more."""
+
+    factory = "differs_from"
+    weight = 1.0
+    kept_share = _KEPT_SHARE
+    expects_passing_seeds = False  # A seed that differs is what a port is checked for.
+    reference: Callable[..., PyTree]
+
+    def __init__(self, **options: PyTree) -> None:
+        super().__init__(**options)
+        self.reference, self.gradient = options["reference"], options["gradient"]
+        self.tolerance = None if options["atol"] is None else (options["atol"], options["rtol"])
+        self.reports_margin = self.tolerance is not None
+        if not self.gradient:
+            self.proved_in = "reals"
+
+    def _with_gradient(self, target: Target, arrays: list[Array], x: PyTree) -> bool:
+        if self.gradient is not None:
+            return self.gradient
+        return target.cached(_has_backward_rule, arrays, x)
+
+    def _functions(
+        self, target: Target, arrays: list[Array], x: PyTree
+    ) -> list[Callable[..., PyTree]]:
+        """Of `(arrays, x)`. Each gives its output, and its gradients for each of the two."""
+        both = target, target.with_fn(self.reference)
+        if self._with_gradient(target, arrays, x):
+            return [functools.partial(_with_gradients, fn) for fn in both]
+        return [lambda arrays, x, fn=fn: (fn(arrays, x), None) for fn in both]
+
+    def _sides(self, target: Target, arrays: list[Array], x: PyTree) -> Sides:
+        has_kinks = self._with_gradient(target, arrays, x)
+        own, reference = self._functions(target, arrays, x)
+        return Sides(own, reference, arrays, x, has_kinks)
+
+    def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
+        own, reference = self._functions(target, arrays, x)
+        expected = reference(arrays, x)
+        require_same_shapes(y, expected[0])
+        got = y, (None if expected[1] is None else own(arrays, x)[1])
+        if self.tolerance:
+            return expected[0] if expected[1] is None else _Compared(got, expected, None)
+        sides = target.cached(self._sides, arrays, x)
+        gaps = sides.gaps(*map(jax.tree.leaves, ((arrays, x), got, expected)))
+        return _Compared(got, expected, gaps)
+
+    def judge(self, trial: Trial) -> Verdict:
+        got, expected, gaps = _compared(trial)
+        if self.tolerance:
+            return within_tolerance(got, expected, *self.tolerance)
+        assert gaps
+        logic, rounding = (_largest(e) for e in (gaps.logic_excess, gaps.rounding_excess))
+        plain = [
+            distance(*map(_as_floats, pair)) for pair in zip(*map(jax.tree.leaves, (got, expected)))
+        ]
+        slope = -jnp.log(sum(jnp.where(gap < np.inf, gap, 0).sum() for gap in plain) + 1e-30)
+        margin = follow(-jnp.log(jnp.maximum(logic, rounding) + 1e-12), slope)
+        size = jnp.where(logic > 1, _largest(gaps.logic), _largest(gaps.rounding))
+        return Verdict((logic > 1) | (rounding > 1), (margin,), gaps.known, size)
+
+    def may_fail(self, trial: Trial) -> Array:
+        assert self.tolerance
+        return _any_apart(trial.output, trial.observed, *self.tolerance)
+
+    def for_proofs(self) -> Objective:
+        """Over the reals there is no rounding to allow for, so a claim needs a tolerance."""
+        if self.tolerance or self.gradient:
+            return self
+        return differs_from(self.reference, atol=_ATOL).replaced(name=self.name)
+
+    def on_host(self) -> Objective | None:
+        if self.gradient:
+            return None
+        return _OnHost(**self.options).replaced(name=self.name)
+
+    def unchecked(self, target: Target) -> list[str]:
+        sides = target.made_by(self._sides)
+        nodes = [
+            node for both in sides for side in (both.own, both.reference) for node in side.unwidened
+        ]
+        return [
+            f"not_widened: {node.origin.site(node.name)} can't run in float64, so its rounding is "
+            "allowed for, and a smaller difference in logic would be missed."
+            for node in nodes[:1]
+        ]
+
+    def expected(self, trial: Trial) -> PyTree:
+        return _compared(trial).expected[0]
+
+    def _comparison(self, case: Case) -> Comparison:
+        return Comparison(case, *self._functions(case.target, case.arrays, case.x))
+
+    def _difference(self, case: Case) -> str:
+        got, expected, gaps = _compared(case)
+        if gaps:
+            return "logic" if _largest(gaps.logic_excess) > 1 else "rounding"
+        if isinstance(self.reference, Copy) and self.reference.fn is case.target.fn:
+            return "rounding"
+        assert self.tolerance
+        own, other = (widened(jax.tree.leaves(side)) for side in (got, expected))
+        is_logic = case.cached(self._comparison).is_logic(case, own, other, self.tolerance)
+        return "logic" if is_logic else "rounding"
+
+    def locate(self, case: Case) -> Site | None:
+        site, rollout = self._locate(case), case.target.fn
+        if not isinstance(rollout, Rollout) or (site and site.iteration):
+            return site
+        if rollout.steps or not rollout.has_output:  # The outputs are not those of all steps.
+            return site
+        wrong = self._wrong(case)[
+            len(jax.tree.leaves(case.output[0])) : len(jax.tree.leaves(case.output))
+        ]
+        if not (rows := [int(np.argwhere(a)[0, 0]) for a in wrong if a.any()]):
+            return site
+        return (
+            dataclasses.replace(site, iteration=(min(rows),))
+            if site
+            else step_site(rollout, min(rows))
+        )
+
+    def _wrong(self, case: Case) -> list[np.ndarray]:
+        """Which elements of each output and gradient fail."""
+        got, expected, gaps = _compared(case)
+        if gaps:
+            is_logic = self._difference(case) == "logic"
+            return [
+                np.asarray(a) > 1 for a in (gaps.logic_excess if is_logic else gaps.rounding_excess)
+            ]
+        own, other = (widened(jax.tree.leaves(side)) for side in (got, expected))
+        assert self.tolerance
+        return [gap > 1 for gap in relative_gaps(own, other, self.tolerance)]
+
+    def _locate(self, case: Case) -> Site | None:
+        comparison, (got, expected, _) = case.cached(self._comparison), _compared(case)
+        if is_bad_anywhere((got, expected)):
+            if site := one_sided_site(case, comparison.own, comparison.reference):
+                return site
+        is_copy = isinstance(self.reference, Copy) or isinstance(case.target.fn, Copy)
+        if not is_copy and (site := silent_fault_site(case)):
+            return site
+        if self._difference(case) == "logic":
+            return comparison.departure_site(case)
+        outputs = [widened(jax.tree.leaves(side)) for side in (got, expected)]
+        tolerance = self.tolerance or (1.0, 0.0)
+        if is_copy or not self.tolerance:
+            sides = [(comparison.own, outputs[0]), (comparison.reference, outputs[1])]
+            return lost_precision_site(case, sides if self.tolerance else sides[:1], tolerance)
+        return comparison.rounding_site(case, outputs[0], outputs[1], tolerance)
+
+    def is_located_once(self, trial: Trial) -> bool:
+        """Aligning two runs needs an input with no round numbers in it."""
+        return not is_bad_anywhere(_compared(trial)[:2])
+
+    def facts(self, trial: Trial, case: Case) -> dict[str, PyTree]:
+        got, expected, gaps = _compared(trial)
+        names = leaf_names(got[0], "y")
+        if got[1] is not None:
+            inputs = [*array_names(case.target, case.arrays), *leaf_names(case.x, "x")]
+            floats = itertools.compress(inputs, map(is_inexact, case.args))
+            names += [f"the gradient of {name}" for name in floats]
+        own, other = (widened(jax.tree.leaves(side)) for side in (got, expected))
+        difference, sizes = self._difference(case), []
+        if gaps:
+            as_run = max(
+                gap.max(initial=0, where=b == b) for gap, b in zip(map(distance, own, other), other)
+            )
+            sizes = [
+                f"{float(_largest(gaps.logic)):.3g} in float64, and {as_run:.3g} as the code runs"
+            ]
+        if gaps and difference == "logic":  # As the code runs, rounding may hide the pattern.
+            comparison = case.cached(self._comparison)
+            own, other = comparison.exact_own(case.args), comparison.truth(case.args)
+        remarks = [
+            *(f"the widest gap is {size}" for size in sizes),
+            *pattern_of(names, own, other, self._wrong(case)),
+        ]
+        return {"difference": difference, "remarks": tuple(remarks)}
+
+    @classmethod
+    def describe(cls, finding: Shown, options: Options) -> list[str]:
+        return widest_gap(finding, "reference")
+
+    @classmethod
+    def test_for(cls, finding: Shown, options: Options) -> tuple[str | None, dict[str, PyTree]]:
+        is_plain = options["atol"] is not None and options.get("gradient", False) is False
+        return WITH_REFERENCE + _CLOSE if is_plain else "", {}
+
+
+class _OnHost(Objective):
+    """A function that is called can't be widened, so the allowance follows from its dtypes."""
+
+    weight = 1.0
+    expects_passing_seeds = False
+    _ULPS = 64  # Of the largest output.
+
+    def __init__(self, **options: PyTree) -> None:
+        self.factory = Differs.factory  # type: ignore[misc]
+        super().__init__(**options)
+        self.reference = options["reference"]
+
+    def judge(self, trial: Trial) -> Verdict:
+        if self.options["atol"] is not None:
+            return within_tolerance(
+                trial.output, trial.observed, self.options["atol"], self.options["rtol"]
+            )
+        floats = inexact_leaves((trial.output, trial.observed))
+        eps = max((float(jnp.finfo(a.dtype).eps) for a in floats), default=0.0)
+        sizes = [
+            jnp.where(jnp.isfinite(a), jnp.abs(a), 0)
+            for a in inexact_leaves((trial.observed, trial.input))
+        ]
+        atol = jnp.maximum(_ATOL, self._ULPS * eps * _largest(sizes) if eps > 1e-6 else 0)
+        return within_tolerance(trial.output, trial.observed, atol, max(_RTOL, self._ULPS * eps))
+
+    def unchecked(self, target: Target) -> list[str]:
+        if self.options["atol"] is not None:
+            return []
+        return [
+            "not_widened: a host function can't run in float64, so the two are compared within "
+            f"atol={_ATOL} and rtol={_RTOL}, or more in half precision. Pass atol= and rtol= to "
+            "choose."
+        ]
+
+
+class _Compared(NamedTuple):
+    got: tuple[PyTree, PyTree]  # The output, and its gradients or None.
+    expected: tuple[PyTree, PyTree]
+    gaps: Gaps | None
+
+
+def _compared(trial: Trial | Case) -> _Compared:
+    if isinstance(trial.observed, _Compared):
+        return trial.observed
+    return _Compared((trial.output, None), (trial.observed, None), None)
+
+
+def _largest(arrays: Sequence[Array]) -> Array:
+    xp = namespace(*arrays)
+    return functools.reduce(
+        xp.maximum, (a.max(initial=0).astype(np.float32) for a in arrays), np.float32(0)
+    )
+
+
+def _as_floats(a: Array) -> Array:
+    a = jax.random.key_data(a) if is_key(a) else a
+    return a.astype(np.complex64 if is_complex(a) else np.float32)
+
+
+def _has_backward_rule(target: Target, arrays: list[Array], x: PyTree) -> bool:
+    program, _ = trace(lambda *args: target(*args), arrays, x, rules=True)
+    return program.uses("custom_vjp_call") and any(
+        is_inexact(a) for a in jax.tree.leaves((arrays, x))
+    )
+
+
+def _with_gradients(target: Target, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
+    """Uneven cotangents show what a sum would hide. Every dtype holds these exactly."""
+    rng, leaves = np.random.default_rng(0), jax.tree.leaves((arrays, x))
+
+    def floats_of(*args: PyTree) -> tuple[list[Array], PyTree]:
+        y = target(*args)
+        return [*inexact_leaves(y)], y
+
+    chosen = [*map(is_inexact, leaves)]
+    with refusing_undifferentiable("differs_from(gradient=True)"):
+        outputs, backward, y = jax.vjp(
+            of_chosen(floats_of, (arrays, x), chosen),
+            [*itertools.compress(leaves, chosen)],
+            has_aux=True,
+        )
+        signs = (rng.choice([-1, 1], a.shape) for a in outputs)
+        cotangents = [
+            (rng.integers(4, 16, a.shape) * s / 8).astype(a.dtype) for a, s in zip(outputs, signs)
+        ]
+        return y, backward(cotangents)[0]
+
+
+def require_same_shapes(output: PyTree, expected: PyTree) -> None:
+    shapes = [jax.tree.map(lambda a: list(a.shape), tree) for tree in (output, expected)]
+    if shapes[0] != shapes[1]:
+        raise InputError(
+            f"The function returns shapes {shapes[0]} but the reference returns {shapes[1]}. "
+            "Make them return the same structure and shapes."
+        )
+
+
+def within_tolerance(output: PyTree, expected: PyTree, atol: Array, rtol: float) -> Verdict:
+    require_same_shapes(output, expected)
+    pairs = list(
+        zip(
+            *(
+                [jax.random.key_data(a) if is_key(a) else a for a in jax.tree.leaves(t)]
+                for t in (output, expected)
+            )
+        )
+    )
+    apart, margins, gaps = zip(*(_compare_leaf(a, b, atol, rtol) for a, b in pairs))
+    return Verdict(
+        any_of(apart), margins, any_of(jnp.isfinite(a) for a, _ in pairs), _largest(gaps)
+    )
+
+
+def _compare_leaf(a: Array, b: Array, atol: float, rtol: float) -> tuple[Array, ...]:
+    if is_inexact(a) or is_inexact(b) or a.dtype != b.dtype:
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = jnp.result_type(a, b, jnp.float32)
+        a, b = a.astype(dtype), b.astype(dtype)
+        gap, allowed = jnp.abs(a - b), atol + rtol * jnp.abs(b)
+        apart = ~jnp.isclose(a, b, rtol=rtol, atol=atol, equal_nan=True)
+    else:  # Floats would round large integers together.
+        gap = span(to_ordered(jnp.minimum(a, b)), to_ordered(jnp.maximum(a, b)))
+        allowed = atol + rtol * jnp.abs(b.astype(jnp.float32))
+        apart = gap > allowed
+    # On a log scale, so that a gap that grows from 1e-7 to 1e-6 counts as progress.
+    margin = jnp.log(allowed + 1e-20) - jnp.log(gap + 1e-12 * allowed + 1e-30)
+    return apart, margin, jnp.where(apart, jnp.where(gap == gap, gap, np.inf), 0)
+
+
+def _any_apart(output: PyTree, expected: PyTree, atol: float, rtol: float) -> Array:
+    pairs = zip(jax.tree.leaves(output), jax.tree.leaves(expected))
+    return any_of(_apart(*pair, atol, rtol) for pair in pairs)
+
+
+def _apart(a: Array, b: Array, atol: float, rtol: float) -> Array:
+    """`~isclose` for finite values, without the special cases that would swell the clauses."""
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(a, b, jnp.float32)
+    a, b = a.astype(dtype), b.astype(dtype)
+    return ~(jnp.abs(a - b) <= atol + rtol * jnp.abs(b))
