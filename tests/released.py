@@ -1,4 +1,4 @@
-"""The searches whose files, saved by release 0.1.0, are in tests/data/released."""
+"""The searches whose files, saved by each release, are in tests/data/released."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 saved, and what that release said of them."""
+"""Files that each release saved, and what that release said of them."""
 
 import json
 import pathlib
@@ -12,7 +12,15 @@ import released
 import jfuzz
 
 DATA = pathlib.Path(__file__).parent / "data" / "released"
-FACTS = json.loads((DATA / "facts.json").read_text())
+FACTS = {
+    f"{file.parent.name}/{strategy}": facts
+    for file in sorted(DATA.glob("*/facts.json"))
+    for strategy, facts in json.loads(file.read_text()).items()
+}
+
+
+def strategy_of(name):
+    return name.partition("/")[2]
 
 
 def restored(name):
@@ -29,17 +37,17 @@ def test_a_campaign_loads_replays_and_resumes(name, tmp_path):
     )
     saved = jfuzz.load(path)
     again = jfuzz.replay(released.model, path, params=released.LIMIT)
-    resumed = released.run(name, resume=path, max_executions=facts["executions"] + 160)
+    resumed = released.run(strategy_of(name), resume=path, max_executions=facts["executions"] + 160)
     for result in (saved, again, resumed):
         assert [finding.site.primitive for finding in result.findings] == facts["sites"]
     assert resumed.executions == facts["executions"] + 160 and not resumed.warnings
     assert saved.corpus_size == facts["corpus_size"]
-    assert resumed.corpus.number.max() >= saved.corpus.number.max()
+    assert np.isin(resumed.corpus.number, saved.corpus.number).any()
 
 
 @pytest.mark.parametrize("name", FACTS)
 def test_a_fuzzer_state_keeps_its_counts_suspects_and_corpus(name):
-    facts, fuzzer = FACTS[name], released.fuzzer(name)
+    facts, fuzzer = FACTS[name], released.fuzzer(strategy_of(name))
     state = fuzzer.upgrade(restored(name))
     inputs, found = fuzzer.suspects(state)
     assert {k: float(v) for k, v in fuzzer.metrics(state).items()} == facts["metrics"]
@@ -55,10 +63,11 @@ def test_a_fuzzer_state_keeps_its_counts_suspects_and_corpus(name):
     assert types(stepped) == types(fresh) == types(fuzzer.upgrade(restored(name), released.LIMIT))
 
 
-def test_an_upgraded_state_goes_on():
-    fuzzer = released.fuzzer("tensorfuzz")
-    state, info = fuzzer.step(fuzzer.upgrade(restored("tensorfuzz")), released.LIMIT)
-    before = FACTS["tensorfuzz"]["metrics"]
+@pytest.mark.parametrize("name", ["0.1.0/tensorfuzz", "0.2.0/guided"])
+def test_an_upgraded_state_goes_on(name):
+    fuzzer = released.fuzzer(strategy_of(name))
+    state, info = fuzzer.step(fuzzer.upgrade(restored(name)), released.LIMIT)
+    before = FACTS[name]["metrics"]
     assert fuzzer.metrics(state)["executions"] == before["executions"] + 16
     assert fuzzer.metrics(state)["failures"] == before["failures"] + info.failed
     with pytest.raises(jfuzz.InputError, match="not a saved Fuzzer state"):
