@@ -135,3 +135,26 @@ def test_the_settings_of_jax_are_left_alone():
     before = dict(jax.config.values)
     jfuzz.run(barrier(2.51), SEEDS, domain=BOX, max_findings=1)
     assert jax.config.values == before
+
+
+def test_changing_an_earlier_closures_array_hides_no_fault():
+    def search(weights):
+        options = {"strategy": strategies.uniform(), "max_executions": 64, "max_findings": 1}
+        return jfuzz.run(lambda x: jnp.log(weights - x[0]).sum(), SEEDS, domain=BOX, **options)
+
+    room = np.empty(5016, np.float32)
+    aligned = room[-room.ctypes.data % 64 // 4 :][:5000]  # JAX uses such memory without a copy.
+    aligned[:] = 0.6
+    assert search(aligned).findings
+    aligned[:] = 2
+    assert search(np.full(5000, 0.6, np.float32)).findings
+
+
+def test_donating_an_earlier_closures_array_breaks_no_later_search():
+    def search(weights):
+        options = {"strategy": strategies.uniform(), "max_executions": 64}
+        return jfuzz.run(lambda x: jnp.log(weights - x[0]).sum(), SEEDS, domain=BOX, **options)
+
+    search(first := jnp.full(5000, 7.0))
+    jax.jit(lambda a: -a, donate_argnums=0)(first)
+    assert search(jnp.full(5000, 7.0)).status == "passed"

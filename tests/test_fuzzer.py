@@ -135,3 +135,8 @@ def test_a_state_has_no_empty_leaf_which_orbax_would_refuse(strategy):
     fuzzer = jfuzz.Fuzzer(lambda n: n * 0.5, domain=domains.box(0, 9), strategy=strategy())
     state = jax.eval_shape(fuzzer.init, 0, np.ones((1, 2), np.int32))
     assert all(leaf.size for leaf in jax.tree.leaves(state))
+
+
+def test_params_that_move_are_refused_with_a_way_out():
+    with pytest.raises(jfuzz.InputError, match="jfuzz.run for params_domain"):
+        jfuzz.Fuzzer(model, params_domain=domains.ball(0.1))

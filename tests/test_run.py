@@ -198,3 +198,12 @@ def test_a_full_disk_loses_no_result_and_another_strategy_resumes(tmp_path, monk
         result = jfuzz.run(near_a_corner, ZEROS, resume=tmp_path, **options)
     assert len(result.findings) == 1 and result.executions == 16_384
     assert sorted(w.split(":")[0] for w in result.warnings) == ["not_saved", "search_restarted"]
+
+
+def test_a_damaged_checkpoint_costs_only_the_state_of_the_search(tmp_path):
+    options = dict(domain=UNIT, strategy=strategies.uniform())
+    saved = jfuzz.run(near_a_corner, ZEROS, max_executions=8192, save_to=tmp_path, **options)
+    os.truncate(tmp_path / "checkpoint.npz", 100)
+    with pytest.warns(jfuzz.HealthWarning, match="search_restarted: the checkpoint"):
+        result = jfuzz.run(near_a_corner, ZEROS, max_executions=9216, resume=tmp_path, **options)
+    assert len(result.findings) == len(saved.findings) == 1 and result.executions == 9216

@@ -316,19 +316,26 @@ class Campaign:
         saved = storage.load(path, like=take(self.collector.examples, 0))
         self.log.take_over(saved)
         self.earlier_seconds, self.earlier_compile_seconds = saved.seconds, saved.compile_seconds
-        if not (checkpoint := storage.load_checkpoint(path)):
+        try:
+            checkpoint = storage.load_checkpoint(path)
+        except InputError:  # The result is whole, and it holds all that the user needs.
+            return self._restart(saved, "the checkpoint can't be read")
+        if not checkpoint:
             return
-        if restored := resuming.restored(self.collector, self.state, *checkpoint):
-            self.state, archived = restored
-            if self.archive and archived:
-                self.archive.restore(archived)
-            return
+        if not (restored := resuming.restored(self.collector, self.state, *checkpoint)):
+            reason = "the strategy, corpus size or version differs from the saved one"
+            return self._restart(saved, reason)
+        self.state, archived = restored
+        if self.archive and archived:
+            self.archive.restore(archived)
+
+    def _restart(self, saved: Result, reason: str) -> None:
         self.collector.timeline = Timeline([(0, saved.executions, self.state.width)])
         self.log.unconfirmed = saved.unconfirmed
         self.state = self.state._replace(key=self.state.key + np.uint32(saved.executions % 2**32))
         self.notes["search_restarted"] = (
-            "search_restarted: the strategy, corpus size or version differs from the saved one. "
-            "The findings and counts carry over, and the search starts again from the seeds."
+            f"search_restarted: {reason}. The findings and counts carry over, and the search "
+            "starts again from the seeds."
         )
 
 

@@ -63,9 +63,9 @@ class _Pure:
 class Fuzzer:
     """A search that you step yourself, for example inside a jitted train step.
 
-    The arguments are those of `jfuzz.run`. All methods but `result` and `upgrade` are pure
-    functions, which work under `jit`, `scan` and `cond`. No buffer is donated, so an old state
-    stays valid.
+    The arguments are those of `jfuzz.run`, but the params can't move. All methods but `result` and
+    `upgrade` are pure functions, which work under `jit`, `scan` and `cond`. No buffer is donated,
+    so an old state stays valid.
 
     >>> import jax.numpy as jnp
     >>> from jfuzz import domains, strategies
@@ -86,7 +86,13 @@ class Fuzzer:
         batched: bool = False,
         batch_size: int | None = None,
         mesh: jax.sharding.Mesh | None = None,
+        params_domain: PyTree = None,
     ) -> None:
+        if params_domain is not None:
+            raise InputError(
+                "A Fuzzer gets new params at each step, so it can't also move them. Use "
+                "jfuzz.run for params_domain, or make those params a part of the example."
+            )
         self._search = Search.of(fn, objective, domain, strategy, batched, batch_size)
         self._placement = Placement.of(mesh, [])
         self._engines: list[tuple[Hashable, _Pure]] = []

@@ -96,7 +96,10 @@ class _Program:
 
     @functools.cached_property
     def _lowered(self) -> jax.stages.Lowered:
-        return self._traced.lower()
+        lowered = self._traced.lower()
+        if self._size <= _CACHE_BYTES:
+            _copy_constants(lowered)
+        return lowered
 
     def compiled(self, options: Options, in_background: bool) -> Future[jax.stages.Compiled]:
         own = tuple(options.items())
@@ -119,6 +122,18 @@ class _Program:
             with _cache_lock:
                 _cache[key] = _Entry(executable, self._size)
         return executable
+
+
+def _copy_constants(lowered: jax.stages.Lowered) -> None:
+    """From JAX 0.12, an executable reads large constants from the closure's own buffers.
+
+    Their owner may change or donate those, and JAX has no public way to replace them all.
+    """
+    if constants := getattr(lowered._lowering, "const_args", None):
+        lowered._lowering.const_args = [
+            jax.device_put(a, may_alias=False) if isinstance(a, jax.Array) else np.array(a)
+            for a in constants
+        ]
 
 
 class Jitted:
