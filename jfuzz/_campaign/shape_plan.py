@@ -123,7 +123,7 @@ class ShapePlan:
     def _any_points(self) -> Iterator[Point]:
         random = np.random.default_rng(0)
         while True:
-            yield tuple(int(random.integers(s.low, s.high + 1)) for s in self.shapes.sizes)
+            yield tuple(s.values[random.integers(len(s.values))] for s in self.shapes.sizes)
 
     def _special_along(self, number: int) -> list[Point]:
         """Where the program changes as one size does, and around the blocks that it uses."""
@@ -149,7 +149,7 @@ class ShapePlan:
         around = [k * b + d for k, d in ((1, 1), (1, 0), (1, -1), (2, 1), (2, 0)) for b in blocks]
         # A size that equals a fixed width lets a wrong axis broadcast.
         wanted = [*changes, *around, *(n - 1 for n in changes), *sorted(widths)[:_MOST_BLOCKS]]
-        return [at(n) for n in wanted if n in size.values]
+        return [at(m) for n in wanted for m in size.around(n)]
 
 
 def _lasting_numbers(programs: dict[int, Program]) -> list[int]:
@@ -187,4 +187,4 @@ def _round_sizes(size: Size) -> list[int]:
     powers = [p for p in powers if size.low - 1 <= p <= size.high + 1]
     powers = [p for pair in zip(powers[::-1], powers) for p in pair]
     near = [size.low, size.high, size.low + 1, *(p + d for d in (1, 0, -1) for p in powers)]
-    return [n for n in dict.fromkeys([*near, size.high - 1]) if n in size.values]
+    return [*dict.fromkeys(m for n in (*near, size.high - 1) for m in size.around(n))]

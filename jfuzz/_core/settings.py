@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import sys
 from collections.abc import Iterator, Mapping
 
 import jax
@@ -28,7 +29,17 @@ def own_settings() -> Iterator[None]:
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
             np.errstate(all="ignore"),
+            _kernels_interpreted(),
         ):
             yield
     finally:
         _users_errstate.reset(token)
+
+
+def _kernels_interpreted() -> contextlib.AbstractContextManager[None]:
+    """The CPU can compile no Pallas kernel, so there each runs in interpret mode."""
+    if "jax.experimental.pallas" not in sys.modules or jax.default_backend() != "cpu":
+        return contextlib.nullcontext()
+    from jax.experimental.pallas import tpu
+
+    return tpu.force_tpu_interpret_mode(True)  # type: ignore[arg-type]

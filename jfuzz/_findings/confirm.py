@@ -157,7 +157,7 @@ class Confirmer:
     ) -> _Jitted:
         """For what calls the user's code."""
         program = self.program(arrays, x)
-        is_rewritten = program.has_foreign_kernel or (self._is_quiet and bool(program.left_out))
+        is_rewritten = self._is_quiet and bool(program.left_out)
         return self._jitted(fn, *first, is_rewritten=is_rewritten, is_light=is_light)
 
     def _output(self, arrays: list[Array], x: PyTree) -> PyTree:

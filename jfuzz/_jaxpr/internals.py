@@ -71,6 +71,11 @@ def writes_outer_ref(jaxpr: Jaxpr) -> bool:
     return any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in jaxpr.effects)
 
 
+def is_reshape(view: object) -> bool:
+    """Of the ways to look at a Ref."""
+    return type(view).__name__ == "ReshapeTransform"
+
+
 def manual_axes(shard_map: JaxprEqn) -> Collection[Hashable]:
     params = shard_map.params
     return params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]

@@ -23,6 +23,7 @@ from jfuzz._jaxpr import internals
 _JFUZZ = str(pathlib.Path(__file__).parents[1] / "_")[:-1]
 STATED_MODE_SCOPE = "jfuzz_mode_stated_on_line_"
 _STATED_MODE = re.compile(rf"{STATED_MODE_SCOPE}(\d+)")
+_NAMES = {"flawed": "kernel memory"}  # Of jfuzz's own primitives, in reports.
 _TRANSFORM = re.compile(r"(?:jvp|transpose|vmap|jit)\(|\)|\b(?:rematted_computation|checkpoint)\b")
 
 
@@ -126,12 +127,18 @@ class Origin:
         return any("jvp(" in stack for stack in self._stacks())
 
     @property
+    def is_recomputed(self) -> bool:
+        """Whether `jax.checkpoint` runs it a second time."""
+        return any("rematted_computation" in stack for stack in self._stacks())
+
+    @property
     def scope(self) -> str:
         """The named scopes around the operation, which Linen fills with module names."""
         names = "/".join(_TRANSFORM.sub("", stack) for stack in self._stacks()).split("/")
         return "/".join(name for name in names if name and not _STATED_MODE.match(name))
 
     def site(self, primitive: str) -> Site:
+        primitive = _NAMES.get(primitive, primitive)
         here, stack = Frame.at(*self.location), self._own_frames()
         below = itertools.takewhile(lambda frame: frame not in stack, self.frames)
         library = next((Frame.at(*f) for f in below if _is_worth_showing(f[0])), None)

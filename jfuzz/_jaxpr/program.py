@@ -94,7 +94,6 @@ class Program:
     outputs: list[Value]
     may_raise: bool = False  # Set by `trace`, also for callbacks that it left out.
     is_placed: bool = False  # Whether the function spreads its work over devices.
-    has_foreign_kernel: bool = False  # Whether it holds a kernel that this device can't run.
     left_out: tuple[Callback, ...] = ()  # The prints and callbacks that no search runs.
 
     def depending_on(self, sources: Iterable[Value]) -> set[Value]:

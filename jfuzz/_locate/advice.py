@@ -12,8 +12,10 @@ _HALF = "float16 ends at 65,504: scale down first, or do this step in float32 or
 _COMPLEX_EXP = "The real part is too large: divide by the growing exponential before you take it."
 _GROWS = "This overflows inside a loop: if it grows at each step, limit it or keep its logarithm."
 _INDEX = "An index is out of bounds: clip it, or make the array large enough."
+_UNWRITTEN = "Write it in the first step, or mask it with jnp.where: 0 times garbage isn't 0."
 
 _VALUE = {
+    "flawed": _UNWRITTEN,
     "exp": "Use jax.nn.log_softmax, softplus or sigmoid, or subtract the maximum first.",
     "log": "Keep the operand above 0; for probabilities, use jax.nn.log_softmax or log_sigmoid.",
     "log1p": "Keep the operand above -1.",
@@ -38,6 +40,9 @@ BY_KIND = {
     "overflow": "Convert to float or a wider integer first, or clip before the cast.",
     "division": "Keep the divisor d from 0, as with jnp.maximum(d, 1).",
     "check": "",
+    "key": "Give each draw a key of its own, from jax.random.split or fold_in.",
+    "memory": _UNWRITTEN,
+    "order": 'Mark an axis as "arbitrary" if one of its blocks reads what another wrote.',
 }
 _BAD_DATA = "Find where it got into the data. To mask it, use jnp.where first, as 0 * NaN is NaN."
 _BAD_WEIGHTS = "Restart from a good checkpoint, and explain the first step that spoils a weight."

@@ -37,7 +37,7 @@ _CHOOSING = {
     *MOVES,
     *with_role(Role.JOINS),
     *"select_n max min clamp reduce_max reduce_min convert_element_type reduce_precision".split(),
-    *"dynamic_update_slice scatter sort top_k cummax cummin reduce_window_max".split(),
+    *"dynamic_update_slice scatter sort top_k cummax cummin reduce_window_max flawed".split(),
 }
 
 

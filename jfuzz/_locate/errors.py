@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import sys
 import types
 from collections.abc import Sequence
@@ -18,10 +19,12 @@ from jfuzz._core.types import Array, PyTree, Site
 from jfuzz._core.values import brief
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.analyses import errors
+from jfuzz._jaxpr.analyses.keys import reused_keys
 from jfuzz._jaxpr.internals import EXPONENT_BITS
 from jfuzz._jaxpr.origins import Origin
 from jfuzz._jaxpr.program import Node, Program
 from jfuzz._jaxpr.reading.annotating import annotated
+from jfuzz._jaxpr.reading.flaws import flaw_in_words
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.tape import executed
 from jfuzz._locate import advice
@@ -29,9 +32,9 @@ from jfuzz._locate.case import Case, site_of
 
 
 def checked_program(
-    target: Target, arrays: list[Array], x: PyTree, checks: bool, annotates: bool = False
+    target: Target, arrays: list[Array], x: PyTree, kinds: Sequence[str], annotates: bool = False
 ) -> Program:
-    """With `checks`, an error that the function returns from `checkify` is one more check."""
+    """An error that the function returns from `checkify` is one more check."""
     target = target.with_fn(functools.partial(target.fn))  # A kept trace would have no marks.
 
     def fn(arrays: list[Array], x: PyTree) -> PyTree:
@@ -44,7 +47,12 @@ def checked_program(
                 checkify.check_error(part)
         return [part for part in parts if not isinstance(part, checkify.Error)]
 
-    options = {"merge": False, "opens": True, "checks": checks}
+    options = {
+        "merge": False,
+        "opens": True,
+        "checks": "check" in kinds,
+        "reorders": "order" in kinds,
+    }
     program, _ = trace(fn, arrays, x, **options)
     if annotates or errors.risks_of(program, ["index"]):  # That makes tracing slower.
         with annotated(modes=True):
@@ -56,7 +64,7 @@ class _Watch:
     """The errors of some `kinds` that a function risks."""
 
     def __init__(self, case: Case, kinds: tuple[str, ...]) -> None:
-        program = checked_program(case.target, case.arrays, case.x, "check" in kinds, True)
+        program = checked_program(case.target, case.arrays, case.x, kinds, True)
         self.program, self.risks = program, errors.risks_of(program, kinds)
         silent = self.silent = [risk for risk in self.risks if risk.kind in errors.SILENT]
         self._run = compiling.jit(
@@ -73,6 +81,11 @@ class _Watch:
     def site(self, case: Case, culprits: Sequence[errors.Risk]) -> Site:
         """Of the first of them to go wrong."""
         kinds = {risk.node: risk.kind for risk in culprits}
+        if culprits[0].kind == "key":
+            first = reused_keys(self.program)[culprits[0].node].origin.site("")
+            cause = f"this key was used before, at {os.path.basename(first.file)}:{first.line}"
+            return _site(*culprits[0], cause, [])
+        kinds = {node: kind for node, kind in kinds.items() if kind != "key"}
         tape = case.record(self.program, fused=True)
         for body, node in executed(case.recorder(True), tape, kinds.__contains__):
             operands = [body[value] for value in node.inputs]
@@ -87,7 +100,7 @@ def error_site(
 ) -> Site | None:
     """The first error that matters by itself; failing that, the first that happened."""
     watch = case.cached(_Watch, kinds)
-    checks = [risk for risk in watch.risks if risk.kind == "check"]
+    checks = [risk for risk in watch.risks if risk.kind in errors.ALWAYS]
     culprits = [risk for risk, holds in zip(checks, held) if not holds]
     if went_wrong and (happened := watch.happened(case)):
         alone = (number for number in happened if watch.matters(case, number))
@@ -172,9 +185,15 @@ def _division(node: Node, operands: list[Array], result: Array) -> str:
     return "the integer divisor is 0" if (divisor == 0).any() else ""
 
 
+def _flaw(node: Node, operands: list[Array], result: Array) -> str:
+    return flaw_in_words(node) if operands[1].any() else ""
+
+
 _CAUSES: dict[str, Any] = {
     "check": _failed_check,
     "index": _bad_index,
     "overflow": _overflow,
     "division": _division,
+    "memory": _flaw,
+    "order": _flaw,
 }

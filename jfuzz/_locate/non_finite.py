@@ -20,6 +20,7 @@ from jfuzz._jaxpr import internals
 from jfuzz._jaxpr.analyses import decisions
 from jfuzz._jaxpr.origins import is_in
 from jfuzz._jaxpr.program import Node, Program, Value
+from jfuzz._jaxpr.reading.flaws import flaw_in_words
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.compact import any_of, core, each, nans, non_finite
 from jfuzz._jaxpr.running.tape import Tape, is_large
@@ -178,6 +179,8 @@ def _in_jax(node: Node) -> set[tuple[str, int]]:
 
 def _operation(step: BadStep) -> Operation:
     file, line = step.node.origin.location
+    if step.node.name == "flawed":
+        return Operation("read", file, line, False, (), flaw_in_words(step.node))
     operands = tuple(map(brief, step.operands))
     result = brief(step.result) if operands else f"{step.node.name} gives {brief(step.result)}"
     return Operation(step.node.name, file, line, is_derivative(step.node), operands, result)

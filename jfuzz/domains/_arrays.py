@@ -24,13 +24,22 @@ class Size:
 
     low: int
     high: int
+    step: int = 1
+    name: str | None = None
 
     @property
     def values(self) -> range:
-        return range(self.low, self.high + 1)
+        return range(self.low, self.high + 1, self.step)
+
+    def around(self, n: int) -> list[int]:
+        """`n` if it is one of the values; otherwise its neighbours among them."""
+        below = n - (n - self.low) % self.step
+        return [m for m in ((n,) if below == n else (below + self.step, below)) if m in self.values]
 
     def __repr__(self) -> str:
-        return f"size({self.low}, {self.high})"
+        step = f", step={self.step}" if self.step > 1 else ""
+        name = f", name={self.name!r}" if self.name else ""
+        return f"size({self.low}, {self.high}{step}{name})"
 
 
 Extents = Mapping[Size, int]
@@ -77,15 +86,22 @@ class Arrays(Domain):
         return f"arrays({self.shape}, {self.values!r}{dtype})"
 
 
-def size(low: int, high: int) -> Size:
+def size(low: int, high: int, *, step: int = 1, name: str | None = None) -> Size:
     """An axis length for `arrays` that varies from `low` to `high`, inclusive.
 
     Axes that are given the same object always have the same length.
+
+    Args:
+        step: The lengths are `low`, `low + step` and so on.
+        name: What reports call it, as in `tokens=48`.
     """
     low, high = require_count("low", low, 0), require_count("high", high, 0)
     if low > high:
         raise InputError(f"size({low}, {high}) is empty, since low is above high. Swap them.")
-    return Size(low, high)
+    if not (name is None or isinstance(name, str)):
+        raise InputError(f"The name of a size must be a string, not {name!r}.")
+    step = require_count("step", step)
+    return Size(low, high - (high - low) % step, step, name)
 
 
 def arrays(

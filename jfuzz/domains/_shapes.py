@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -25,6 +25,7 @@ from jfuzz.domains._space import NothingMoves, Space, draw_seeds
 from jfuzz.domains._text import Tokens
 
 DRAWN_SEEDS = 8
+_MOST_VARYING = 1 << 22  # Elements. Many shapes are searched side by side, each with its own lanes.
 Point = tuple[int, ...]  # A value for each size.
 
 
@@ -51,6 +52,7 @@ class Shapes:
         axes = [n for arrays in self._arrays if arrays for n in arrays.shape]
         self.sizes = list(dict.fromkeys(n for n in axes if isinstance(n, Size)))
         self.domain = domain
+        self._require_small()
         self._groups = [self._drawn(drawn)] if seeds is None else self._grouped(seeds)
         self.given = [] if seeds is None else [group.point for group in self._groups]
         if self.sizes:
@@ -82,12 +84,31 @@ class Shapes:
         return self._with_derived([jax.tree.map(lambda a, s=s: leaf(s, a), p) for s, p in pairs])
 
     def name(self, point: Point) -> str:
-        """The shapes of the leaves that vary."""
-        ends = [tuple(size.low for size in self.sizes), tuple(size.high for size in self.sizes)]
-        extents, lowest, highest = (dict(zip(self.sizes, p)) for p in (point, *ends))
-        varying = [a for a in self._arrays if a and a.shape_at(lowest) != a.shape_at(highest)]
-        shapes = [str(list(arrays.shape_at(extents))) for arrays in varying]
-        return shapes[0] if len(shapes) == 1 else f"({', '.join(shapes)})"
+        """The sizes by name if all have one, or else the shapes of the leaves that vary."""
+        extents = dict(zip(self.sizes, point))
+        moving = [size for size in self.sizes if size.low < size.high]
+        if moving and all(size.name for size in moving):
+            return ", ".join(f"{size.name}={extents[size]}" for size in moving)
+        shapes = {
+            name: str(list(arrays.shape_at(extents)))
+            for name, arrays in zip(self._names, self._arrays)
+            if arrays and any(size in arrays.shape for size in moving)
+        }
+        if len(shapes) == 1:
+            return shapes.popitem()[1]
+        is_keyed = isinstance(self.domain, Mapping)  # JAX sorts a dict, so its order says nothing.
+        words = (f"{name} {shape}" if is_keyed else shape for name, shape in shapes.items())
+        return f"({', '.join(words)})"
+
+    def _require_small(self) -> None:
+        largest = {size: size.high for size in self.sizes}
+        elements = sum(math.prod(arrays.shape_at(largest)) for arrays in self._arrays if arrays)
+        if self.count > 1 and elements > _MOST_VARYING:
+            raise InputError(
+                f"The largest example of this domain has {elements:,} elements, and where sizes "
+                f"vary it can have {_MOST_VARYING:,}. Lower the sizes, or search a large shape by "
+                "itself."
+            )
 
     def are_given(self, point: Point) -> np.ndarray:
         """For each seed, whether it has that shape as the user gave it."""

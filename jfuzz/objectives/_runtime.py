@@ -76,7 +76,9 @@ def runtime_error(*, ignore: str | Iterable[str] = ()) -> Objective:
     """Fails where NumPy or Python would raise, and JAX goes on in silence.
 
     The kinds are `"index"` (out of bounds, so clamped, filled or dropped), `"overflow"` of an
-    integer, integer `"division"` by zero, and a failed `"check"` of `checkify`.
+    integer, integer `"division"` by zero, a failed `"check"` of `checkify`, and a random `"key"`
+    that is used twice. In a Pallas kernel there are also `"memory"` that was never written, and
+    the `"order"` of blocks on a parallel axis.
 
     A bad value that reaches no output doesn't count. Neither does indexing that states its `mode`,
     nor a sum, product or shift of uint32 or uint64, which hashes wrap around on purpose.
@@ -102,10 +104,10 @@ class RuntimeErrors(Objective):
         self.favours = tuple(event for kind in self.kinds for event in _EVENTS.get(kind, ()))
 
     def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
-        program = checked_program(target, arrays, x, "check" in self.kinds)
+        program = checked_program(target, arrays, x, self.kinds)
         args, risks = jax.tree.leaves((arrays, x)), errors.risks_of(program, self.kinds)
         silent = [risk for risk in risks if risk.kind in errors.SILENT]
-        checks = [risk.node for risk in risks if risk.kind == "check"]
+        checks = [risk.node for risk in risks if risk.kind in errors.ALWAYS]
         held = errors.checks_held(program, args, checks) if checks else []
         if not silent:
             return jnp.bool_(False), held

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from jfuzz._core.types import Array, choose, is_bool, is_float, is_inexact, is_integer, is_key
 from jfuzz._jaxpr import internals
+from jfuzz._jaxpr.analyses.keys import reused_keys
 from jfuzz._jaxpr.analyses.shadows import untyped_params
 from jfuzz._jaxpr.internals import EXPONENT_BITS
 from jfuzz._jaxpr.primitives.facts import COMBINING_SCATTERS, WRAPPING
@@ -25,8 +26,15 @@ from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, Step, evaluate
 from jfuzz._jaxpr.running.precision import draws_randomly, may_round
 
-SILENT = "index", "overflow", "division"  # They count only if they reach an output.
-KINDS = (*SILENT, "check")
+SILENT = (
+    "index",
+    "overflow",
+    "division",
+    "memory",
+    "order",
+)  # They count only if they reach an output.
+ALWAYS = "check", "key"  # They count wherever they run.
+KINDS = (*SILENT, *ALWAYS)
 
 
 _PUSHES = np.array([0, 1, -1], np.int32)
@@ -49,13 +57,19 @@ def risks_of(program: Program, kinds: Sequence[str]) -> list[Risk]:
     found = (
         Risk(node, kind) for node in program.walk() for kind in _kinds_of(node, hashed, halved)
     )
-    return [risk for risk in found if risk.kind in kinds and not draws_randomly(risk.node)]
+    reused = [Risk(node, "key") for node in (reused_keys(program) if "key" in kinds else ())]
+    return [
+        *(risk for risk in found if risk.kind in kinds and not draws_randomly(risk.node)),
+        *reused,
+    ]
 
 
 def _kinds_of(node: Node, hashed: set[Value], halved: set[Value]) -> Iterator[str]:
     name = node.name
     if name == "check":
         yield "check"
+    if name == "flawed":
+        yield node.params["kind"]
     if name.startswith(("gather", "scatter", "dynamic_slice", "dynamic_update_slice")):
         if node.inputs[0].aval.ndim and node.outputs[0].aval.size and not _is_meant(node):
             yield "index"
@@ -184,6 +198,10 @@ def _division(node: Node, args: list[Array], result: Array, push: Array) -> tupl
     return result if node.name == "eq" else args[1] == 0, _spoiled(result, push)
 
 
+def _flaw(node: Node, args: list[Array], result: Array, push: Array) -> tuple[Array, Array]:
+    return args[1], _spoiled(result, push)
+
+
 def _index(node: Node, args: list[Array], result: Array, push: Array) -> tuple[Array, Array]:
     bad = out_of_bounds(node, args)
     if node.name == "gather":
@@ -233,11 +251,15 @@ _RULES: dict[str, Callable[..., tuple[Array, Array]]] = {
     "overflow": _overflow,
     "division": _division,
     "nan": _nan,
+    "memory": _flaw,
+    "order": _flaw,
 }
 
 
 def failed_check(node: Node, args: Sequence[Array]) -> Array:
     """The operands of a check are the leaves of an error, whose flags come first."""
+    if node.name != "check":  # It uses a key again.
+        return jnp.bool_(True)
     failed = jnp.bool_(False)
     for flag in args[: node.params["err_tree"].children()[0].num_leaves]:
         failed |= jnp.any(flag)

@@ -142,7 +142,7 @@ for _role, _rounding, _slope, _rows in [
         random_fold_in random_gamma random_gamma_grad random_poisson random_seed random_split
         random_unwrap random_wrap rng_bit_generator rng_uniform threefry2x32 iota_2x32_shape
         pure_callback io_callback ffi_call""": ""}),
-    (Role.COMPUTES, Rounding.UNKNOWN, Slope.ORDINARY, {"call_in_x64 unwritten raise_if": ""}),
+    (Role.COMPUTES, Rounding.UNKNOWN, Slope.ORDINARY, {"call_in_x64 flawed raise_if": ""}),
     (Role.CALLS, Rounding.UNKNOWN, Slope.UNSURE, {
         " ".join([*CALLS, *SPELLED, "scan while cond shard_map"]): ""}),
 ]:

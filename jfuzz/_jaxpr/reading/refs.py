@@ -3,25 +3,68 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
-from jfuzz._core.types import Array, InputError
+from jfuzz._core.types import Array, InputError, PyTree
 from jfuzz._jaxpr import internals
 from jfuzz._jaxpr.internals import opened
 from jfuzz._jaxpr.reading import retracing
+from jfuzz._jaxpr.reading.flaws import flawed
 from jfuzz._jaxpr.reading.retracing import Stays
 
 _MAKERS = "new_ref", "empty_ref"
+ACCESSES = "get", "swap", "addupdate"
+Rule = Callable[[JaxprEqn, list[PyTree]], Sequence[PyTree]]
 
 
 @dataclasses.dataclass(eq=False)
-class _Cell:
+class Cell:
+    """What a Ref holds. `written` marks the elements that have a value, unless all do."""
+
     array: Array
+    written: Array | None = None
+
+    @classmethod
+    def blank(cls, like: PyTree) -> Cell:
+        is_number = jnp.issubdtype(like.dtype, jnp.number) or like.dtype == np.bool_
+        return cls(
+            jnp.zeros(like.shape, like.dtype if is_number else np.int32),
+            jnp.zeros(like.shape, bool),
+        )
+
+    @property
+    def state(self) -> tuple[Array, Array | None]:
+        return self.array, self.written
+
+    @state.setter
+    def state(self, state: tuple[Array, Array | None]) -> None:
+        self.array, self.written = state
+
+    def read(self, views: Sequence[PyTree] = (), mask: Array = True) -> Array:
+        """`mask` marks the elements that are really read."""
+        part = _read(self.array, views, mask is not True)
+        if self.written is None:
+            return part
+        return flawed(part, ~_read(self.written, views, mask is not True) & mask, "memory")
+
+    def write(self, views: Sequence[PyTree], new: Array, mask: Array = True) -> None:
+        def changed(array: Array, new: Array) -> Array:
+            old = _read(array, views, mask is not True)
+            new = jnp.broadcast_to(jnp.asarray(new, old.dtype), old.shape)
+            return _write(
+                array, views, new if mask is True else jnp.where(mask, new, old), mask is not True
+            )
+
+        self.array = changed(self.array, new)
+        self.written = None if self.written is None else changed(self.written, True)
 
 
 def without_refs(closed: Any) -> Any:
@@ -38,81 +81,114 @@ def without_refs(closed: Any) -> Any:
             "one, and no result would reproduce. Make the Ref inside the function, from an array."
         )
     with jax.ensure_compile_time_eval():
-        consts = [_Cell(a[...]) if is_ref else a for a, is_ref in zip(consts, outer)]
+        consts = [Cell(a[...]) if is_ref else a for a, is_ref in zip(consts, outer)]
     try:
-        return jax.make_jaxpr(lambda *args: retracing.run(closed, args, _apply, consts))(
+        return jax.make_jaxpr(lambda *args: run_on_cells(closed, args, {}, consts))(
             *(var.aval for var in jaxpr.invars)
         )
     except Stays:
         return closed
 
 
-def _apply(eqn: Any, args: list[Array]) -> Sequence[Array]:
-    name = eqn.primitive.name
+def run_on_cells(
+    closed: Any, args: Sequence[PyTree], rules: Mapping[str, Rule], consts: PyTree = None
+) -> list[PyTree]:
+    """Runs a jaxpr with a `Cell` for each Ref, and with `rules` in place of some primitives."""
+    return retracing.run(closed, args, functools.partial(_apply, rules), consts)
+
+
+def _apply(rules: Mapping[str, Rule], eqn: Any, args: list[PyTree]) -> Sequence[PyTree]:
+    name, cells = eqn.primitive.name, [a for a in args if isinstance(a, Cell)]
+    if name in rules:
+        return rules[name](eqn, args)
     if name in _MAKERS:
         aval = eqn.outvars[0].aval
-        return [_Cell(jnp.asarray(args[0]) if args else jnp.zeros(aval.shape, aval.dtype))]
-    cells = [a for a in args if isinstance(a, _Cell)]
-    if not cells:
+        return [Cell(jnp.asarray(args[0]) if args else jnp.zeros(aval.shape, aval.dtype))]
+    if not (cells or (rules and retracing.has_body(eqn))):
         with eqn.ctx.manager:
             return retracing.bind(eqn, args)
     if name in ("freeze", "free_ref"):
         return [cells[0].array]
-    if name in ("get", "swap", "addupdate"):
+    if name in ACCESSES:
         views = eqn.params["tree"].unflatten(args[1 if name == "get" else 2 :])
-        old = _read(cells[0].array, views)
+        old = cells[0].read(views)
         if name != "get":
-            new = jnp.asarray(args[1], old.dtype)
-            cells[0].array = _write(cells[0].array, views, new if name == "swap" else old + new)
+            cells[0].write(views, args[1] if name == "swap" else old + args[1])
         return [old]
-    if (
-        not retracing.has_body(eqn)
-        or name == "while"
-        and internals.writes_outer_ref(eqn.params["cond_jaxpr"])
-    ):
+    writes_in_test = name == "while" and internals.writes_outer_ref(eqn.params["cond_jaxpr"])
+    if writes_in_test or not retracing.has_body(eqn):
         raise Stays
 
-    def fill(arrays: list[Array]) -> None:
-        for cell, array in zip(cells, arrays):
-            cell.array = array
+    def fill(states: list[PyTree]) -> None:
+        for cell, state in zip(cells, states):
+            cell.state = state
 
-    def enter(body: Any, args: list[Array], arrays: list[Array]) -> tuple[list[Array], list[Array]]:
-        fill(arrays)
-        return retracing.run(body, args, _apply), [cell.array for cell in cells]
+    def enter(
+        body: Any, args: list[Array], states: list[PyTree]
+    ) -> tuple[list[Array], list[PyTree]]:
+        fill(states)
+        return run_on_cells(body, args, rules), [cell.state for cell in cells]
 
-    out, arrays = retracing.through(eqn, args, enter, [cell.array for cell in cells])
-    fill(arrays)
+    out, states = retracing.through(eqn, args, enter, [cell.state for cell in cells])
+    fill(states)
     return out
 
 
-def _window(array: Array, view: Any) -> tuple[list[Any], list[int], tuple[Any, ...]]:
-    """An index as the starts and sizes of a dynamic slice, and a NumPy index into that."""
-    if not hasattr(view, "indices"):
-        raise Stays
-    gathers = any(not hasattr(i, "stride") and jnp.ndim(i) for i in view.indices)
-    axes: list[tuple[Any, int, Any]] = []
-    for i, length in zip(view.indices, array.shape, strict=True):
-        if not hasattr(i, "stride"):
-            axes.append((0, length, i) if gathers else (i, 1, 0))
-        elif isinstance(i.size, int) and i.stride > 0:
-            axes.append((i.start, max((i.size - 1) * i.stride + 1, 0), slice(None, None, i.stride)))
-        else:
+class _Window(NamedTuple):
+    """An index, as a dynamic slice and a NumPy index into that."""
+
+    starts: list[Array]
+    sizes: list[int]
+    within: tuple[PyTree, ...]
+
+    @classmethod
+    def of(cls, array: Array, view: PyTree) -> _Window:
+        if not hasattr(view, "indices"):
             raise Stays
-    starts = [jnp.asarray(start, jnp.int32) for start, _, _ in axes]
-    return starts, [size for _, size, _ in axes], tuple(index for *_, index in axes)
+        gathers = any(not hasattr(i, "stride") and jnp.ndim(i) for i in view.indices)
+        axes: list[tuple[Array, int, PyTree]] = []
+        for i, length in zip(view.indices, array.shape, strict=True):
+            if not hasattr(i, "stride"):
+                axes.append((0, length, i) if gathers else (i, 1, 0))
+            elif isinstance(i.size, int) and i.stride > 0:
+                axes.append(
+                    (i.start, max((i.size - 1) * i.stride + 1, 0), slice(None, None, i.stride))
+                )
+            else:
+                raise Stays
+        starts = [jnp.asarray(start, jnp.int32) for start, _, _ in axes]
+        return cls(starts, [size for _, size, _ in axes], tuple(index for *_, index in axes))
+
+    def with_room(self, array: Array, is_masked: bool) -> Array:
+        """Under a mask a window may hang over the end, where a dynamic slice would move it back."""
+        return (
+            jnp.pad(array, [(0, size) for size in self.sizes])
+            if is_masked and self.sizes
+            else array
+        )
 
 
-def _read(array: Array, views: Sequence[Any]) -> Array:
+def _read(array: Array, views: Sequence[PyTree], is_masked: bool) -> Array:
     for view in views:
-        starts, sizes, index = _window(array, view)
-        array = lax.dynamic_slice(array, starts, sizes)[index]
+        if internals.is_reshape(view):
+            array = array.reshape(view.shape)
+            continue
+        window = _Window.of(array, view)
+        array = lax.dynamic_slice(window.with_room(array, is_masked), window.starts, window.sizes)[
+            window.within
+        ]
     return array
 
 
-def _write(array: Array, views: Sequence[Any], new: Array) -> Array:
+def _write(array: Array, views: Sequence[PyTree], new: Array, is_masked: bool) -> Array:
     if not views:
         return new
-    starts, sizes, index = _window(array, views[0])
-    window = lax.dynamic_slice(array, starts, sizes)
-    window = window.at[index].set(_write(window[index], views[1:], new))
-    return lax.dynamic_update_slice(array, window, starts)
+    if internals.is_reshape(views[0]):
+        return _write(array.reshape(views[0].shape), views[1:], new, is_masked).reshape(array.shape)
+    window = _Window.of(array, views[0])
+    roomy = window.with_room(array, is_masked)
+    part = lax.dynamic_slice(roomy, window.starts, window.sizes)
+    new = _write(part[window.within], views[1:], new, is_masked)
+    is_whole = new.size == part.size and not any(map(np.ndim, window.within))
+    part = new.reshape(part.shape) if is_whole else part.at[window.within].set(new)
+    return lax.dynamic_update_slice(roomy, part, window.starts)[tuple(map(slice, array.shape))]

@@ -20,6 +20,7 @@ from jfuzz._jaxpr.internals import CALLS, HIGH_LEVEL, RULES, SPELLED, opened, sp
 from jfuzz._jaxpr.origins import Origin
 from jfuzz._jaxpr.program import RAISE_IF, Callback, Node, Program, Value
 from jfuzz._jaxpr.reading import callbacks
+from jfuzz._jaxpr.reading.kernels import opened_kernel
 from jfuzz._jaxpr.reading.refs import without_refs
 from jfuzz._jaxpr.reading.shards import on_one_device
 
@@ -34,6 +35,7 @@ class _Options(NamedTuple):
     opens: bool = False  # Linear solves and choices by platform are inlined too.
     checks: bool = False  # Each `checkify.check` stays, though it can't be run as it is.
     raises: bool = False  # Each callback that may raise stays.
+    reorders: bool = False  # What changes with the order of a kernel's parallel axes is `flawed`.
 
 
 def trace(fn: Callable[..., PyTree], *args: PyTree, **options: bool) -> tuple[Program, PyTree]:
@@ -145,6 +147,8 @@ class _Flattener:
             return None
         if CALLS.get(name) in params:
             return params[CALLS[name]], inputs
+        if name == "pallas_call" and (kernel := opened_kernel(eqn, self.options.reorders)):
+            return kernel, inputs
         if name in SPELLED:
             return spelled(eqn.primitive, params, [var.aval for var in eqn.invars]), inputs
         if self.options.opens and name == "custom_linear_solve":

@@ -27,7 +27,7 @@ MOST_RECORDED = 20_000  # Iterations of a `while`, which may never end.
 _MOST_BYTES = 32 << 20  # Of the values that a tape holds. It computes the others when asked.
 _MOST_COMPILED_TOGETHER = 1000  # Operations. More compile sooner one by one, as they repeat.
 # An infinity that one of these makes from constants is a fault, where a literal one is a mask.
-_CAN_FAIL = frozenset("div exp integer_pow log pow rsqrt sqrt unwritten".split())
+_CAN_FAIL = frozenset("div exp integer_pow log pow rsqrt sqrt flawed".split())
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,0 +1,49 @@
+"""Marks the elements of a value that a kernel had no right to, so that passes can name the line."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jfuzz._core.types import Array, is_inexact, is_integer
+from jfuzz._jaxpr.program import Node
+
+FLAWED = Primitive("flawed")
+
+
+def flawed(a: Array, bad: Array, kind: Literal["memory", "order"]) -> Array:
+    """`a`, but unwritten memory reads as it does in Pallas's interpret mode."""
+    return FLAWED.bind(a, jnp.broadcast_to(bad, jnp.shape(a)), kind=kind)
+
+
+def _value(a: Array, bad: Array, kind: str) -> Array:
+    if kind != "memory" or not (is_inexact(a) or is_integer(a)):
+        return a
+    return jnp.where(bad, np.array(np.nan if is_inexact(a) else jnp.iinfo(a.dtype).min, a.dtype), a)
+
+
+def _batch(args: Sequence[Array], axes: Sequence[int | None], kind: str) -> tuple[Array, int]:
+    size = next(a.shape[axis] for a, axis in zip(args, axes) if axis is not None)
+    rows = (
+        jnp.broadcast_to(a, (size, *a.shape)) if axis is None else jnp.moveaxis(a, axis, 0)
+        for a, axis in zip(args, axes)
+    )
+    return FLAWED.bind(*rows, kind=kind), 0
+
+
+FLAWED.def_impl(_value)
+FLAWED.def_abstract_eval(lambda a, bad, kind: a)
+mlir.register_lowering(FLAWED, mlir.lower_fun(_value, multiple_results=False))
+batching.primitive_batchers[FLAWED] = _batch
+ad.defjvp(FLAWED, lambda tangent, a, bad, kind: tangent, None)
+
+
+def flaw_in_words(node: Node) -> str:
+    if node.params["kind"] == "order":
+        return 'the result changes with the order of the blocks on an axis that is "parallel"'
+    return "this reads memory that was never written, or that lies past the end of its array"
