@@ -15,7 +15,7 @@ from jfuzz._campaign.running import run_campaign
 from jfuzz._core import examples
 from jfuzz._core.clock import Clock, later
 from jfuzz._core.settings import own_settings
-from jfuzz._core.sharding import host_copy
+from jfuzz._core.sharding import UserLayout, gathered, host_copy, without_mesh
 from jfuzz._core.types import (
     Array,
     InputError,
@@ -33,7 +33,7 @@ from jfuzz._findings.advising import Adviser
 from jfuzz._findings.examine import Examiner, Failure
 from jfuzz._findings.host_trials import HostConfirmer, with_usable_examples
 from jfuzz._frontends.host.calling import dtypes_of, hosting
-from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._frontends.target import Target, arrays_of, unsharded
 from jfuzz._jaxpr.program import Program
 from jfuzz._jaxpr.running.compact import any_of, nans
 from jfuzz._jaxpr.running.tape import Tape
@@ -79,7 +79,11 @@ def explain(
     """
     if is_traced((x, arrays_of(params))):
         raise InputError("explain needs real values: call it outside jit, grad and vmap.")
-    clock, target = Clock(), Target.of(fn, params, batched)
+    clock, layout = Clock(), UserLayout.of(arrays_of(params), x, False)
+    with without_mesh(layout):
+        params, x = unsharded(params, layout), gathered(x)
+        only = examples.as_only_seed(x)
+    target = Target.of(fn, params, batched, layout)
     checks = () if objective is None else as_objectives(objective)
     for check in checks:
         if check.compares_with_seed:
@@ -87,8 +91,13 @@ def explain(
                 f"{check.name} compares an input with its seed, and explain has no seed. "
                 "Use jfuzz.run, or compare with a reference through differs_from."
             )
-    only, is_hosted = examples.as_only_seed(x), host_function_in(fn, checks) is not None
-    with clock.running(), own_settings(), hosting(fn, params, dtypes_of(only)):
+    is_hosted = host_function_in(fn, checks) is not None
+    with (
+        clock.running(),
+        own_settings(),
+        without_mesh(layout),
+        hosting(fn, params, dtypes_of(only)),
+    ):
         inquiry = _Inquiry(target, arrays_of(params), examples.as_seeds(only, "x", allows_nan=True))
         if is_hosted:
             inquiry.on_host(checks)

@@ -117,3 +117,11 @@ def test_default_sizes_back_off_when_memory_runs_out(monkeypatch):
     assert jfuzz.run(jnp.sin, np.zeros((1, 2)), max_executions=4096, **options).executions == 4096
     assert tried == [1024, 512]
     assert jfuzz.Fuzzer(jnp.sin, **options).init(0, np.zeros((1, 2))).width == 512
+
+
+@pytest.mark.slow
+def test_sharded_steps_as_people_write_them():
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    command = [sys.executable, "-m", "pytest", SCRIPT.with_name("sharded_steps.py")]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

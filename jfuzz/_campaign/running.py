@@ -24,13 +24,14 @@ from jfuzz._core import examples
 from jfuzz._core.clock import Clock, compiling_time
 from jfuzz._core.noise import key_words
 from jfuzz._core.settings import own_settings
-from jfuzz._core.sharding import Placement
-from jfuzz._core.types import InputError, PyTree, require_count
+from jfuzz._core.sharding import Placement, UserLayout, without_mesh
+from jfuzz._core.types import InputError, PyTree, require_count, shapes_of
 from jfuzz._engine.strategy import Strategy
 from jfuzz._findings.advising import with_advice
 from jfuzz._findings.host_trials import with_usable_examples
 from jfuzz._frontends.host.calling import dtypes_of, hosting
-from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._frontends.target import Target, arrays_of, unsharded
+from jfuzz._jaxpr.reading.shards import needs_its_mesh
 from jfuzz._results import storage
 from jfuzz._results.health import HealthWarning
 from jfuzz._results.result import Result
@@ -113,19 +114,25 @@ def run_campaign(
     """
     search = Search.of(fn, **choices, takes_host=True)
     limits = executions, seconds, findings = _limits(max_executions, max_seconds, max_findings)
-    words, names, arrays = key_words(key), examples.feature_names(seeds), arrays_of(params)
-    clock = Clock(seconds)
+    clock, names = Clock(seconds), examples.feature_names(seeds)
     with clock.running(), compiling_time(), own_settings():
-        dtypes = _given_dtypes(search, seeds)
-        with hosting(fn, params, dtypes):
-            shapes = Shapes(search.domain, seeds, words)
+        layout = None if mesh or search.host else UserLayout.of(arrays_of(params), seeds, True)
+        with without_mesh(layout):
+            words, dtypes = key_words(key), _given_dtypes(search, seeds)
+            with hosting(fn, params, dtypes):
+                shapes = Shapes(search.domain, seeds, words)
+            if layout and not _leaves_room_for_lanes(search, layout, params, shapes):
+                search, params = search._replace(layout=layout), unsharded(params, layout)
+    arrays = arrays_of(params)
     placement = Placement.of(mesh, arrays)
     processes = Processes(placement)
     if processes.mesh:
         own_params = [a for a in arrays if getattr(a, "is_fully_addressable", True)]
         given = {"seeds": shapes.own_seeds, "keys": words, "params": own_params}
         digests = {name: resuming.digest(jax.tree.leaves(tree)) for name, tree in given.items()}
-        processes.require_same(digests | {"limits": repr((limits, search[-2:]))})
+        processes.require_same(
+            digests | {"limits": repr((limits, search.batch_size, search.per_seed))}
+        )
     in_place = resume is not None and (save_to is None or _same_place(save_to, resume))
     with processes.failing_together():
         if resume is not None:
@@ -134,7 +141,8 @@ def run_campaign(
             storage.require_vacant(save_to)
 
     clock.hurries = not processes.mesh
-    with clock.running(), own_settings(), placement.context(), contextlib.ExitStack() as stack:
+    meshes = without_mesh(search.layout) if search.layout else placement.context()
+    with clock.running(), own_settings(), meshes, contextlib.ExitStack() as stack:
         stack.enter_context(hosting(fn, params, dtypes))
         total = None if executions == math.inf else int(executions)
         bar = Progress(progress if processes.leads else False, total)
@@ -152,7 +160,7 @@ def run_campaign(
                 work.saver.create(save_to, work.result("interrupted"), work.identity())
         result = work.run(Audit.IN_BATCHES_TOO if audits else Audit.NONE)
         if not placement.mesh and not search.host:
-            target = Target.of(fn, params, search.batched)
+            target = Target.of(fn, params, search.batched, search.layout)
             domain = without_sizes(shapes.domain)  # A remedy is tried at its finding's shape.
             searched = target, params, search.objectives, domain, shapes.own_seeds
             result = with_advice(result, *searched, run_campaign)
@@ -171,6 +179,26 @@ def _given_dtypes(search: Search, seeds: PyTree) -> tuple[str, ...]:
         return ()
     with jax.enable_x64(True):
         return dtypes_of(Shapes(search.domain, seeds).own_seeds[0])
+
+
+def _leaves_room_for_lanes(
+    search: Search, layout: UserLayout, params: PyTree, shapes: Shapes
+) -> bool:
+    """Params that are only placed can stay so, and the search is then spread over their mesh."""
+    placement, arrays = Placement.of(None, arrays_of(params)), arrays_of(params)
+    if layout.example or not placement.mesh:
+        return False
+    target, x = (
+        Target.of(search.fn, params, search.batched),
+        examples.one_example(shapes.own_seeds[0]),
+    )
+    try:
+        with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):
+            return not needs_its_mesh(
+                jax.make_jaxpr(lambda *args: target(*args))(shapes_of(arrays), x)
+            )
+    except Exception:  # It needs explicit axes, or has an error that the next trace will explain.
+        return False
 
 
 def _work(

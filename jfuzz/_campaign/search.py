@@ -19,7 +19,7 @@ from jfuzz._campaign.hosted import HostedEngine
 from jfuzz._campaign.progress import Progress
 from jfuzz._core import examples
 from jfuzz._core.clock import Clock, compiling_time
-from jfuzz._core.sharding import Placement
+from jfuzz._core.sharding import Placement, UserLayout
 from jfuzz._core.types import Array, InputError, PyTree, require_count, shapes_of
 from jfuzz._engine import sizing
 from jfuzz._engine.engine import Engine
@@ -48,6 +48,7 @@ class Search(NamedTuple):
     batched: bool
     batch_size: int | None
     per_seed: int | None
+    layout: UserLayout | None = None
 
     @classmethod
     def of(
@@ -93,7 +94,7 @@ class Search(NamedTuple):
         return host_function_in(self.fn, self.objectives)
 
     def motion(self, params: PyTree, seeds: int) -> FixedParams:
-        target = Target.of(self.fn, params, self.batched)
+        target = Target.of(self.fn, params, self.batched, self.layout)
         still = FixedParams(target, self.objectives, self.domain)
         if self.params_domain is None:
             return still

@@ -120,7 +120,7 @@ def later(work: Callable[[], T], otherwise: Callable[[str], T]) -> Callable[[], 
         clock = Clock(FINDING_SECONDS)
         try:
             with clock.running(), clock.allowance(), own_settings(), jax.enable_x64(is_wide):
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings(action="ignore"), jax.set_mesh(None):
                     return work()
         except Exception as error:
             text = f"{type(error).__name__}: {first_line(error)}"

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -128,6 +130,60 @@ class Placement:
             return arrays
         local = _automatic(self.mesh.local_mesh)
         return [put(host_copy(a), NamedSharding(local, a.sharding.spec)) for a in arrays]
+
+
+@dataclasses.dataclass(frozen=True)
+class UserLayout:
+    """How the user spreads a function's params and example over a mesh.
+
+    jfuzz holds them on one device, and the function spreads them as it starts. So the compiled
+    function is the sharded one, while a trace of it can drop every placement.
+    """
+
+    mesh: Mesh
+    arrays: tuple[P, ...]
+    example: tuple[P, ...]  # Empty if none of its leaves is spread.
+
+    @classmethod
+    def of(cls, arrays: list[Array], example: PyTree, is_stacked: bool) -> UserLayout | None:
+        leaves = jax.tree.leaves(example)
+        meshes = [a.sharding.mesh for a in (*arrays, *leaves) if _is_spread(a)]
+        if not jax.sharding.get_abstract_mesh().empty:
+            meshes.insert(0, jax.sharding.get_mesh())
+        if not meshes or meshes[0].empty or meshes[0].is_multi_process:
+            return None
+
+        def specs(some: list[Array], start: int) -> tuple[P, ...]:
+            return tuple(P(*a.sharding.spec[start:]) if _is_spread(a) else P() for a in some)
+
+        return cls(
+            meshes[0],
+            specs(arrays, 0),
+            specs(leaves, is_stacked) if any(map(_is_spread, leaves)) else (),
+        )
+
+    def call(
+        self, fn: Callable[[list[Array], PyTree], PyTree], arrays: list[Array], x: PyTree
+    ) -> PyTree:
+        def placed(tree: PyTree, specs: Sequence[P]) -> PyTree:
+            leaves, structure = jax.tree.flatten(tree)
+            pairs = zip(leaves, specs if len(specs) == len(leaves) else itertools.repeat(P()))
+            return jax.tree.unflatten(
+                structure, [jax.device_put(a, NamedSharding(self.mesh, spec)) for a, spec in pairs]
+            )
+
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return placed(fn(placed(arrays, self.arrays), placed(x, self.example)), ())
+
+
+def without_mesh(layout: UserLayout | None) -> contextlib.AbstractContextManager[object]:
+    """Only the user's function is to see the mesh of a `layout`."""
+    return jax.set_mesh(None) if layout else contextlib.nullcontext()
+
+
+def gathered(tree: PyTree) -> PyTree:
+    """With each array that is spread over devices on the default one."""
+    return jax.tree.map(lambda a: jax.device_put(host_view(a)) if _is_spread(a) else a, tree)
 
 
 def _is_spread(a: Any) -> bool:

@@ -16,13 +16,14 @@ import numpy as np
 
 from jfuzz._core.examples import count, shape_in_words
 from jfuzz._core.settings import own_settings
+from jfuzz._core.sharding import UserLayout, without_mesh
 from jfuzz._core.trees import needs_x64
 from jfuzz._core.types import Array, InputError, PyTree, is_key, take
 from jfuzz._findings.examine import Examiner, Failure, identity
 from jfuzz._findings.host_trials import with_usable_examples
 from jfuzz._frontends.host.calling import dtypes_of, hosting
 from jfuzz._frontends.host.function import HostFunction
-from jfuzz._frontends.target import Target, arrays_of, named_arrays, with_arrays
+from jfuzz._frontends.target import Target, arrays_of, named_arrays, unsharded, with_arrays
 from jfuzz._results import health
 from jfuzz._results.fields import OtherFailures
 from jfuzz._results.recipe import Recipe
@@ -74,8 +75,9 @@ def replay(
             "replay(fn, result) takes the result of jfuzz.run, or the directory that it was saved "
             f"to, not a {type(result).__name__}."
         )
-    with hosting(fn, params, _given_dtypes(result)):
-        again = _replayed(fn, result, objective, params, batched)
+    layout = UserLayout.of(arrays_of(params), None, False)
+    with without_mesh(layout), hosting(fn, params, _given_dtypes(result)):
+        again = _replayed(fn, result, objective, unsharded(params, layout), batched, layout)
     return dataclasses.replace(with_usable_examples(again), seconds=time.perf_counter() - started)
 
 
@@ -87,7 +89,12 @@ def _given_dtypes(result: Result) -> tuple[str, ...]:
 
 
 def _replayed(
-    fn: Callable[..., PyTree], result: Result, objective: Any, params: PyTree, batched: bool
+    fn: Callable[..., PyTree],
+    result: Result,
+    objective: Any,
+    params: PyTree,
+    batched: bool,
+    layout: UserLayout | None,
 ) -> Result:
     checks, warnings = _objectives_for(fn, result, objective)
     cases = list(_cases(result))
@@ -95,7 +102,7 @@ def _replayed(
         if any(check.compares_with_seed for check in checks):
             raise InputError("The objective compares with the params as given. Pass params= too.")
         params = result.findings[0].params
-    target, names = Target.of(fn, params, batched), None
+    target, names = Target.of(fn, params, batched, layout), None
     for finding in result.findings[:1]:
         names = finding.feature_names
         target.learn(finding.input, finding.recipe.still_leaves if finding.recipe else ())

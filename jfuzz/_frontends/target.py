@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from jfuzz._core.sharding import UserLayout, gathered, without_mesh
 from jfuzz._core.trees import plain_key
 from jfuzz._core.types import Array, InputError, PyTree, first_line, shapes_of
 from jfuzz._frontends import arguments
@@ -69,6 +70,8 @@ class Target:
         default_factory=dict, repr=False
     )
 
+    layout: UserLayout | None = None
+    is_reference: bool = False
     has_objects: bool = False  # Whether the example holds NNX objects.
     still_leaves: frozenset[int] = frozenset()  # Those of the example that the domain can't move.
     # By an objective's factory, the leaves of `(arrays, x)` that it took the gradient of.
@@ -77,13 +80,15 @@ class Target:
     _latest: list[PyTree] = dataclasses.field(default_factory=list, repr=False)
 
     @classmethod
-    def of(cls, fn: Callable[..., Any], params: PyTree, batched: bool) -> Target:
+    def of(
+        cls, fn: Callable[..., Any], params: PyTree, batched: bool, layout: UserLayout | None = None
+    ) -> Target:
         if not callable(fn):
             raise InputError(f"fn must be a function of one example, not a {type(fn).__name__}.")
         graph, state = _split(params)
         leaves, structure = jax.tree.flatten(state)
         static = tuple(None if is_array(leaf) else leaf for leaf in leaves)
-        return cls(fn, batched, None if params is None else structure, static, graph)
+        return cls(fn, batched, None if params is None else structure, static, graph, layout=layout)
 
     @property
     def name(self) -> str:
@@ -97,7 +102,9 @@ class Target:
 
     def with_fn(self, fn: Callable[..., Any]) -> Target:
         """Another function, called in the same way."""
-        return dataclasses.replace(self, fn=fn)
+        return dataclasses.replace(
+            self, fn=fn, is_reference=self.is_reference or getattr(fn, "func", fn) is not self.fn
+        )
 
     def params(self, arrays: list[Any]) -> PyTree:
         rest = iter(arrays)
@@ -111,6 +118,26 @@ class Target:
         return self._call(arrays, x)
 
     def _call(self, arrays: list[Any], x: PyTree) -> PyTree:
+        return self._placed(self._one_example, arrays, x)
+
+    def _placed(
+        self, call: Callable[[list[Array], PyTree], T], arrays: list[Array], x: PyTree
+    ) -> T:
+        if self.layout is None or (
+            self.is_reference and self.cached(Target._runs_unplaced, arrays, x)
+        ):
+            return call(arrays, x)
+        return self.layout.call(call, arrays, x)
+
+    def _runs_unplaced(self, arrays: list[Array], x: PyTree) -> bool:
+        """A reference runs on one device, unless it is written for the mesh too."""
+        try:
+            jax.eval_shape(self._one_example, arrays, x)
+        except (ValueError, RuntimeError):  # It names an axis. Any other cause shows on the mesh.
+            return False
+        return True
+
+    def _one_example(self, arrays: list[Any], x: PyTree) -> PyTree:
         if not self.batched:
             return self.whole_batch(arrays, x)
         rows = self.whole_batch(arrays, jax.tree.map(lambda a: a[None], x))
@@ -138,9 +165,12 @@ class Target:
 
     def with_writes(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
         """The output, and each array that the function replaced in its arguments."""
+        return self._placed(self._with_writes, arrays, x)
+
+    def _with_writes(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
         x = jax.tree.map(lambda a: a, x)
         before = {id(a): a for a in (*arrays, *jax.tree.leaves(x))}
-        y = self._call(arrays, x)
+        y = self._one_example(arrays, x)
         after = *arrays_of(self._latest.pop() if self._latest else None), *jax.tree.leaves(x)
         return y, [a for a in after if id(a) not in before]
 
@@ -284,3 +314,11 @@ def _has_solver(closed: Jaxpr, seen: set[int]) -> bool:
         if eqn.primitive.name == "nonbatchable" or any(_has_solver(j, seen) for j in inner):
             return True
     return False
+
+
+def unsharded(params: PyTree, layout: UserLayout | None) -> PyTree:
+    """With a `layout` that can spread them again, the params on one device."""
+    if layout is None or params is None:
+        return params
+    with without_mesh(layout):
+        return Target.of(repr, params, False).params(gathered(arrays_of(params)))

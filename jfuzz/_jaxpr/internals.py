@@ -124,12 +124,16 @@ _IMPLEMENTED = frozenset(
     """unvmap_all unvmap_any unvmap_max select_if_vmap maybe_set nonbatchable nontraceable
     nondifferentiable_backward vprim linear_solve""".split()
 )
-SPELLED = frozenset({*_FORMULAS, *_IMPLEMENTED, HIGH_LEVEL})
+# Under `vmap`, a collective over the mapped axis keeps its name, and gets that axis's number.
+_COLLECTIVES = {"psum": lax.reduce_sum, "pmax": lax.reduce_max, "pmin": lax.reduce_min}
+SPELLED = frozenset({*_FORMULAS, *_IMPLEMENTED, *_COLLECTIVES, HIGH_LEVEL})
 
 
 def spelled(primitive: Any, params: dict[str, Any], avals: list[Any]) -> Any:
     """The jaxpr that a primitive in `SPELLED` is short for."""
     if formula := _FORMULAS.get(primitive.name):
         return jax.make_jaxpr(formula)(*avals)
+    if reduce := _COLLECTIVES.get(primitive.name):
+        return jax.make_jaxpr(lambda *args: [reduce(a, params["axes"]) for a in args])(*avals)
     expand = primitive.impl if primitive.name in _IMPLEMENTED else primitive.to_lojax
     return jax.make_jaxpr(lambda *args: expand(*args, **params))(*avals)

@@ -33,6 +33,7 @@ _ROUND_BITS = np.uint64((1 << 40) - 1)  # A number that leaves these clear match
 _CANCELLED = 1e-3  # Of a value's size: the least that an element's tolerance is taken from.
 _NEARLY_ALL = 0.99  # Of a sample.
 _FILLER = 1e8
+_SUMS = "reduce_sum", "dot_general"
 _CHOOSING = {
     *MOVES,
     *with_role(Role.JOINS),
@@ -197,6 +198,8 @@ class Walk:
         for n, value in enumerate(node.outputs if computes(node) else ()):
             if is_inexact(value.aval):
                 telling, shared = self._shared(tape, value)
+                if not any_of(shared) and self._holds_parts(tape, node):
+                    shared = telling
                 if any_of(telling) and not any_of(each(np.greater, telling, shared)):
                     self.matched.add((node, tape.iteration))
                     rejoins = True
@@ -226,6 +229,14 @@ class Walk:
         found = self.reference.has(sample if len(sample) else numbers[telling])
         is_shared = bool(found.size and found.mean() >= _NEARLY_ALL)
         return filled(bool(found.size), value.aval.shape), filled(is_shared, value.aval.shape)
+
+    def _holds_parts(self, tape: Tape, node: Node) -> bool:
+        """Whether its rows add up to the reference's, as the partial sums of shards do."""
+        parts = _reals(tape.summary(node.outputs[0])) if node.name in _SUMS else np.zeros(())
+        if not parts.ndim or parts.shape != node.outputs[0].aval.shape:
+            return False
+        totals = parts.sum(0).ravel()
+        return bool(_is_telling(totals).all() and self.reference.has(totals).all())
 
     def _through_bodies(self, tape: Tape, node: Node, after: list[_Flow]) -> list[_Flow]:
         is_reached = any(flow.wrong is not None for flow in after)

@@ -160,7 +160,8 @@ class Differs(Objective):
         """Of `(arrays, x)`. Each gives its output, and its gradients for each of the two."""
         both = target, target.with_fn(self.reference)
         if self._with_gradient(target, arrays, x):
-            return [functools.partial(_with_gradients, fn) for fn in both]
+            of_params = not getattr(self.reference, "takes_no_params", False)
+            return [functools.partial(_with_gradients, fn, of_params) for fn in both]
         return [lambda arrays, x, fn=fn: (fn(arrays, x), None) for fn in both]
 
     def _sides(self, target: Target, arrays: list[Array], x: PyTree) -> Sides:
@@ -292,7 +293,7 @@ class Differs(Objective):
         if got[1] is not None:
             inputs = [*array_names(case.target, case.arrays), *leaf_names(case.x, "x")]
             floats = itertools.compress(inputs, map(is_inexact, case.args))
-            names += [f"the gradient of {name}" for name in floats]
+            names += [f"the gradient of {name}" for name in floats][-len(got[1]) :]
         own, other = (widened(jax.tree.leaves(side)) for side in (got, expected))
         difference, sizes = self._difference(case), []
         if gaps:
@@ -388,7 +389,9 @@ def _has_backward_rule(target: Target, arrays: list[Array], x: PyTree) -> bool:
     )
 
 
-def _with_gradients(target: Target, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
+def _with_gradients(
+    target: Target, of_params: bool, arrays: list[Array], x: PyTree
+) -> tuple[PyTree, list[Array]]:
     """Uneven cotangents show what a sum would hide. Every dtype holds these exactly."""
     rng, leaves = np.random.default_rng(0), jax.tree.leaves((arrays, x))
 
@@ -396,7 +399,7 @@ def _with_gradients(target: Target, arrays: list[Array], x: PyTree) -> tuple[PyT
         y = target(*args)
         return [*inexact_leaves(y)], y
 
-    chosen = [*map(is_inexact, leaves)]
+    chosen = [is_inexact(a) and (of_params or n >= len(arrays)) for n, a in enumerate(leaves)]
     with refusing_undifferentiable("differs_from(gradient=True)"):
         outputs, backward, y = jax.vjp(
             of_chosen(floats_of, (arrays, x), chosen),

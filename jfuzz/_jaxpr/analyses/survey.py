@@ -16,6 +16,7 @@ from jfuzz._jaxpr.primitives.facts import ORDINARY
 from jfuzz._jaxpr.primitives.hazards import BY_PRIMITIVE, Hazard, Op, margins_of
 from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.reading.tracing import trace
+from jfuzz._jaxpr.running.precision import widenable
 
 LONGEST_CHAIN = 12  # Shorter pieces make more loops to compile, and longer ones more copies.
 _STORED = {"dot_general", "conv_general_dilated", "reduce_sum", "reduce_max", "reduce_min"}
@@ -73,7 +74,7 @@ class Survey:
     def hiding_slopes(self) -> set[Node]:
         """The `blocking` nodes that need a slope."""
         inner = {n for node in self.unwatched for body in node.bodies for n in body.walk()}
-        return self.blocking - self.unwatched - inner
+        return {node for node in self.blocking - self.unwatched - inner if not widenable(node)}
 
     def _reachable(self, nodes: Iterable[Node]) -> Iterable[Watch]:
         seen = set()

@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.sharding import PartitionSpec
 
+from jfuzz._core.sharding import gathered
 from jfuzz._core.types import Array
 from jfuzz._jaxpr import internals
 from jfuzz._jaxpr.internals import opened
@@ -28,9 +30,24 @@ def on_one_device(closed: Any) -> Any:
     avals = (var.aval for var in opened(closed).invars)
     like = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
     try:
-        return jax.make_jaxpr(lambda *args: retracing.run(closed, args, _apply))(*like)
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return jax.make_jaxpr(lambda *args: _run(closed, args))(*like)
     except (Stays, NotImplementedError):  # The latter from a collective that `vmap` lacks.
         return closed
+
+
+def _run(closed: Any, args: Sequence[Array]) -> list[Array]:
+    with jax.ensure_compile_time_eval():
+        constants = gathered(list(getattr(closed, "consts", ())))
+    return retracing.run(closed, args, _apply, constants)
+
+
+def needs_its_mesh(closed: Any) -> bool:
+    """Whether it says itself how its work is divided, and so leaves no axis for lanes."""
+    return any(
+        eqn.primitive.name in ("shard_map", "reshard") or eqn.params.get("out_sharding") is not None
+        for eqn in retracing.equations(closed)
+    )
 
 
 def _is_placed(eqn: JaxprEqn) -> bool:
@@ -43,8 +60,13 @@ def _is_placed(eqn: JaxprEqn) -> bool:
     )
 
 
-def _apply(eqn: JaxprEqn, args: list[Array]) -> Sequence[Array]:
+def _apply(eqn: Any, args: list[Array]) -> Sequence[Array]:
     name, params = eqn.primitive.name, eqn.params
+    # A literal's type names its mesh too.
+    args = [
+        np.asarray(a, jax.typeof(a).dtype) if isinstance(v, Literal) else a
+        for a, v in zip(args, eqn.invars)
+    ]
     if name in _ONLY_PLACE:
         return args
     if name == "shard_map":
@@ -56,9 +78,7 @@ def _apply(eqn: JaxprEqn, args: list[Array]) -> Sequence[Array]:
         return lax.all_gather(args, params["axis_name"], **options)
     # A call that stays whole keeps its custom derivative.
     if retracing.has_body(eqn) and (_has_mesh(eqn) or any(map(_is_placed, _inner(eqn)))):
-        return retracing.through(
-            eqn, args, lambda body, args, _: (retracing.run(body, args, _apply), None), None
-        )[0]
+        return retracing.through(eqn, args, lambda body, args, _: (_run(body, args), None), None)[0]
     return retracing.bind(eqn, args, **{name: None for name in _PLACEMENTS if name in params})
 
 
@@ -105,7 +125,7 @@ def _shard_map(eqn: JaxprEqn, args: list[Array]) -> list[Array]:
         )
 
     def body(*args: Array) -> list[Array]:
-        return retracing.run(params["jaxpr"], args, _apply)
+        return _run(params["jaxpr"], args)
 
     for name, size in reversed(sizes.items()):
         body = jax.vmap(body, axis_name=name, axis_size=size)

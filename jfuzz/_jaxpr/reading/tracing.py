@@ -149,7 +149,7 @@ class _Flattener:
             return params[CALLS[name]], inputs
         if name == "pallas_call" and (kernel := opened_kernel(eqn, self.options.reorders)):
             return kernel, inputs
-        if name in SPELLED:
+        if name in SPELLED and all(isinstance(axis, int) for axis in params.get("axes", ())):
             return spelled(eqn.primitive, params, [var.aval for var in eqn.invars]), inputs
         if self.options.opens and name == "custom_linear_solve":
             lengths = params["const_lengths"]

@@ -31,12 +31,10 @@ class Split(NamedTuple):
         return np.ascontiguousarray(self.bits).view(dtype)[..., 0]
 
 
-class Copy:
-    """`fn` in `dtype`. With `splits`, a result that would be rounded to 32 bits is a `Split`."""
+class Rewritten:
+    """A function that is called as `fn` is, and runs a changed program of it."""
 
-    def __init__(self, fn: Callable[..., PyTree], dtype: np.dtype, splits: bool = False) -> None:
-        self.fn, self.dtype, self.splits = fn, dtype, splits
-        self.__name__ = f"{getattr(fn, '__name__', type(fn).__name__)}_in_{dtype.name}"
+    fn: Callable[..., PyTree]
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten((args, kwargs))
@@ -49,6 +47,17 @@ class Copy:
             return self.fn(*args, **kwargs)
 
         return self._run(original, [jnp.asarray(leaves[n]) for n in places])
+
+    def _run(self, fn: Callable[..., PyTree], arrays: list[Array]) -> PyTree:
+        raise NotImplementedError
+
+
+class Copy(Rewritten):
+    """`fn` in `dtype`. With `splits`, a result that would be rounded to 32 bits is a `Split`."""
+
+    def __init__(self, fn: Callable[..., PyTree], dtype: np.dtype, splits: bool = False) -> None:
+        self.fn, self.dtype, self.splits = fn, dtype, splits
+        self.__name__ = f"{getattr(fn, '__name__', type(fn).__name__)}_in_{dtype.name}"
 
     def _run(self, fn: Callable[..., PyTree], arrays: list[Array]) -> PyTree:
         program, shapes = trace(fn, *arrays, merge=False, rules=True, opens=True)
