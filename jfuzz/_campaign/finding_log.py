@@ -169,13 +169,13 @@ class FindingLog:
         has_moved = changed or (self.motion.moves and suspect.execution)
         if has_moved and self.worth_shrinking(self.findings[-1]):
             shrinker = Shrinker(self.examiner, failure, site)
-            code = self._shrink_values(shrinker, suspect) or suspect.code
+            code = self._shrink_values(shrinker, suspect)
             if length := shorten(shrinker, functools.partial(self._is_same_at_every_step, suspect)):
                 notes.append(f"cut to {count(shrinker.failure.trial.input)} of {length} steps")
             self.findings[-1] = finding(code, shrinker.failure, shrinker.site)
         self.on_finding(self.findings[-1], True)
 
-    def _shrink_values(self, shrinker: Shrinker, suspect: Suspect) -> Code | None:
+    def _shrink_values(self, shrinker: Shrinker, suspect: Suspect) -> Code:
         compiled, regions = self.compiled, suspect.origin.regions
         engine, home = compiled.engine, take(regions.home, 0)
 
@@ -203,13 +203,18 @@ class FindingLog:
                 compiled.decode_lanes(batch)[0]
             ) if batch.region else batch.code, np.ones(1, bool)
 
+        def valid_operands(code: Code) -> PyTree:
+            valid = take(made_valid(take(code, None))[0], 0)
+            return valid, self.operands(suspect._replace(code=valid))
+
+        code = shrinker.make_plain(suspect.code, home, valid_operands)
         is_unseen = suspect.batch or suspect.objective >= len(engine.objectives)  # By the search.
         if not (compiled.is_dear or is_unseen):
             execute = compiled.on_host(self.arrays)
             lanes = max(
                 min(compiled.sizes.chunk, _CANDIDATES[1]), min(compiled.sizes.first, _CANDIDATES[0])
             )
-            return shrunk_code(suspect.code, home, accepts, screened, lanes)
+            return shrunk_code(code, home, accepts, screened, lanes) or code
         layout = engine.space.layout
         elements = np.arange(layout.size)
         # Large params are restored by whole leaves, and token ids have no smaller changes.
@@ -221,9 +226,7 @@ class FindingLog:
         )
         scaled = (elements < layout.sizes.floats) | (not layout.texts)
         most_hits = _MOST_FATAL if shrinker.site and is_fatal(shrinker.site) else layout.size * 100
-        return Changes(suspect.code, home, 1, made_valid, accepts).one_by_one(
-            parts, scaled, most_hits
-        )
+        return Changes(code, home, 1, made_valid, accepts).one_by_one(parts, scaled, most_hits)
 
     def _is_same_at_every_step(self, suspect: Suspect) -> bool:
         """Whether the domain is, so that an item of a sequence is valid at an earlier step."""

@@ -19,6 +19,7 @@ _PROGRESS = 0.95  # A round that keeps more of the changes than this calls for f
 _CHECKS_PER_BATCH = 6
 _LAST_CHECK = 0.3  # Of a finding's time, what is kept for confirming and locating the result.
 _FACTORS = 1e-3, 0.03, 0.25, 0.5, 0.75, 0.9  # The boldest first, since one success saves the rest.
+_GROWTH = 4, 16, 64, 256, 1024
 _MOST_DEAR_CHECKS = 120
 _HALVINGS = 7  # Of a change, which so comes within 1 % of the least that fails.
 _PLAIN_SIZE = float(np.finfo(np.float32).max)
@@ -54,6 +55,24 @@ class Shrinker:
         if smaller := self.attempt(arrays, x, seed):
             self.failure, self.site = smaller
         return bool(smaller)
+
+    def make_plain(self, code: Code, home: Code, operands: Callable[[Code], PyTree]) -> Code:
+        """A search meets a gap where it is barely there. This moves on until it is plain to see.
+
+        `operands` makes a code valid, and gives it with the arguments of `attempt`.
+        """
+        objective, best = self.examiner.objectives[self.failure.objective], code
+        for factor in _GROWTH if code.floats is not None else ():
+            if self.failure.size >= objective.plain_size(self.failure.trial) or must_hurry():
+                break
+            valid, args = operands(
+                code._replace(floats=home.floats + factor * (code.floats - home.floats))
+            )
+            found = self.attempt(*args)
+            if found and self.failure.size < found[0].size < _PLAIN_SIZE:
+                best, (self.failure, self.site) = valid, found
+                self.least_size = objective.kept_share * self.failure.size
+        return best
 
 
 def shrunk_code(

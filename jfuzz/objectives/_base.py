@@ -204,6 +204,10 @@ class Objective:
         """Whether the line is found on the input as it first failed, and kept as it shrinks."""
         return False
 
+    def plain_size(self, trial: Trial) -> float:
+        """The `Verdict.size` from which a failure is plain to see."""
+        return 0.0
+
     def expected(self, trial: Trial) -> PyTree:
         """What a finding keeps to explain itself."""
         return trial.observed if self.reference else trial.baseline

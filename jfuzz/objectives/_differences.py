@@ -56,6 +56,7 @@ from jfuzz.objectives._differentiating import of_chosen, refusing_undifferentiab
 
 _ATOL, _RTOL = 1e-5, 1e-3
 _KEPT_SHARE = 0.5  # Of the gap. Shrinking it to the tolerance would make a bug look like rounding.
+_PLAIN_SHARE = 0.05  # Of the largest output: a gap that nobody takes for rounding.
 _CLOSE = """\
 for pair in zip(numbers(y), numbers(expected), strict=True):
     wide = [np.asarray(a, np.promote_types(a.dtype, np.float32)) for a in pair]
@@ -286,6 +287,12 @@ class Differs(Objective):
     def is_located_once(self, trial: Trial) -> bool:
         """Aligning two runs needs an input with no round numbers in it."""
         return not is_bad_anywhere(_compared(trial)[:2])
+
+    def plain_size(self, trial: Trial) -> float:
+        sizes = (
+            np.abs(a[np.isfinite(a)]) for a in widened(inexact_leaves(_compared(trial).expected))
+        )
+        return _PLAIN_SHARE * float(_largest([*sizes]))
 
     def facts(self, trial: Trial, case: Case) -> dict[str, PyTree]:
         got, expected, gaps = _compared(trial)

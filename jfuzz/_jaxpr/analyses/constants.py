@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core.types import PyTree, is_float, is_traced
+from jfuzz._core.types import PyTree, is_complex, is_float, is_inexact, is_traced
+from jfuzz._core.values import widen
 from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.precision import draws_randomly
@@ -29,8 +30,11 @@ def wide_constants(fn: Callable[..., PyTree], args: PyTree, dtypes: Collection[n
     for node, value in _float_constants(_traced_wide(fn, args)):
         exact = np.asarray(value.constant)
         for dtype in dtypes if exact.size <= _LARGEST_RESTORED else ():
-            for line in (node.origin.location, None) if exact.itemsize > dtype.itemsize else ():
-                key = line, exact.astype(dtype).tobytes()
+            narrow = exact.astype(
+                np.result_type(dtype, np.complex64) if is_complex(exact) else dtype
+            )
+            for line in (node.origin.location, None) if exact.itemsize > narrow.itemsize else ():
+                key = line, narrow.tobytes()
                 known = twins.setdefault(key, exact)
                 if known is not None and not np.allclose(known.ravel(), exact.ravel(), 1e-7, 0):
                     twins[key] = None
@@ -46,10 +50,8 @@ def _traced_wide(fn: Callable[..., PyTree], args: PyTree) -> Program:
         try:
             with jax.enable_x64(dtype is np.float64), warnings.catch_warnings(action="ignore"):
                 return trace(fn, *wide, merge=False, opens=True)[0]
-        except (
-            Exception
-        ):  # It insists on its dtypes, in any way that code can. They are allowed for.
-            continue
+        except Exception:
+            continue  # It insists on its dtypes, in any way that code can. They are allowed for.
     return Program([], [], [])
 
 
@@ -57,7 +59,7 @@ def _float_constants(program: Program) -> Iterator[tuple[Node, Value]]:
     for node in program.walk():
         for value in node.inputs:
             is_known = value.constant is not None and not is_traced(value.constant)
-            if is_known and is_float(value.aval) and not draws_randomly(node):
+            if is_known and is_inexact(value.aval) and not draws_randomly(node):
                 yield node, value
 
 
@@ -85,14 +87,14 @@ def rounded_constants(program: Program, other: Program) -> dict[Value, float]:
     found = {}
     for value in {value for _, value in _float_constants(program)}:
         held = value.aval.dtype if value.exact is None else value.exact.dtype
-        if held != np.float64 and not _is_round(value) and _digest(value) not in shared:
+        if jnp.finfo(held).bits < 64 and not _is_round(value) and _digest(value) not in shared:
             found[value] = float(jnp.finfo(held).eps)
     return found
 
 
 def _is_round(value: Value) -> bool:
     """Whether it leaves at least half of its dtype's digits unused, or is a small whole number."""
-    sample = np.asarray(value.constant).ravel()[:_LARGEST_RESTORED].astype(np.float64)
+    sample = widen(np.asarray(value.constant).ravel()[:_LARGEST_RESTORED]).view(np.float64)
     digits = jnp.finfo(value.aval.dtype).nmant + 1
     scaled = np.frexp(sample)[0] * 2.0 ** (digits // 2)
     is_whole = (sample == np.round(sample)) & (np.abs(sample) < 2.0**digits)
@@ -101,4 +103,4 @@ def _is_round(value: Value) -> bool:
 
 def _digest(value: Value) -> tuple[int, int]:
     constant = np.ascontiguousarray(value.constant)
-    return constant.size, int(constant.view(f"u{constant.itemsize}").sum(dtype=np.uint64))
+    return constant.size, int(constant.view(f"u{min(constant.itemsize, 8)}").sum(dtype=np.uint64))

@@ -171,6 +171,7 @@ class _Sampling(NamedTuple):
     ended: Array
     spreads: list[list[Array]]  # The widest samples so far, for logic and for rounding.
     counts: Array  # Of the samples of either kind.
+    gaps: Gaps  # By the samples so far.
 
 
 class Sides:
@@ -213,23 +214,26 @@ class Sides:
         return Gaps(*(found[n * count : (n + 1) * count] for n in range(4)), found[-1] > 0)  # type: ignore[call-arg]
 
     def _gaps(self, args: list[Array], own: list[Array], reference: list[Array]) -> Gaps:
-        def gaps_of(state: _Sampling) -> Gaps:
-            leaves = zip(own, reference, *state.exact, *state.spreads)
+        """All is computed inside the loop. Outside it, XLA may compute `own` again, and otherwise."""
+
+        def gaps_of(exact: list[list[Array]], spreads: list[list[Array]], ended: Array) -> Gaps:
+            leaves = zip(own, reference, *exact, *spreads)
             columns = [list(column) for column in zip(*itertools.starmap(self._compare, leaves))]
-            is_known = jnp.array([(a == a).any() for a in state.exact[1]]).any() & state.ended
-            excesses = ([jnp.where(state.ended, a, 0) for a in columns[n]] for n in (1, 3))
+            is_known = jnp.array([(a == a).any() for a in exact[1]]).any() & ended
+            excesses = ([jnp.where(ended, a, 0) for a in columns[n]] for n in (1, 3))
             return Gaps(columns[0], next(excesses), columns[2], next(excesses), is_known)
 
         def doubts(state: _Sampling) -> Array:
             """For either kind of difference, whether another sample might explain it."""
-            gaps = gaps_of(state)
-            logic, rounding = map(any_above_one, (gaps.logic_excess, gaps.rounding_excess))
+            logic, rounding = map(
+                any_above_one, (state.gaps.logic_excess, state.gaps.rounding_excess)
+            )
             return jnp.stack([logic, rounding & ~logic]) & (state.counts < self.samples)
 
         def sample(state: _Sampling) -> _Sampling:
-            is_first, wanted = state.number == 0, doubts(state) & (state.number > 0)
-            (own_run, reference_run) = self._run(args, self._noise(state.number, wanted[1]))
-            outputs = [[*map(_comparable, run.outputs)] for run in (own_run, reference_run)]
+            is_first, wanted = state.number == 0, doubts(state)
+            runs = self._run(args, self._noise(state.number, wanted[1]))
+            outputs = [[*map(_comparable, run.outputs)] for run in runs]
             exact = choose(is_first, outputs, state.exact)
             moved = [[*map(distance, *pair)] for pair in zip(outputs, exact)]
             wider = [[*map(jnp.add, *moved)], moved[1]]
@@ -237,14 +241,20 @@ class Sides:
                 choose(wanted[n], [*map(jnp.maximum, wider[n], state.spreads[n])], state.spreads[n])
                 for n in range(2)
             ]
-            ended = jnp.where(is_first, (own_run.fuel > 0) & (reference_run.fuel > 0), state.ended)
-            return _Sampling(state.number + 1, exact, ended, spreads, state.counts + wanted)
+            ended = jnp.where(is_first, (runs[0].fuel > 0) & (runs[1].fuel > 0), state.ended)
+            gaps = gaps_of(exact, spreads, ended)
+            return _Sampling(state.number + 1, exact, ended, spreads, state.counts + wanted, gaps)
+
+        def goes_on(state: _Sampling) -> Array:
+            return (state.number == 0) | _in_any_lane(doubts(state).any())
 
         outputs = [[jnp.zeros_like(_comparable(a)) for a in side] for side in (own, reference)]
-        spreads = [[jnp.zeros(a.shape, np.float64) for a in outputs[0]]] * 2
-        start = _Sampling(np.int32(0), outputs, np.False_, spreads, np.zeros(2, np.int32))
-        goes_on = lambda state: (state.number == 0) | _in_any_lane(doubts(state).any())  # noqa: E731
-        return gaps_of(lax.while_loop(goes_on, sample, start))
+        zeros = [jnp.zeros(a.shape, np.float64) for a in outputs[0]]
+        none = Gaps(zeros, zeros, zeros, zeros, np.False_)
+        start = _Sampling(
+            np.int32(0), outputs, np.False_, [zeros, zeros], np.zeros(2, np.int32), none
+        )
+        return lax.while_loop(goes_on, sample, start).gaps
 
     def _noise(self, number: Array, for_rounding: Array) -> Perturbation:
         """Sample 0 has none."""

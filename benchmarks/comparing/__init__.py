@@ -1,0 +1,1 @@
+"""Correct pairs of implementations, and faults that are generated in them."""
