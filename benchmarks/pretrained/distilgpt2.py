@@ -17,15 +17,18 @@ _LAYERS, _HEADS, _WIDTH, _POSITIONS = 6, 12, 768, 1024
 def apply(params, tokens):
     """The logits of the token that follows one sequence of token ids."""
 
+    @weights.scoped
     def dense(x, name):
         return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
 
+    @weights.scoped
     def normalize(x, name):
         # In float32 whatever the dtype, as the LayerNorms of PyTorch and Flax do.
         centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
         unit = centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
         return unit.astype(x.dtype) * params[f"{name}.weight"] + params[f"{name}.bias"]
 
+    @weights.scoped
     def attend(x, name):
         projected = dense(x, f"{name}.c_attn").reshape(len(x), 3, _HEADS, -1)
         query, key, value = projected.swapaxes(0, 1)
@@ -34,11 +37,15 @@ def apply(params, tokens):
         mixed = jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores), value)
         return dense(mixed.reshape(x.shape), f"{name}.c_proj")
 
+    @weights.scoped
+    def feed_forward(x, name):
+        wide = jax.nn.gelu(dense(x, f"{name}.c_fc"), approximate=True)
+        return dense(wide, f"{name}.c_proj")
+
     x = params["wte.weight"][tokens] + params["wpe.weight"][: len(tokens)]
     for layer in range(_LAYERS):
         x += attend(normalize(x, f"h.{layer}.ln_1"), f"h.{layer}.attn")
-        wide = dense(normalize(x, f"h.{layer}.ln_2"), f"h.{layer}.mlp.c_fc")
-        x += dense(jax.nn.gelu(wide, approximate=True), f"h.{layer}.mlp.c_proj")
+        x += feed_forward(normalize(x, f"h.{layer}.ln_2"), f"h.{layer}.mlp")
     return params["wte.weight"] @ normalize(x[-1], "ln_f")
 
 

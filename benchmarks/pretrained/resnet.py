@@ -18,6 +18,7 @@ _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 def apply(params, image):
     """The 1,000 logits of one RGB image, [height, width, 3] in [0, 1]."""
 
+    @weights.scoped
     def convolve(x, conv, norm, stride=1):
         kernel = params[f"{conv}.weight"]
         padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")

@@ -15,3 +15,13 @@ def generator(key):
     """NumPy draws, since JAX would compile one program for each shape."""
     words = key if isinstance(key, int) else np.asarray(jax.random.key_data(key)).tolist()
     return np.random.default_rng(words)
+
+
+def scoped(layer):
+    """Puts `layer(x, name, ...)` in a scope of that name, as a module of Flax would be."""
+
+    def call(x, name, *args):
+        with jax.named_scope(name):
+            return layer(x, name, *args)
+
+    return call

@@ -214,7 +214,7 @@ class Sides:
         return Gaps(*(found[n * count : (n + 1) * count] for n in range(4)), found[-1] > 0)  # type: ignore[call-arg]
 
     def _gaps(self, args: list[Array], own: list[Array], reference: list[Array]) -> Gaps:
-        """All is computed inside the loop. Outside it, XLA may compute `own` again, and otherwise."""
+        """All is judged inside the loop: after it, XLA may compute `own` again, differently."""
 
         def gaps_of(exact: list[list[Array]], spreads: list[list[Array]], ended: Array) -> Gaps:
             leaves = zip(own, reference, *exact, *spreads)
