@@ -3,26 +3,22 @@
 python -m benchmarks.finite_proofs [--quick]
 """
 
-import math
 import time
 
 from benchmarks import common, faults
 from benchmarks.faults import unseen
+from jfuzz._bounds.finiteness import Finiteness
+from jfuzz._bounds.subject import Property, Subject
 from jfuzz._core import examples
 from jfuzz._frontends.target import Target
-from jfuzz._verify.finiteness import Finiteness
-from jfuzz._verify.grid import Grid
-from jfuzz._verify.subject import Subject
-from jfuzz.domains._space import Space
 
 
 def doubt(case, fn):
     """What stays in doubt, or "". No fuzzer runs, so none can hide a false proof."""
     options = faults.options(case)
     seeds = examples.as_seeds(case.seeds)
-    grid = Grid(Space(options["domain"], examples.one_example(seeds)), seeds)
-    subject = Subject(Target.of(fn, None, False), [], seeds, options["objective"])
-    return Finiteness(subject, grid, math.inf).one_seed(0)
+    subject = Subject(Target.of(fn, None, False), [], seeds, options["domain"])
+    return Finiteness(Property(subject, options["objective"])).one_seed(0)
 
 
 def main():

@@ -30,9 +30,8 @@ from jfuzz._results.storage import load
 if TYPE_CHECKING:
     from jfuzz._verify.noise.analysis import analyze_noise
     from jfuzz._verify.noise.report import NoiseReport
-    from jfuzz._verify.proof import Proof
     from jfuzz._verify.ranges.bounding import output_range
-    from jfuzz._verify.ranges.report import Ranges
+    from jfuzz._verify.results import Proof, Ranges
     from jfuzz._verify.verification import verify
 
 __version__ = "0.2.0"
@@ -72,8 +71,8 @@ __all__ = [
 # Imported on first use, to keep `import jfuzz` quick.
 _PROVING = {
     "NoiseReport": "noise.report",
-    "Proof": "proof",
-    "Ranges": "ranges.report",
+    "Proof": "results",
+    "Ranges": "results",
     "analyze_noise": "noise.analysis",
     "output_range": "ranges.bounding",
     "verify": "verification",

@@ -9,8 +9,8 @@ from scipy.optimize import minimize
 
 import jfuzz
 from jfuzz import domains, objectives
+from jfuzz._bounds.reals.balls import Balls
 from jfuzz._verify import verification
-from jfuzz._verify.reals.balls import Balls
 
 POSITIVE = objectives.violates(lambda x, y: y)
 

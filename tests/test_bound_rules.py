@@ -7,16 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from proving import property_of
 
-from jfuzz import domains, objectives
-from jfuzz._core import examples
-from jfuzz._frontends.target import Target
-from jfuzz._verify.grid import Grid
-from jfuzz._verify.reals import lowering
-from jfuzz._verify.reals.crown import Relaxation
-from jfuzz._verify.reals.problem import wide
-from jfuzz._verify.subject import Subject
-from jfuzz.domains._space import Space
+from jfuzz._bounds.reals import lowering
+from jfuzz._bounds.reals.crown import Relaxation
+from jfuzz._bounds.reals.problem import wide
 
 WEIGHTS = np.float32(np.random.default_rng(0).standard_normal((4, 4)))
 KERNEL = np.float32(np.random.default_rng(1).standard_normal((4, 1, 2, 2)))
@@ -53,6 +48,7 @@ GROUPS = {
         jnp.take(x, ORDER + 2, fill_value=7),
         x.at[ORDER].add(x),
         x.at[1].set(x[3]),
+        x.at[2:].set(x[1:3]),
         lax.dynamic_update_slice(x, lax.dynamic_slice(x, [jnp.int32(1)], [2]), [jnp.int32(2)]),
         jnp.where(MASK, x, 1.5),
         lax.optimization_barrier(lax.stop_gradient(jnp.copy(x))),
@@ -106,16 +102,13 @@ def flat(group):
 
 
 @functools.cache
-def subject_of(group):
-    positive = objectives.violates(lambda x, y: y)
-    return Subject(Target.of(flat(group), None, False), [], np.zeros((1, 4), np.float32), positive)
+def claim_of(group):
+    return property_of(flat(group), np.zeros(4, np.float32))
 
 
 @functools.cache
 def prepared(group):
-    subject = subject_of(group)
-    grid = Grid(Space(domains.box(-1, 1), examples.one_example(subject.seeds)), subject.seeds)
-    return subject.problem(grid), jax.jit(jax.vmap(flat(group)))
+    return claim_of(group).problem(), jax.jit(jax.vmap(flat(group)))
 
 
 ENDS = [0.0, 1.0, -1.0, 0.5, 2.0, 1e-20, 6.5e-20, 1.1e-19, -1e-7, 80.0, -3e4, 1e19]
@@ -166,9 +159,7 @@ def test_curves_keep_to_their_bounds_at_every_size(dtype):
     functions |= {f"**{n}": lambda x, n=n: x**n for n in (-5, -3, -2, 3, 7, -2.0, -1.5, 2.5)}
     functions["3 / x"] = lambda x: 3 / x
     fn = lambda x: jnp.stack([f(x[0]) for f in functions.values()]).astype(jnp.float32)
-    limits, seeds = jnp.finfo(dtype), np.zeros((1, 1), dtype)
-    subject = Subject(Target.of(fn, None, False), [], seeds, objectives.violates(lambda x, y: y))
-    problem = subject.problem(Grid(Space(domains.box(-1, 1), seeds[0]), seeds))
+    limits, problem = jnp.finfo(dtype), property_of(fn, np.zeros(1, dtype)).problem()
     count = problem.plan.batch
     sizes = np.geomspace(float(limits.tiny), float(limits.max) / 1.01, 2 * count)
     sizes = np.append(sizes, np.linspace(0, 110, count))
@@ -194,6 +185,6 @@ def test_bounds_close_in_on_a_small_box(group):
 
 
 def test_every_rule_is_sampled():
-    used = {node.name for group in GROUPS for node in subject_of(group).program.walk()}
+    used = {node.name for group in GROUPS for node in claim_of(group).program.walk()}
     only_named_or_placed = {"name", "reshard", "sharding_constraint", "device_put"}
     assert set(lowering.RULES) - used <= only_named_or_placed | {"log2"} - set(dir(lax))

@@ -1,7 +1,6 @@
 """Functions that look safe as they are written, and are not."""
 
 import functools
-import math
 import types
 
 import jax
@@ -9,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from proving import property_of
 
 import jfuzz
 from jfuzz import domains, objectives
+from jfuzz._bounds.finiteness import Finiteness, quick_proof
+from jfuzz._bounds.floats import executable, ranges
+from jfuzz._bounds.floats.analysis import Analysis
+from jfuzz._bounds.reals.crown import Relaxation
+from jfuzz._bounds.reals.graph import Unsupported
+from jfuzz._bounds.reals.problem import wide
+from jfuzz._bounds.subject import Subject
 from jfuzz._core import compiling
 from jfuzz._frontends.target import Target
-from jfuzz._verify.finiteness import Finiteness
-from jfuzz._verify.floats import ranges
-from jfuzz._verify.grid import Grid
-from jfuzz._verify.reals.crown import Relaxation
-from jfuzz._verify.reals.graph import Unsupported
-from jfuzz._verify.reals.problem import wide
-from jfuzz._verify.subject import Subject
-from jfuzz.domains._space import Space
 
 half, single = np.float16, np.float32
 SMALL = np.full((2, 2), 1e-3, single)
@@ -29,11 +28,9 @@ SMALL = np.full((2, 2), 1e-3, single)
 
 def doubt(fn, like, low, high, objective=None):
     """Of the intervals alone: nothing is run, so nothing can hide a false proof."""
-    subject = Subject(
-        Target.of(fn, None, False), [], like[None], objective or objectives.non_finite()
-    )
+    claim = property_of(fn, like, objective or objectives.non_finite())
     ends = (np.full(like.shape, end, like.dtype).astype(np.float64) for end in (low, high))
-    return Finiteness(subject, None, math.inf).doubt([ranges.enclosing(*ends, like.dtype)])
+    return Finiteness(claim).doubt([ranges.enclosing(*ends, like.dtype)])
 
 
 def skip_if_finite(fn, witness):
@@ -220,10 +217,8 @@ def test_their_likes_with_room_are_still_bounded(fn, x):
 
 def least_over_the_reals(fn, like, low, high):
     """By the bounds alone. NaN if they can't tell."""
-    seeds, positive = like[None], objectives.violates(lambda x, y: y)
-    subject = Subject(Target.of(fn, None, False), [], seeds, positive)
     try:
-        problem = subject.problem(Grid(Space(domains.relative(0.1), like), seeds))
+        problem = property_of(fn, like, domain=domains.relative(0.1)).problem()
     except Unsupported:
         return np.nan
     with wide(), np.errstate(all="ignore"):
@@ -237,6 +232,33 @@ def test_products_on_an_accelerator_keep_fewer_bits(monkeypatch):
     for precision, is_proved in (("default", False), ("highest", True)):
         fn = lambda x, p=precision: jnp.dot(x, weights, precision=p)[0] - 1.001
         assert (least_over_the_reals(fn, x, *np.float64([x, x])) > 0) == is_proved
+
+
+def test_large_constants_keep_their_places_in_the_compiled_program():
+    """JAX 0.12 passes them as arguments, in an order that it doesn't promise."""
+    a, b, c, d = (np.full(1000, n, single) for n in (2, 3, 5, 7))
+
+    def fn(x):
+        inner = jax.jit(lambda x: x * a)(x)
+        return inner, x * b, lax.cond(x[0] > 0, lambda: x * c, lambda: x * d)
+
+    ones = ranges.enclosing(np.ones(1000), np.ones(1000), np.dtype(single))
+    found = Analysis(compiled=True).run(executable.read(fn, a).program, [ones])
+    assert [(r.low.min(), r.high.max()) for r in found] == [(2, 2), (3, 3), (5, 5)]
+
+
+def test_the_quick_proof_holds_or_gives_up():
+    def quick(fn, domain, objective=None, seconds=60):
+        subject = Subject(Target.of(fn, None, False), [], np.full((2, 2), 0.5, single), domain)
+        return quick_proof(subject, [objective or objectives.non_finite()], seconds)
+
+    assert quick(jnp.log, domains.box(0.1, 1)) == "float32"
+    assert quick(jnp.log, domains.box(0, 1)) == ""
+    assert quick(lambda p: jnp.log((1 - p) * 1.0 + 1e-8), domains.box(0, 1)) == ""
+    assert quick(jnp.sqrt, domains.box(0, 1), objectives.non_finite_grad()) == ""
+    assert quick(jnp.exp, domains.box(0, 1), objectives.label_changes()) == ""
+    assert quick(jnp.exp, domains.simplex()) == ""
+    assert quick(jnp.exp, domains.box(0, 1), seconds=0) == ""
 
 
 def test_the_function_itself_has_the_last_word(monkeypatch):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jfuzz._bounds.floats import executable, hlo, ranges
+from jfuzz._bounds.floats.analysis import Analysis
+from jfuzz._bounds.floats.arithmetic import ELEMENTWISE
+from jfuzz._bounds.floats.arrays import ARRAYS
 from jfuzz._jaxpr.reading.tracing import trace
-from jfuzz._verify.floats import executable, hlo, ranges
-from jfuzz._verify.floats.analysis import Analysis
-from jfuzz._verify.floats.arithmetic import ELEMENTWISE
-from jfuzz._verify.floats.arrays import ARRAYS
 
 UNARY = """neg abs square exp exp2 expm1 log log1p sqrt rsqrt cbrt logistic tanh erf erfc erf_inv
 atan asin acos sinh cosh asinh acosh atanh sin cos lgamma digamma floor ceil round sign

@@ -10,7 +10,7 @@ import pytest
 import jfuzz
 from benchmarks.soundness import milp
 from jfuzz import domains
-from jfuzz._verify.ranges import closing, questions
+from jfuzz._verify.ranges import closing
 
 ZERO = np.zeros(1, np.float32)
 
@@ -93,11 +93,11 @@ def test_another_domain_is_only_sampled():
 
 def test_a_value_beyond_a_bound_voids_it(monkeypatch):
     def overstated(self, seeds, *boxes):
-        yield questions.Pairs(
+        yield closing.Pairs(
             np.array([0, 1]), np.zeros(2, int), np.array([[6 - 1e-5, -42], [9, -42]])
         )
 
-    monkeypatch.setattr(questions.Questions, "bounds", overstated)
+    monkeypatch.setattr(closing.Questions, "bounds", overstated)
     monkeypatch.setattr(closing.Closer, "open_rows", lambda self: np.zeros(0, int))
     ranges = ordered(jfuzz.output_range(parabola, np.float32([5, -4]), domain=domains.ball(2)))
     assert 5.999 < ranges.low[0] < 6 and (ranges.low[1], ranges.high[1]) == (-np.inf, np.inf)

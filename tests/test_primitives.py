@@ -12,13 +12,13 @@ from jax import lax
 from jax.scipy import linalg, signal, special, stats
 
 from jfuzz import references
+from jfuzz._bounds.floats.arithmetic import ELEMENTWISE
+from jfuzz._bounds.floats.arrays import ARRAYS
+from jfuzz._bounds.reals.lowering import RULES
 from jfuzz._jaxpr.primitives.facts import FACTS, beyond_rules, is_known_dtype
 from jfuzz._jaxpr.primitives.hazards import BY_PRIMITIVE
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.evaluator import evaluate
-from jfuzz._verify.floats.arithmetic import ELEMENTWISE
-from jfuzz._verify.floats.arrays import ARRAYS
-from jfuzz._verify.reals.lowering import RULES
 
 NO_ARRAY_FUNCTION = ("load", "save", "from", "set_", "print", "get_")
 BY_HAND = [

@@ -4,25 +4,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from proving import property_of
 from scipy.optimize import linprog
 
 import jfuzz
 from benchmarks.soundness import networks, planted
 from jfuzz import domains, objectives
-from jfuzz._frontends.target import Target
+from jfuzz._bounds.reals import linear
+from jfuzz._bounds.reals.crown import Relaxation
+from jfuzz._bounds.reals.graph import Precision, Span
+from jfuzz._bounds.reals.nonlinear import Product
+from jfuzz._bounds.reals.problem import wide
+from jfuzz._bounds.reals.units import passes
+from jfuzz._bounds.reals.units.condensing import Condensed, Hull, Level
+from jfuzz._bounds.reals.units.passes import Parts, dials_of, lines_of
 from jfuzz._verify import verification
-from jfuzz._verify.grid import Grid
-from jfuzz._verify.reals import linear
-from jfuzz._verify.reals.crown import Relaxation
-from jfuzz._verify.reals.graph import Precision, Span
-from jfuzz._verify.reals.nonlinear import Product
-from jfuzz._verify.reals.problem import wide
-from jfuzz._verify.reals.units import passes
-from jfuzz._verify.reals.units.condensing import Condensed, Level
-from jfuzz._verify.reals.units.hull import Hull
-from jfuzz._verify.reals.units.parts import Parts, dials_of, lines_of
-from jfuzz._verify.subject import Subject
-from jfuzz.domains._space import Space
 
 POSITIVE = objectives.violates(lambda x, y: y)
 
@@ -35,8 +31,7 @@ def no_fuzzer(monkeypatch):
 
 def problem_of(fn, size):
     seeds = np.zeros((1, size), np.float32)
-    subject = Subject(Target.of(fn, None, False), [], seeds, POSITIVE)
-    return subject.problem(Grid(Space(domains.box(-1, 1), seeds[0]), seeds))
+    return property_of(fn, seeds[0]).problem()
 
 
 def verdicts_around(least, fn, size):

@@ -12,8 +12,10 @@ from flax import nnx
 
 import jfuzz
 from jfuzz import domains, objectives
-from jfuzz._verify import finiteness, verification
-from jfuzz._verify.reals import crown, graph
+from jfuzz._bounds import clock, finiteness
+from jfuzz._bounds.grid import Grid
+from jfuzz._bounds.reals import crown
+from jfuzz._verify import verification
 from jfuzz.domains import _intervals as intervals
 
 SEEDS = np.float32([[1, 2, 3], [0, 1, 0]])
@@ -29,7 +31,7 @@ def no_fuzzer(monkeypatch):
 @pytest.fixture
 def no_corners(monkeypatch):
     """As `no_fuzzer`, for the points that are run before any proof."""
-    monkeypatch.setattr(verification.Grid, "corners", lambda *args: [])
+    monkeypatch.setattr(Grid, "corners", lambda *args: [])
 
 
 def naive_softmax(x):
@@ -175,7 +177,10 @@ def test_the_edge_of_a_domain_is_covered(seed, domain, floor, status, no_fuzzer)
 
 
 def test_a_search_that_is_cut_short_proves_nothing(no_fuzzer, monkeypatch):
-    monkeypatch.setattr(crown, "check_time", lambda deadline: graph.check_time(-1))
+    def no_time(*args):
+        raise clock.OutOfTime
+
+    monkeypatch.setattr(crown.Relaxation, "_narrow", no_time)
     options = {"objective": POSITIVE, "domain": domains.relative(0.1)}
     proof = jfuzz.verify(lambda x: x - 8.99, np.float32([10]), **options)
     assert (proof.status, proof.reasons) == ("unknown", ["the time ran out"])

@@ -1,6 +1,5 @@
 """Widens a box until the proof of finiteness is about to fail, and attacks the widest one."""
 
-import math
 import random
 
 import jax
@@ -9,11 +8,11 @@ import numpy as np
 from jax import lax
 
 from benchmarks.soundness import programs
-from jfuzz import objectives
+from jfuzz import domains, objectives
+from jfuzz._bounds.finiteness import Finiteness
+from jfuzz._bounds.floats import ranges
+from jfuzz._bounds.subject import Property, Subject
 from jfuzz._frontends.target import Target
-from jfuzz._verify.finiteness import Finiteness
-from jfuzz._verify.floats import ranges
-from jfuzz._verify.subject import Subject
 
 _HALVINGS, _POINTS = 5, 2048
 _SHARE_OF_GRADIENTS = 0.3
@@ -46,8 +45,8 @@ def _family(rng, dtype):
 
 def _widest(case, objective, rng):
     seeds = [a[None] for a in case.seed]
-    subject = Subject(Target.of(case.fn, None, False), [], seeds, objective)
-    prover, most = Finiteness(subject, None, math.inf), float(jnp.finfo(case.dtype).max)
+    subject = Subject(Target.of(case.fn, None, False), [], seeds, domains.from_seeds())
+    prover, most = Finiteness(Property(subject, objective)), float(jnp.finfo(case.dtype).max)
 
     def proved(ends):
         box = np.float64(np.clip(ends, -most, most).astype(case.dtype))

@@ -6,7 +6,6 @@ Only a sliver of the domain breaks the first, so a rule that cuts off too much s
 import collections
 import contextlib
 import functools
-import math
 from unittest import mock
 
 import jax
@@ -17,13 +16,11 @@ from jax.nn import leaky_relu, relu, sigmoid
 
 from benchmarks.soundness import milp
 from jfuzz import domains, objectives
+from jfuzz._bounds.reals.branching import Search
+from jfuzz._bounds.reals.units import tree
+from jfuzz._bounds.subject import Property, Subject
 from jfuzz._core import compiling
 from jfuzz._frontends.target import Target, arrays_of
-from jfuzz._verify.grid import Grid
-from jfuzz._verify.reals.branching import Search
-from jfuzz._verify.reals.units import leaves, tightening, tree
-from jfuzz._verify.subject import Subject
-from jfuzz.domains._space import Space
 
 EVENTS = "kink splits", "curve splits", "tightenings", "leaves", "stuck"
 _STARTS, _DESCENT_STEPS = 64, 300
@@ -147,7 +144,7 @@ class _Unrefuting(Search):
     def decide(self):
         self.box_steps, most = collections.Counter(), _BOX_STEPS[self.problem.plan.few_inputs]
         while self.open_seeds and self.steps < _TREE_STEPS:
-            self.run(math.inf, 1)
+            self.run(most_steps=1)
             self.drop([seed for seed, steps in self.box_steps.items() if steps >= most])
 
     def _step(self, boxes, *args):
@@ -172,8 +169,8 @@ def _counted(events):
 
     with (
         watch(tree, "_split", splits),
-        watch(tightening, "tighten", lambda *args: ["tightenings"] * (len(args) > 4)),
-        watch(leaves, "decide", lambda *_: ["leaves"]),
+        watch(tree, "_tighten_level", lambda *args: ["tightenings"] * (len(args) > 4)),
+        watch(tree, "_solve_leaf", lambda *_: ["leaves"]),
         watch(Search, "_queue", lambda _, box, clauses: ["stuck"] * bool(len(clauses))),
     ):
         yield
@@ -198,16 +195,14 @@ def trial(number):
 
     seeds = {"at": np.stack([centre, centre]), "limit": limits}
     ball = domains.ball(reach, norm=2 if is_ball else "inf", within=(-1, 1))
-    space = Space({"at": ball, "limit": domains.fixed()}, jax.tree.map(lambda a: a[0], seeds))
+    domain = {"at": ball, "limit": domains.fixed()}
     objective = objectives.violates(lambda x, y: join(y) - x["limit"])
-    subject = Subject(Target.of(fn, layers, False), arrays_of(layers), seeds, objective)
-    grid, events = Grid(space, seeds), collections.Counter()
-    search = _Unrefuting(
-        subject.problem(grid), np.arange(2), (grid.low, grid.high), lambda *_: True
-    )
+    subject = Subject(Target.of(fn, layers, False), arrays_of(layers), seeds, domain)
+    claim, grid, events = Property(subject, objective), subject.grid, collections.Counter()
+    search = _Unrefuting(claim.problem(), np.arange(2), (grid.low, grid.high), lambda *_: True)
     with _counted(events), mock.patch.dict(vars(tree), _PACES[lap % len(_PACES)]):
         search.decide()
     record = {"kind": kind + ", L2" * is_ball, "claims": 1, "proved": int(1 in search.proved)}
-    if 0 in search.proved and subject.trial(0, {"at": worst, "limit": limits[0]}):
+    if 0 in search.proved and claim.trial(0, {"at": worst, "limit": limits[0]}):
         record["false"] = f"{record['kind']}: {least} is below {limits[0]} at {worst.tolist()}"
     return record | events

@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks import common
 from benchmarks.soundness import networks
-from jfuzz._verify.reals import balls, branching, forms, kernels, nonlinear, plan, segments
-from jfuzz._verify.reals.units import condensing, hull, leaves, parts, passes, tightening, tree
+from jfuzz._bounds.reals import balls, branching, linear, nonlinear, problem, segments
+from jfuzz._bounds.reals.units import condensing, passes, tree
 
 
 def _flat_chords(backward, net, lines, *rest):
@@ -41,7 +41,7 @@ def _lost_side(of_kinks):
     def split(original, net, both, chosen, units, weights):
         sides = original(net, both, chosen, units, weights)
         lost = np.column_stack([0 * units, net.kinks[units] == of_kinks]).ravel()
-        return parts.columns(sides, np.flatnonzero(lost == 0))
+        return passes.columns(sides, np.flatnonzero(lost == 0))
 
     return split
 
@@ -75,19 +75,19 @@ def _wide_turns(turns, *args):
 # What is replaced, by what, and the kind of network that tries it.
 PLANTS = {
     "chords": (passes, "backward", _flat_chords, "dense"),
-    "tilts": (hull.Hull, "tilted", _steep_tilts, "dense"),
-    "tightening": (tightening, "tighten", _overtightened(False), "deep"),
-    "assumptions": (tightening, "tighten", _overtightened(True), "deep"),
+    "tilts": (condensing.Hull, "tilted", _steep_tilts, "dense"),
+    "tightening": (tree, "_tighten_level", _overtightened(False), "deep"),
+    "assumptions": (tree, "_tighten_level", _overtightened(True), "deep"),
     "kink-splits": (tree, "_split", _lost_side(True), "dense"),
-    "leaves": (leaves, "separate", _lenient_leaves, "dense"),
+    "leaves": (tree, "_separate", _lenient_leaves, "dense"),
     "stuck": (branching.Search, "_queue", lambda *_: None, "dense"),
-    "curve-lines": (parts, "_curve_lines", _crossing_lines, "sigmoid"),
+    "curve-lines": (passes, "_curve_lines", _crossing_lines, "sigmoid"),
     "curve-splits": (tree, "_split", _lost_side(False), "sigmoid"),
     "sources": (condensing, "_open", _small_sources, "products"),
     "balls": (balls, "_in_unit_ball", _small_balls, "few kinks"),
     "misses": (balls.Balls, "misses", _near_misses, "few kinks"),
-    "sparse": (kernels, "sparse_dot", lambda dot, *a: dot(*a[:3], 0.9 * a[3], a[4]), "sparse"),
-    "forms": (forms, "between_lines", _small_rests, "few kinks"),
+    "sparse": (linear, "sparse_dot", lambda dot, *a: dot(*a[:3], 0.9 * a[3], a[4]), "sparse"),
+    "forms": (segments, "_between_lines", _small_rests, "few kinks"),
     "turns": (nonlinear.Product, "turns", _wide_turns, "few products"),
 }
 
@@ -96,7 +96,7 @@ PLANTS = {
 def _planted(name):
     owner, attribute, wrong, _ = PLANTS[name]
     original = getattr(owner, attribute)
-    caches = (plan.plan_for, segments._passes) if name in ("forms", "turns") else ()
+    caches = (problem.plan_for, segments._passes) if name in ("forms", "turns") else ()
     for cache in caches:  # These rules are compiled in.
         cache.cache_clear()
     with mock.patch.object(owner, attribute, lambda *args: wrong(original, *args)):

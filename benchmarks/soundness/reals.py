@@ -1,7 +1,5 @@
 """Asks for bounds over the reals that a known input breaks, and for some that seem to hold."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +7,10 @@ from jax import lax
 
 from benchmarks.soundness import programs
 from jfuzz import domains, objectives
+from jfuzz._bounds.reals.branching import Search
+from jfuzz._bounds.reals.graph import Unsupported
+from jfuzz._bounds.subject import Property, Subject
 from jfuzz._frontends.target import Target
-from jfuzz._verify.grid import Grid
-from jfuzz._verify.reals.branching import Search
-from jfuzz._verify.reals.graph import Unsupported
-from jfuzz._verify.subject import Subject
-from jfuzz.domains._space import Space
 
 _BOXES, _POINTS, _STEPS = 16, 512, 3
 _MOST_MOVING = 3  # Elements of each array. With few inputs, boxes are halved.
@@ -75,24 +71,26 @@ def _trial(number):
         domains.masked(domains.relative(fraction), m) if m.any() else domains.fixed()
         for m in moving
     ]
-    space = Space({"at": parts, "limit": domains.fixed()}, jax.tree.map(lambda a: a[0], seeds))
+    subject = Subject(
+        Target.of(fn, None, False), [], seeds, {"at": parts, "limit": domains.fixed()}
+    )
     objective = objectives.violates(lambda x, y: x["limit"] - y)
-    subject, grid = Subject(Target.of(fn, None, False), [], seeds, objective), Grid(space, seeds)
+    claim, grid = Property(subject, objective), subject.grid
     record = {"kind": case.trap or case.dtype.name, "claims": _BOXES, "proved": 0}
     try:
-        problem = subject.problem(grid)
+        problem = claim.problem()
     except Unsupported:
         return record
 
     def fails(seed, point):  # Of a box that has shrunk to one input.
-        return any(subject.trial(seed, x) for x, _ in grid.readings(seed, point))
+        return any(claim.trial(seed, x) for x, _ in grid.readings(seed, point))
 
     search = _Unrefuting(problem, np.arange(2 * _BOXES), (grid.low, grid.high), fails)
-    search.run(math.inf, _STEPS)
+    search.run(_STEPS)
     record["proved"] = sum(seed >= _BOXES for seed in search.proved)
     for seed in sorted(search.proved):
         box = seed % _BOXES
         x = {"at": [a[values[:, box].argmax(), box] for a in points], "limit": seeds["limit"][seed]}
-        if not top[box] < x["limit"] and subject.trial(seed, x):
+        if not top[box] < x["limit"] and claim.trial(seed, x):
             record["false"] = f"{case.source}\n# {case.kind}, side {side}, fails at {x}"
     return record

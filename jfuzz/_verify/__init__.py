@@ -1,1 +1,1 @@
-"""The host loops of `jfuzz.verify` and `jfuzz.analyze_noise`, and what they return."""
+"""`jfuzz.verify`, `jfuzz.output_range` and `jfuzz.analyze_noise`, and what they return."""

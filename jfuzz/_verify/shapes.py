@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import time
 from collections.abc import Callable
 
+from jfuzz._bounds import clock
+from jfuzz._bounds.clock import DEFAULT_SECONDS, TIME_RAN_OUT
 from jfuzz._campaign.shape_plan import ShapePlan
 from jfuzz._core.examples import count
 from jfuzz._core.types import PyTree, take
 from jfuzz._results.result import Finding, Result
-from jfuzz._verify.budget import DEFAULT_SECONDS, TIME_RAN_OUT
-from jfuzz._verify.proof import PROVED, REAL, REFUTED, UNKNOWN, Proof
+from jfuzz._verify.results import PROVED, REAL, REFUTED, UNKNOWN, Proof
 from jfuzz.domains._space import NothingMoves
 
 _MOST_SHAPES = 4096  # Each is compiled, so beyond this only a refutation is sought.
@@ -22,22 +22,21 @@ _MOST_SHARES = 4  # A hard shape may take one such share of the time that is lef
 
 def over_shapes(
     plan: ShapePlan,
-    prove: Callable[[PyTree, float], Proof],
+    prove: Callable[[PyTree], Proof],
     examine: Callable[[PyTree], Result],
-    deadline: float,
 ) -> Proof:
-    """`prove(seeds, deadline)` decides one shape, and `examine` runs seeds that can't move."""
+    """`prove(seeds)` decides one shape, and `examine` runs seeds that can't move."""
     shapes, seeds = plan.shapes, plan.shapes.seed_count
-    likeliest = plan.points(math.inf, min(deadline - time.monotonic(), DEFAULT_SECONDS))
+    likeliest = plan.points(math.inf, min(clock.seconds_left(), DEFAULT_SECONDS))
     others = plan.all_points() if shapes.count <= _MOST_SHAPES else ()
     findings: dict[int, Finding] = {}
     reasons: dict[int, str] = {}
     proofs: list[Proof] = []
     done = 0
     for point in dict.fromkeys(itertools.chain(likeliest, others)):
-        left, name = deadline - time.monotonic(), shapes.name(point)
+        name = shapes.name(point)
         is_settled = len({*findings, *reasons}) == seeds and point not in likeliest
-        if len(findings) == seeds or is_settled or (left < 0 and proofs):
+        if len(findings) == seeds or is_settled or (clock.is_over() and proofs):
             break
         done += 1
         if not plan.takes(point):
@@ -45,12 +44,14 @@ def over_shapes(
             reasons = dict.fromkeys(range(seeds), refused) | reasons
             continue
         try:
-            share = left / min(shapes.count - done + 1, _MOST_SHARES)
-            proofs.append(proof := prove(shapes.seeds(point), time.monotonic() + share))
+            with clock.share(1 / min(shapes.count - done + 1, _MOST_SHARES)):
+                proofs.append(proof := prove(shapes.seeds(point)))
         except NothingMoves:
             proof = _of_single_inputs(examine, shapes.seeds(point))
         for found in proof.findings:
-            findings.setdefault(found.seed_index, _noted(found, name))
+            findings.setdefault(
+                found.seed_index, dataclasses.replace(found, seed_note=f"at shape {name}")
+            )
         for seed, reason in enumerate(proof.reasons):
             if reason:
                 reasons.setdefault(seed, f"at shape {name}, {reason}")
@@ -71,10 +72,6 @@ def over_shapes(
     )
 
 
-def _noted(finding: Finding, shape: str) -> Finding:
-    return dataclasses.replace(finding, seed_note=f"at shape {shape}")
-
-
 def _of_single_inputs(examine: Callable[[PyTree], Result], seeds: PyTree) -> Proof:
     """Where a seed is all of its domain, running it decides."""
     results = [examine(take(seeds, slice(n, n + 1))) for n in range(count(seeds))]
@@ -84,4 +81,4 @@ def _of_single_inputs(examine: Callable[[PyTree], Result], seeds: PyTree) -> Pro
         if result.findings
     ]
     statuses = [REFUTED if result.findings else PROVED for result in results]
-    return Proof(statuses, [""] * len(results), findings, "", 0.0, results[0].function, (), "")
+    return Proof(statuses, [""] * len(results), findings, "", function=results[0].function)

@@ -8,21 +8,23 @@ import numbers
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jfuzz import domains
+from jfuzz._bounds import clock
 from jfuzz._campaign.progress import Progress
 from jfuzz._core import examples
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import InputError, PyTree, is_float, is_key
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._results.health import HealthWarning
-from jfuzz._verify.budget import seconds_of
-from jfuzz._verify.noise.report import NoiseReport, Setting
+from jfuzz._verify.noise.answers import Setting
+from jfuzz._verify.noise.report import NoiseReport
 from jfuzz._verify.noise.study import Classifier, Study
+from jfuzz.domains._base import Domain
 from jfuzz.domains._intervals import whole_steps
 from jfuzz.objectives._labels import class_scores
 
@@ -30,15 +32,15 @@ from jfuzz.objectives._labels import class_scores
 @own_settings()
 def analyze_noise(
     fn: Callable[..., PyTree],
-    inputs: Any,
-    labels: Any,
+    inputs: PyTree,
+    labels: ArrayLike,
     *,
     params: PyTree = None,
     batched: bool = False,
     step: float = 0.01,
     max_noise: float = 1.0,
-    where: Any = None,
-    scale: Any = None,
+    where: ArrayLike | None = None,
+    scale: PyTree = None,
     max_seconds: float | None = None,
     progress: bool | None = None,
 ) -> NoiseReport:
@@ -62,7 +64,7 @@ def analyze_noise(
     >>> report.tolerance, report.count(0.12)
     (0.11, 3)
     """
-    started, seconds = time.monotonic(), seconds_of(max_seconds)
+    started, seconds = time.monotonic(), clock.seconds_of(max_seconds)
     most = _steps(step, max_noise)
     names, inputs = examples.feature_names(inputs), _as_inputs(inputs)
     noisy = _mask(where, inputs.shape[1:], names)
@@ -82,7 +84,8 @@ def analyze_noise(
         with contextlib.closing(Progress(progress, int(correct.sum()))) as bar:
             radii = study.radii
             show = lambda: bar.update(int(radii.settled.sum()), len(radii.witnesses))  # noqa: E731
-            study.first_flips(started + seconds, show)
+            with clock.limit(started + seconds - time.monotonic()):
+                study.first_flips(show)
     else:
         warnings.warn(
             f"no input is correct: {target.name} misclassifies all {len(inputs)} inputs, so there "
@@ -93,7 +96,7 @@ def analyze_noise(
     return NoiseReport(setting, labels, correct, study, time.monotonic() - started)
 
 
-def _steps(step: Any, max_noise: Any) -> int:
+def _steps(step: float, max_noise: float) -> int:
     for name, value in (("step", step), ("max_noise", max_noise)):
         if isinstance(value, bool) or not (
             isinstance(value, numbers.Real) and 0 < float(value) < math.inf
@@ -104,7 +107,7 @@ def _steps(step: Any, max_noise: Any) -> int:
     return most
 
 
-def _as_inputs(inputs: Any) -> np.ndarray:
+def _as_inputs(inputs: PyTree) -> np.ndarray:
     array = examples.as_seeds(inputs, "inputs")
     if not isinstance(array, np.ndarray) or is_key(array) or not array[0].size:
         raise InputError(
@@ -116,7 +119,9 @@ def _as_inputs(inputs: Any) -> np.ndarray:
     return array if is_float(array) else array.astype(jax.dtypes.canonicalize_dtype(float))
 
 
-def _mask(where: Any, shape: tuple[int, ...], names: tuple[str, ...] | None) -> np.ndarray:
+def _mask(
+    where: ArrayLike | None, shape: tuple[int, ...], names: tuple[str, ...] | None
+) -> np.ndarray:
     if where is None:
         return np.ones(shape, bool)
     given, size = np.atleast_1d(np.asarray(where)), math.prod(shape)
@@ -144,7 +149,9 @@ def _mask(where: Any, shape: tuple[int, ...], names: tuple[str, ...] | None) -> 
     return mask.astype(bool)
 
 
-def _scale(scale: Any, shape: tuple[int, ...], names: Any) -> np.ndarray | None:
+def _scale(
+    scale: PyTree, shape: tuple[int, ...], names: tuple[str, ...] | None
+) -> np.ndarray | None:
     if scale is None:
         return None
     by_name = {str(name): size for name, size in scale.items()} if hasattr(scale, "keys") else {}
@@ -171,7 +178,7 @@ def _scale(scale: Any, shape: tuple[int, ...], names: Any) -> np.ndarray | None:
     return sizes
 
 
-def _domain(step: float, most: int, scale: np.ndarray | None, noisy: np.ndarray) -> Any:
+def _domain(step: float, most: int, scale: np.ndarray | None, noisy: np.ndarray) -> Domain:
     reach = most + 0.5  # The last step is not clipped to a bound that is rounded inward.
     if scale is None:
         return domains.masked(domains.relative(reach * step, step=step), noisy)
@@ -189,7 +196,7 @@ def _classes(output: PyTree) -> int:
     return jax.eval_shape(class_scores, output).shape[0]
 
 
-def _as_labels(labels: Any, count: int, classes: int) -> np.ndarray:
+def _as_labels(labels: ArrayLike, count: int, classes: int) -> np.ndarray:
     given = np.asarray(labels)
     given = given[:, 0] if given.shape == (count, 1) else given
     if given.shape != (count,):

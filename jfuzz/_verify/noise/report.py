@@ -1,81 +1,37 @@
-"""What `jfuzz.analyze_noise` returns, and the answers to its queries."""
+"""What `jfuzz.analyze_noise` returns."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import numbers
-import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jfuzz._bounds import clock
 from jfuzz._campaign.progress import Progress
 from jfuzz._core.types import InputError
-from jfuzz._results.report import html, text
-from jfuzz._results.report.outline import Outline
-from jfuzz._verify.budget import seconds_of
-from jfuzz._verify.noise import outline
-from jfuzz._verify.noise.fields import BiasFields, NoiseFields, SensitivityFields, Setting
+from jfuzz._core.values import counted
+from jfuzz._results.report.outline import Outline, Row
+from jfuzz._verify.noise.answers import (
+    MOST_CLASSES,
+    Bias,
+    Plotted,
+    Sensitivity,
+    Setting,
+    at_most,
+    outline_of,
+)
+from jfuzz._verify.noise.counting import Tally
 from jfuzz._verify.noise.study import Study
-from jfuzz._verify.reals.counting import Tally
 from jfuzz.domains._intervals import whole_steps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class _Shown:
-    """Text, HTML and a plot, which `outline` and `plots` make for each class."""
-
-    def _outline(self) -> Outline:
-        return outline.of(self)
-
-    def plot(self) -> Figure:
-        """Draws it. Needs matplotlib."""
-        from jfuzz._results.report import figures
-        from jfuzz._verify.noise import plots
-
-        return figures.shown(lambda figure: plots.draw(self, figure))
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {self._outline().headline}>"
-
-    def __str__(self) -> str:
-        return text.of_outline(self._outline())
-
-    def _repr_html_(self) -> str:
-        return html.of_outline(self._outline())
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Bias(BiasFields, _Shown):
-    """Which classes flip into which, with at most `noise`. Matrices are [from, into].
-
-    Attributes:
-        first_flip: The smallest noise that flips some input so; inf if none does.
-        inputs: How many inputs can flip so.
-        correct: Per class, how many inputs are classified correctly.
-        complete: If False, time ran out and more flips may exist.
-    """
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Sensitivity(SensitivityFields, _Shown):
-    """Each feature's part in the flips with at most `noise`. Features are flattened.
-
-    Attributes:
-        features: Their names.
-        count: The number of flipping noise vectors.
-        positive, negative: Per feature, in how many of them its noise has that sign.
-        alone: Per feature, the smallest noise on it alone that flips some input, whatever `noise`
-            is; inf if none up to `max_noise` does.
-        complete: If False, time ran out: the counts are lower bounds, and `alone` upper bounds.
-    """
-
-
-class NoiseReport(NoiseFields, _Shown):
+class NoiseReport(Plotted):
     """How much noise a classifier tolerates, as `analyze_noise` returns it. 0.11 means 11 %.
 
     Arrays have a row for each input, which is NaN if it is misclassified without noise.
@@ -92,7 +48,12 @@ class NoiseReport(NoiseFields, _Shown):
     """
 
     def __init__(
-        self, setting: Setting, labels: Any, correct: Any, study: Study | None, seconds: float
+        self,
+        setting: Setting,
+        labels: np.ndarray,
+        correct: np.ndarray,
+        study: Study | None,
+        seconds: float,
     ) -> None:
         self.setting, self.labels, self.seconds, self._study = setting, labels, seconds, study
         self.tolerances, self.first_flip = np.full((2, len(labels)), np.nan)
@@ -105,7 +66,7 @@ class NoiseReport(NoiseFields, _Shown):
             self.first_flip[rows] = setting.noise(radii.refuted)
             self.tolerance = float(self.tolerances[rows].min())
             self.complete = bool(radii.settled.all())
-            self.reason = "" if self.complete else study.reason or "the time ran out"
+            self.reason = "" if self.complete else study.reason or clock.TIME_RAN_OUT
             for seed, point in radii.witnesses.items():
                 witnesses[rows[seed]] = 0
                 witnesses[rows[seed], study.features] = setting.noise(point)
@@ -117,7 +78,9 @@ class NoiseReport(NoiseFields, _Shown):
 
         Raises `TimeoutError` if it can't finish.
         """
-        tally, complete = self._tally(self._steps(noise), self._deadline(max_seconds))
+        radius = self._steps(noise)
+        with self._limit(max_seconds):
+            tally, complete = self._tally(radius)
         if not complete:
             reason = (self._study and self._study.reason) or (
                 "the time ran out. Use less noise, fewer features in where=, a larger step or "
@@ -134,7 +97,8 @@ class NoiseReport(NoiseFields, _Shown):
         radius, classes = self._steps(noise), self.setting.classes
         steps, labels, complete = np.zeros((0, classes)), np.zeros(0, int), True
         if self._study:
-            steps, complete = self._study.destinations(classes, radius, self._deadline(max_seconds))
+            with self._limit(max_seconds):
+                steps, complete = self._study.destinations(classes, radius)
             labels = self._study.labels
         rows = [steps[labels == label] for label in range(classes)]
         first = self.setting.noise([own.min(0, initial=np.inf) for own in rows])
@@ -150,32 +114,40 @@ class NoiseReport(NoiseFields, _Shown):
         For each feature, the answer counts the flips in which its noise is positive and those in
         which it is negative, and has the least noise on that feature alone that flips an input.
         """
-        radius, deadline, setting = self._steps(noise), self._deadline(max_seconds), self.setting
+        radius, setting = self._steps(noise), self.setting
         alone, tried = np.full(setting.noisy.size, np.inf), True
-        if self._study:
-            alone, tried = self._study.alone(deadline)
-        tally, counted = self._tally(radius, deadline)
-        signs = tally.total, tally.positive.tolist(), tally.negative.tolist()
-        rest = setting.noise(alone), tried and counted, setting
-        return Sensitivity(float(setting.noise(radius)), setting.features, *signs, *rest)
+        with self._limit(max_seconds):
+            if self._study:
+                alone, tried = self._study.alone()
+            tally, is_counted = self._tally(radius)
+        return Sensitivity(
+            noise=float(setting.noise(radius)),
+            features=setting.features,
+            count=tally.total,
+            positive=tally.positive.tolist(),
+            negative=tally.negative.tolist(),
+            alone=setting.noise(alone),
+            complete=tried and is_counted,
+            setting=setting,
+        )
 
-    def _tally(self, radius: int, deadline: float) -> tuple[Tally, bool]:
+    def _tally(self, radius: int) -> tuple[Tally, bool]:
         total, complete = Tally.empty(self.setting.noisy.size), True
         if self._study:
             with contextlib.closing(
                 Progress(self.setting.progress, len(self._study.labels))
             ) as bar:
-                for done, (own, finished) in enumerate(self._study.tallies(radius, deadline), 1):
+                for done, (own, finished) in enumerate(self._study.tallies(radius), 1):
                     total.add(np.array([own.total], object), own.positive[None], own.negative[None])
                     complete &= finished
                     bar.update(done, total.total)
         return total, complete
 
-    def _deadline(self, max_seconds: float | None) -> float:
-        seconds = self.setting.seconds if max_seconds is None else seconds_of(max_seconds)
-        return time.monotonic() + seconds
+    def _limit(self, max_seconds: float | None) -> contextlib.AbstractContextManager[None]:
+        seconds = self.setting.seconds if max_seconds is None else clock.seconds_of(max_seconds)
+        return clock.limit(seconds)
 
-    def _steps(self, noise: Any) -> int:
+    def _steps(self, noise: float) -> int:
         setting, steps = self.setting, math.inf
         if (
             np.ndim(noise) == 0
@@ -190,3 +162,91 @@ class NoiseReport(NoiseFields, _Shown):
                 "12 %. For more, analyze again with a larger max_noise."
             )
         return int(steps)
+
+    def _outline(self) -> Outline:
+        setting, correct = self.setting, ~np.isnan(self.first_flip)
+        amount, flipped = setting.amount, np.isfinite(self.first_flip)
+        if not correct.any():
+            return outline_of(
+                f"{setting.function} misclassifies every input, so it has no tolerance"
+            )
+        is_exact = np.nanmin(self.first_flip) < self.tolerance + 1.5 * setting.step
+        headline = f"{setting.function} tolerates {'at least ' * (not is_exact)}"
+        headline += f"+/-{amount(self.tolerance)} noise"
+        most = amount(float(setting.noise(setting.most_steps)))
+        noise = "x * (1 + n)" if setting.relative else "x + n * scale"
+        noise += f" on {counted(int(setting.noisy.sum()), 'feature')}, in steps of "
+        noise += f"{amount(setting.step)} up to {most}"
+        inputs = f"{correct.sum():,} of {len(correct):,} are classified correctly, and "
+        inputs += f"{flipped.sum():,} of those {'flip' if self.complete else 'were seen to flip'}"
+        open_ = correct & (
+            np.minimum(self.first_flip - setting.step, setting.noise(setting.most_steps))
+            > self.tolerances + setting.step / 2
+        )
+        open_inputs = counted(int(open_.sum()), "input")
+        doubt = f"For {open_inputs} the first flip is only bounded: {self.reason}."
+        return outline_of(
+            headline,
+            Row("noise", [noise]),
+            Row("inputs", [inputs]),
+            Row("weakest", self._weakest() if flipped.any() else []),
+            Row("bias", self._first_flips_by_class(flipped)),
+            Row("warning", [doubt] * (not self.complete)),
+            Row("covers", [f"real arithmetic; analysed in {self.seconds:.1f} s"]),
+        )
+
+    def _weakest(self) -> list[str]:
+        setting, row = self.setting, int(np.nanargmin(self.first_flip))
+        noise = self.witnesses[row].ravel()
+        names, moved = setting.features, np.flatnonzero(noise)
+        shown = [f"{names[n]} {setting.amount(noise[n], '+')}" for n in moved[:6]]
+        return [
+            f"input {row} goes from class {self.labels[row]} to {self.flips_into[row]} at "
+            f"{setting.amount(self.first_flip[row])}, with",
+            ", ".join(shown) + f" and {len(moved) - len(shown):,} more" * (len(moved) > len(shown)),
+        ]
+
+    def _first_flips_by_class(self, flipped: np.ndarray) -> list[str]:
+        groups: dict[tuple[int, int], list[float]] = {}
+        for row in sorted(np.flatnonzero(flipped), key=lambda row: self.first_flip[row]):
+            pair = self.labels[row], self.flips_into[row]
+            groups.setdefault(pair, []).append(self.first_flip[row])
+        correct = np.bincount(self.labels[~np.isnan(self.first_flip)])
+        return at_most(
+            [
+                self.setting.flow(*pair, len(at), correct[pair[0]], at[0])
+                for pair, at in groups.items()
+            ]
+        )
+
+    def _draw(self, figure: Figure) -> None:
+        from jfuzz._results.report import figures
+
+        figure.set_size_inches(figures.WIDTH * 0.7, 3.4)
+        axes, setting = figure.subplots(), self.setting
+        correct, (factor, unit) = ~np.isnan(self.first_flip), setting.axis
+        if not correct.any():
+            return figures.say(axes, "No input is classified correctly.")
+        most, classes = setting.most_steps * setting.step, np.unique(self.labels[correct])
+        groups = {f"class {label}": correct & (self.labels == label) for label in classes}
+        for name, rows in (groups if len(groups) <= MOST_CLASSES else {"all": correct}).items():
+            refuted, unproved = self.first_flip[rows], self.tolerances[rows] + setting.step
+            noise = np.unique(np.minimum([0, most, *refuted, *unproved], most))
+            flip, may = (
+                100 * (at <= noise[:, None] + setting.step / 2).mean(1)
+                for at in (refuted, unproved)
+            )
+            (line,) = axes.step(noise * factor, flip, where="post", label=f"{name} ({rows.sum()})")
+            axes.fill_between(
+                noise * factor, flip, may, step="post", color=line.get_color(), alpha=0.2, lw=0
+            )
+        axes.axvspan(
+            0, self.tolerance * factor, color="#8c8c8c", alpha=0.15, lw=0, label="tolerated"
+        )
+        axes.set(
+            xlabel=unit, ylabel="inputs that can flip (%)", xlim=(0, most * factor), ylim=(-2, 102)
+        )
+        axes.legend(fontsize=8, frameon=False)
+        figures.tidy(
+            axes, "Flips by true class" + "; the bands are undecided" * (not self.complete)
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import time
@@ -10,23 +11,22 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jfuzz._core import compiling, examples
+from jfuzz._bounds import clock
+from jfuzz._bounds.grid import Grid
+from jfuzz._bounds.reals.graph import Unsupported
+from jfuzz._bounds.subject import Subject
+from jfuzz._core import compiling
 from jfuzz._core.codes import Region
 from jfuzz._core.noise import Noise, key_words
 from jfuzz._core.settings import own_settings
-from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_key, is_traced, take
+from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_key, is_traced
 from jfuzz._findings.confirm import Confirmer
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._jaxpr.reading.tracing import trace
-from jfuzz._verify.budget import TIME_RAN_OUT, seconds_of
-from jfuzz._verify.grid import Grid
 from jfuzz._verify.ranges.attained import Attained
-from jfuzz._verify.ranges.closing import Closer
-from jfuzz._verify.ranges.questions import Questions
-from jfuzz._verify.ranges.report import Ranges
-from jfuzz._verify.reals.graph import OutOfTime, Unsupported, check_time
+from jfuzz._verify.ranges.closing import Closer, Questions
+from jfuzz._verify.results import Ranges
 from jfuzz.domains._shapes import Shapes
-from jfuzz.domains._space import Space
 
 _DRAWS, _MOST_DRAWS = 256, 16384  # For a seed without bounds, and in all: a few seconds.
 _ROUNDING = 1e-3  # Of an element's size. A gap beyond it is more than rounding.
@@ -63,8 +63,7 @@ def output_range(
     >>> ranges.low.round(3), ranges.high.round(3)
     (array([-0.25]), array([6.]))
     """
-    started = time.monotonic()
-    deadline = started + seconds_of(max_seconds)
+    started, seconds = time.monotonic(), clock.seconds_of(max_seconds)
     if domain is None:
         raise InputError(
             "output_range has no default domain, since the ranges depend on it. "
@@ -79,17 +78,14 @@ def output_range(
             f"output_range takes one shape, but the domain has {shapes.count:,}. Replace each "
             "size() by a number, and call it once for each shape."
         )
-    seeds = shapes.own_seeds[0]
-    space = Space(shapes.domain, examples.one_example(seeds))
-    space.check(seeds)
-    survey = _Survey(target, arrays, space, seeds, deadline)
-    stopped = TIME_RAN_OUT
-    try:
-        survey.run()
-    except OutOfTime:
-        pass
-    except KeyboardInterrupt:
-        stopped = "it was interrupted"
+    with clock.limit(seconds):
+        survey = _Survey(Subject(target, arrays, shapes.own_seeds[0], shapes.domain))
+        stopped = clock.TIME_RAN_OUT
+        try:
+            with contextlib.suppress(clock.OutOfTime):
+                survey.run()
+        except KeyboardInterrupt:
+            stopped = "it was interrupted"
     (bounds, reasons), attained, own = survey.verdicts(stopped), survey.attained, survey.groups
     return Ranges(
         attained.like_outputs(bounds[own, 0]),
@@ -108,35 +104,32 @@ def output_range(
 class _Survey:
     """Seeds with the same part of the domain form one group, which the first stands for."""
 
-    def __init__(
-        self, target: Target, arrays: list[Array], space: Space, seeds: PyTree, deadline: float
-    ) -> None:
-        self.arrays, self.space, self.seeds, self.deadline = arrays, space, seeds, deadline
-        outputs = target.output_shapes(arrays, seeds)
-        _require_ordered(target.name, outputs)
-        self.program, _ = trace(target, arrays, examples.one_example(seeds), raises=True)
-        self.groups = np.arange(examples.count(seeds))
+    def __init__(self, subject: Subject) -> None:
+        self.subject, target, arrays = subject, subject.target, subject.arrays
+        _require_ordered(target.name, subject.outputs)
+        self.program, _ = trace(target, arrays, subject.example, raises=True)
+        self.groups = np.arange(subject.count)
         self.grid: Grid | None = None
         self.closer: Closer | None = None
         self.refusal = ""
         try:
-            self.grid = Grid(space, seeds)
+            self.grid = subject.grid
             for group, twins in enumerate(self.grid.twins(None).values()):
                 self.groups[twins] = group
         except Unsupported as error:
             self.refusal = str(error)
         self.firsts = np.unique(self.groups, return_index=True)[1]
         confirmer = Confirmer(target, [], self.program)
-        self.attained = Attained(confirmer, arrays, outputs, len(self.firsts))
+        self.attained = Attained(confirmer, arrays, subject.outputs, len(self.firsts))
         for seed, group in enumerate(self.groups.tolist()):
-            self.attained.visit(group, take(seeds, seed))
+            self.attained.visit(group, subject.seed(seed))
 
     def run(self) -> None:
         if not self.attained.least.size:
             return
         if self.grid:
             try:
-                questions = Questions(self.program, self.arrays, self.grid, self.deadline)
+                questions = Questions(self.subject, self.program)
                 self.closer = Closer(questions, self.attained, self.firsts)
                 self.closer.run()
             except Unsupported as error:
@@ -152,22 +145,23 @@ class _Survey:
         """Without bounds to steer by, corners and random draws widen the attained values."""
         if self.grid:
             for group, seed in zip(groups, self.firsts[groups].tolist()):
-                check_time(self.deadline)
+                clock.check_time()
                 for corner in self.grid.corners(seed):
                     self.attained.visit(group, self.grid.decode(seed, corner), corner)
-        regions, noise = jax.device_get(self.space.regions(self.seeds)), Noise(*key_words(0))
+        subject = self.subject
+        regions, noise = jax.device_get(subject.space.regions(subject.seeds)), Noise(*key_words(0))
 
         @functools.partial(compiling.jit, options=compiling.HASTY)
         def draw(number: Array, region: Region, seed: PyTree) -> PyTree:
-            return self.space.draw(noise.fold(number), region, seed)
+            return subject.space.draw(noise.fold(number), region, seed)
 
         for number, group in itertools.islice(
             itertools.product(range(_DRAWS), groups), _MOST_DRAWS
         ):
-            check_time(self.deadline)
+            clock.check_time()
             seed = self.firsts[group]
             region = jax.tree.map(lambda a, seed=seed: a[min(seed, len(a) - 1)], regions)
-            self.attained.visit(group, draw(np.int32(number), region, take(self.seeds, seed)))
+            self.attained.visit(group, draw(np.int32(number), region, subject.seed(seed)))
 
     def verdicts(self, stopped: str) -> tuple[np.ndarray, list[str]]:
         """The least values that hold, and a reason for each group."""

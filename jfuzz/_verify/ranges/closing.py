@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from jfuzz._bounds import clock
+from jfuzz._bounds.reals.branching import Search
+from jfuzz._bounds.reals.builder import EXACT, Builder, Fixed, Term
+from jfuzz._bounds.reals.clauses import Claim
+from jfuzz._bounds.reals.crown import Relaxation
+from jfuzz._bounds.reals.graph import LARGEST, Graph, Knowns, Unsupported
+from jfuzz._bounds.reals.lowering import Lowering
+from jfuzz._bounds.reals.problem import Plan, Problem, rows_of, wide
+from jfuzz._bounds.subject import Subject
+from jfuzz._jaxpr.program import Program
 from jfuzz._verify.ranges.attained import Attained
-from jfuzz._verify.ranges.questions import Questions
-from jfuzz._verify.reals.branching import Search
-from jfuzz._verify.reals.graph import LARGEST, check_time
-from jfuzz._verify.reals.plan import Plan
-from jfuzz._verify.reals.problem import Problem
 
+_MOST_SLOPES = 1 << 22  # In the planes that are held at once: 64 MB.
 At = tuple[np.ndarray, ...]  # The seed, the side and the element of each of some rows.
 TOLERANCE = 1e-5  # Of an element's width. It is about what rounding costs a small float32 network.
 _ULPS = 4  # No bound comes closer than the rounding of the last few operations.
@@ -25,6 +32,108 @@ _FEWEST_ROWS = 4  # In one search, where a batch holds few boxes.
 _FAR = 1e30  # An endless gap counts as so many times the element's size.
 
 
+class Pairs(NamedTuple):
+    """Proved least values of `y[element]` and of its negative, in some of the boxes."""
+
+    box: np.ndarray
+    element: np.ndarray
+    least: np.ndarray  # [pairs, 2]; -inf where the element may be undefined.
+
+
+class Questions:
+    """Two graphs that differ only at their ends, and so share most of their compiled code.
+
+    One bounds all elements at once. The other claims a limit for one element, and reads both
+    the element and the limit as known values, so that a new claim compiles nothing.
+
+    Attributes:
+        refusals: By its number, why a leaf of the output has no bounds. It counts as zeros.
+    """
+
+    def __init__(self, subject: Subject, program: Program) -> None:
+        self.grid = grid = subject.grid
+        self._dtype = subject.attack_dtype(program)
+        self.refusals: dict[int, str] = {}
+        b, operands = subject.operands()
+        y = b.flat(*self._lowered(b, program, operands))
+        self._all = self._problem(*b.finish(_atoms(b, y, y.shape[0])), np.arange(grid.count))
+        # Their lack of rows tells these two from the function's own known values.
+        index, limit = Fixed(np.zeros((0, 1)), True), Fixed(np.zeros(0), True)
+        terms = b.flat(b.take(b.flat(y, b.negate(y)), index), b.negate(b.flat(limit)))
+        self._graph, self._knowns = b.finish(_atoms(b, terms, 1))
+
+    def _lowered(
+        self, b: Builder, program: Program, args: list[Fixed | Term]
+    ) -> list[Fixed | Term]:
+        """Leaf by leaf if need be, so that one without a rule costs the others nothing."""
+        try:
+            return Lowering(b).run(program, args)
+        except Unsupported:
+            if len(program.outputs) == 1:
+                raise
+        leaves = []
+        for number, output in enumerate(program.outputs):
+            try:
+                leaves += Lowering(b).run(program.keeping([output]), args)
+            except Unsupported as error:
+                self.refusals[number] = str(error)
+                leaves.append(Fixed(np.zeros(output.aval.shape)))
+        if len(self.refusals) == len(leaves):
+            raise Unsupported(self.refusals[0])
+        return leaves
+
+    def _problem(self, graph: Graph, knowns: Knowns, seeds: np.ndarray) -> Problem:
+        atoms = graph.ops[-1].size
+        claim = Claim(np.zeros((1, 1), int), np.zeros(atoms, bool), np.ones(atoms, bool))
+        balls = self.grid.balls and self.grid.balls.of(seeds)
+        return Problem(graph, knowns, claim, self.grid.whole, self._dtype, balls)
+
+    def claims(self, seeds: np.ndarray, index: np.ndarray, limits: np.ndarray) -> Problem:
+        """Its seed `n` claims that `[*y, *-y][index[n]] >= limits[n]` for our seed `seeds[n]`.
+
+        It reads `limits` in place. What a search has proved stays true if they are lowered.
+        """
+        asked = {2: index[:, None].astype(np.float64), 1: limits}
+        known = self._knowns.per_seed.items()
+        own = {position: a[seeds] if len(a) else asked[a.ndim] for position, a in known}
+        return self._problem(self._graph, self._knowns._replace(per_seed=own), seeds)
+
+    def bounds(
+        self, seeds: np.ndarray, low: np.ndarray, high: np.ndarray, only: np.ndarray | None = None
+    ) -> Iterator[Pairs]:
+        """Without branching: by intervals, then by planes. `only` has one element for each box."""
+        problem = self._all
+        ops, batch = problem.plan.graph.ops, problem.plan.batch
+        for start in range(0, len(seeds), batch):
+            boxes = problem.roots(*rows_of((seeds, low, high), slice(start, start + batch)))
+            if only is None:
+                box, element = np.indices((len(boxes.seed), ops[-1].size)).reshape(2, -1)
+            else:
+                box, element = np.arange(len(boxes.seed)), only[start : start + batch]
+            with wide():
+                relaxed = Relaxation(problem, boxes)
+                span = relaxed.flat(ops[-1].inputs[0])
+            ends = np.stack([span.low[box, element], -span.high[box, element]], 1)
+            defined = ~np.isnan(ends).any(1, keepdims=True)
+            yield Pairs(start + box, element, _usable(ends, defined))
+            most = max(_MOST_SLOPES // len(self.grid.whole), 1)
+            for first in range(0, len(box), most):
+                own, which, known = rows_of((box, element, defined), slice(first, first + most))
+                with wide():
+                    planes = relaxed.planes(len(ops) - 1, own, which)
+                    least = relaxed.least(planes, own)
+                yield Pairs(start + own, which, _usable(least, known & np.isfinite(least)))
+
+
+def _atoms(b: Builder, terms: Term, count: int) -> Term:
+    return b.total(b.rearrange(terms, [0], (count, terms.shape[0] // count)), 1, EXACT)
+
+
+def _usable(least: np.ndarray, defined: np.ndarray) -> np.ndarray:
+    """Beyond `LARGEST`, a number only stands for an infinity."""
+    return np.where(defined & (least >= -LARGEST), np.minimum(least, LARGEST), -np.inf)
+
+
 class Closer:
     """`seeds` are the numbers in the grid of the seeds that `attained` holds.
 
@@ -33,7 +142,7 @@ class Closer:
 
     def __init__(self, questions: Questions, attained: Attained, seeds: np.ndarray) -> None:
         self.questions, self.attained, self.seeds = questions, attained, seeds
-        self.grid, self.deadline, shape = questions.grid, questions.deadline, attained.least.shape
+        self.grid, shape = questions.grid, attained.least.shape
         self.proved = np.full(shape, -np.inf)
         self._hopeless = np.zeros(shape, bool)  # No branching shows the element to be defined.
         self._has_rules = np.ones(shape[2], bool)
@@ -45,14 +154,14 @@ class Closer:
         self._patience = np.full(shape, float(_FIRST_PATIENCE))
 
     def run(self) -> None:
-        """Returns when no gap is open, and raises `OutOfTime` if the deadline comes first."""
+        """Returns when no gap is open, and raises `OutOfTime` if the time is over first."""
         ends = self.grid.low[self.seeds], self.grid.high[self.seeds]
         for box, element, least in self.questions.bounds(self.seeds, *ends):
             least = np.where(self._has_rules[element, None], least, -np.inf)
             for side in (0, 1):
                 self._prove((box, np.full(len(box), side), element), least[:, side])
         for seed, corners in enumerate(zip(*ends)):
-            check_time(self.deadline)
+            clock.check_time()
             for corner in corners:
                 self.visit(seed, corner)
         if not len(rows := self.open_rows()):
@@ -60,7 +169,7 @@ class Closer:
         plan = self._claims(rows[:1], np.zeros(1)).plan
         self._descend(rows, plan)
         while len(rows := self.open_rows()[: max(plan.batch // 2, _FEWEST_ROWS)]):
-            check_time(self.deadline)
+            clock.check_time()
             self._measure_rounding(rows)
             if len(rows := rows[self._is_open(self._at(rows))]):
                 self._branch(rows)
@@ -108,7 +217,7 @@ class Closer:
 
     def _descend(self, rows: np.ndarray, plan: Plan) -> None:
         """Once from the seed for each row, in at most half of the time."""
-        until, steps = (time.monotonic() + self.deadline) / 2, min(_DESCENT_STEPS, plan.most_steps)
+        kept, steps = clock.seconds_left() / 2, min(_DESCENT_STEPS, plan.most_steps)
         for some in np.split(rows, range(plan.lanes, len(rows), plan.lanes)):
             at = self._at(some)
             own, problem = self.seeds[at[0]], self._claims(some, self.attained.seen[at])
@@ -116,8 +225,8 @@ class Closer:
             margins, points = problem.descend(np.arange(len(some)), starts, box, steps, -1, _STRIDE)
             for n in np.flatnonzero(margins < 0):
                 self.visit(at[0][n], points[n])
-                check_time(self.deadline)
-            if time.monotonic() > until:
+                clock.check_time()
+            if clock.seconds_left() < kept:
                 return
 
     def _measure_rounding(self, rows: np.ndarray) -> None:
@@ -179,22 +288,22 @@ class Closer:
             problem, np.array(numbers), (self.grid.low[own], self.grid.high[own]), fails
         )
         patience = np.median(self._patience[at]) * max(len(rows) / problem.plan.batch, 1)
-        search.attack(self.deadline)
+        search.attack()
         self._visit_closest(search, at)
         lower()
         for easings_left in reversed(range(_EASINGS + 1)):
-            # Near the deadline a claim is eased sooner, since an unfinished proof gains nothing.
-            pause = time.monotonic() + (self.deadline - time.monotonic()) / 3
+            # Near the end a claim is eased sooner, since an unfinished proof gains nothing.
+            kept = clock.seconds_left() * 2 / 3
             for _ in range(int(patience)):
                 tried = limits.copy()
-                search.run(self.deadline, 1)
+                search.run(most_steps=1)
                 self._prove(at, np.where([n in search.proved for n in numbers], limits, -np.inf))
                 is_new = np.array([search.stuck[n] > 0 for n in numbers]) & ~is_stuck
                 self._give_up(rows[is_new], tried[is_new])
                 is_stuck |= is_new
                 search.drop(np.flatnonzero(is_stuck | ~self._is_open(at)).tolist())
-                check_time(self.deadline)
-                if not search.open_seeds or time.monotonic() > pause:
+                clock.check_time()
+                if not search.open_seeds or clock.seconds_left() < kept:
                     break
             if not ((left := search.open_seeds) and easings_left):
                 break

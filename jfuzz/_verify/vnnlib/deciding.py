@@ -19,12 +19,12 @@ import onnx
 import onnxruntime
 
 from jfuzz import domains, objectives
+from jfuzz._bounds.clock import TIME_RAN_OUT
 from jfuzz._core.types import Array, InputError, PyTree
 from jfuzz._frontends.onnx.narrowing import Needs64Bits
 from jfuzz._frontends.onnx.network import Network
 from jfuzz._frontends.onnx.reading import read
-from jfuzz._verify.budget import TIME_RAN_OUT
-from jfuzz._verify.proof import PROVED, REFUTED, Proof
+from jfuzz._verify.results import PROVED, REFUTED, Proof
 from jfuzz._verify.verification import verify
 from jfuzz._verify.vnnlib.parsing import (
     Atom,

@@ -1,7 +1,0 @@
-"""Bounds on a program over a box.
-
-Over the reals: `lowering` turns a program into a `graph` of `linear` and `nonlinear` operations,
-`clauses` states the property, `crown` bounds it, and `branching` splits what stays open:
-by its inputs if they are few, and else by its `units`.
-In the function's own floating point: the `floats` package.
-"""

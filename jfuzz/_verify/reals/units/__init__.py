@@ -1,7 +1,0 @@
-"""Branch and bound on units, for a box with many inputs.
-
-Over one box most of a network is linear. `condensing` folds that part into one matrix over the
-few units that still bend, `ascent` bounds that small network, `tree` splits its units, and
-`leaves` solves what has no unit left to split. The matrix has another shape for every box, so
-all this runs in NumPy, which compiles nothing.
-"""
