@@ -268,10 +268,11 @@ def test_the_function_itself_has_the_last_word(monkeypatch):
     assert proof.status == "refuted" and proof.findings[0].input == 0
 
 
-def test_a_proof_says_that_nothing_could_move():
+def test_a_domain_in_which_nothing_can_move_proves_nothing():
     options = {"objective": objectives.non_finite(), "domain": domains.ball(8 / 255)}
-    assert "nothing can move" in str(jfuzz.verify(jnp.tanh, np.ones((2, 3), np.uint8), **options))
-    assert "move" not in str(jfuzz.verify(jnp.tanh, np.ones((2, 3), single), **options))
+    proof = jfuzz.verify(jnp.tanh, np.ones((2, 3), np.uint8), **options)
+    assert proof.status == "unknown" and "nothing can move" in str(proof)
+    assert jfuzz.verify(jnp.tanh, np.ones((2, 3), single), **options).status == "proved"
 
 
 def test_an_empty_property_is_not_proved():

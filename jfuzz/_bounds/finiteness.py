@@ -43,7 +43,9 @@ def quick_proof(subject: Subject, objectives: Sequence[Objective], seconds: floa
         for objective in objectives:
             claim = Property(subject, objective.for_proofs())
             try:
-                if claim.is_empty or Finiteness(claim).all_seeds():
+                if claim.is_empty or subject.grid.is_too_narrow.any():
+                    return ""
+                if Finiteness(claim).all_seeds():
                     return ""
             except Unsupported:
                 return ""

@@ -127,6 +127,15 @@ class Grid:
         """Per seed, whether its domain holds more than one input."""
         return np.any([np.less(*part.valid).any(1) for part in self.parts.values()], 0)
 
+    @functools.cached_property
+    def is_too_narrow(self) -> np.ndarray:
+        """Per seed, whether its domain is meant to be wide, but holds only one input."""
+        is_wide, leaves = np.zeros(self.count, bool), jax.tree.leaves(self.seeds)
+        for n in self.parts if not self.has_room.all() else ():
+            low, high = _ends(self.space.charts[n], leaves[n])
+            is_wide |= (low < high).reshape(self.count, -1).any(1)
+        return is_wide & ~self.has_room
+
     def extremes(self) -> list[Array]:
         """Per leaf, rows between which every reading of every seed's box lies."""
         leaves = jax.tree.leaves(self.seeds)
@@ -281,7 +290,7 @@ class Grid:
 
 
 def _ends(chart: Chart, seeds: np.ndarray, rounded: bool = False) -> np.ndarray:
-    """[2, *seeds.shape]: a float leaf's bounds in float64, or `rounded` to its nearest values.
+    """[2, *seeds.shape]: a leaf's bounds in float64, or `rounded` to its nearest values.
 
     A search rounds bounds inward, so that each finding is valid: `box(0.7, 1)` starts one float32
     above `float32(0.7)`. A proof must cover that value too.

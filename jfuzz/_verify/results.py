@@ -19,10 +19,6 @@ from jfuzz._results.result import Finding
 PROVED, REFUTED, UNKNOWN = "proved", "refuted", "unknown"
 REAL = "real"
 _MOST_SHOWN = 3
-_STILL = (
-    "nothing can move around {}, so only one input is covered for each. Widen the domain: "
-    "integers move by at least 1."
-)
 _MOST_ELEMENTS = 10  # Enough for the logits of ten classes.
 _MOST_REASONS = 3
 _DIGITS = 6
@@ -67,7 +63,6 @@ class Proof(Shown):
     function: str = ""
     objectives: tuple[str, ...] = ()
     domain: str = ""
-    _still: int = 0  # Proved seeds whose domain holds one input.
 
     @property
     def status(self) -> str:
@@ -93,9 +88,6 @@ class Proof(Shown):
             Row("seeds", [counts]),
             Row("checked", [checked]),
             Row("covers", [self._covers()] * (tally[PROVED] > 0)),
-            Row(
-                "warning", [_STILL.format(counted(self._still, "proved seed"))] * (self._still > 0)
-            ),
             Row("unknown", [f"{counted(n, 'seed')}: {reason}" for reason, n in reasons]),
         ]
         cards = [outline.of_finding(finding) for finding in self.findings[:_MOST_SHOWN]]

@@ -68,7 +68,6 @@ def over_shapes(
         reasons=["" if n in findings else reasons.get(n, "") for n in range(seeds)],
         findings=[findings[n] for n in sorted(findings)],
         arithmetic=REAL if REAL in kinds else ", ".join(sorted(filter(None, kinds))),
-        _still=min((own._still for own in proofs), default=0),
     )
 
 

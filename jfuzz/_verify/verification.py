@@ -153,12 +153,10 @@ def _verify(fixed: FixedParams, params: PyTree, seeds: PyTree) -> Proof:
     claims = [Property(subject, objective) for objective in fixed.objectives]
     findings: dict[int, Finding] = {}
     doubts: list[list[str]] = [[] for _ in range(subject.count)]
-    single: set[int] = set()
     for number, claim in enumerate(claims):
         attempt = _Attempt(claim, params, findings)
         with clock.share(1 / (len(claims) - number)):
             attempt.decide()
-        single |= attempt.single
         for seed, reason in attempt.reasons.items():
             doubts[seed].append(f"{claim.objective.name}: {reason}" if claims[1:] else reason)
     # A proof over the reals is the weaker one, so it names a mixture.
@@ -169,7 +167,6 @@ def _verify(fixed: FixedParams, params: PyTree, seeds: PyTree) -> Proof:
         [findings[n] for n in sorted(findings)],
         ", ".join(float_names(*(claim.program for claim in claims))) if in_floats else REAL,
         function=subject.target.name,
-        _still=sum(n not in findings and not doubts[n] for n in single),
     )
 
 
@@ -178,8 +175,7 @@ class _Attempt:
 
     Attributes:
         twins: The first seed of each set of inputs, and all the seeds that have that set.
-        single: The seeds whose domain holds one input.
-        on_edge: Those for which an input fails just outside the domain.
+        on_edge: The seeds for which an input fails just outside the domain.
     """
 
     def __init__(self, claim: Property, params: PyTree, findings: dict[int, Finding]) -> None:
@@ -187,7 +183,6 @@ class _Attempt:
         self.findings, self.may_fuzz = findings, True
         self.reasons = dict.fromkeys(range(self.subject.count), TIME_RAN_OUT)
         self.twins = {seed: [seed] for seed in self.reasons}
-        self.single: set[int] = set()
         self.on_edge: set[int] = set()
         self.examiner = Examiner(self.subject.target, [claim.objective])
 
@@ -207,7 +202,6 @@ class _Attempt:
                 raise Unsupported("the property is about an empty array, so it claims nothing")
             grid = self.subject.grid
             self.twins, self.may_fuzz = grid.twins(claim.baselines), bool(grid.has_room.any())
-            self.single = set(np.flatnonzero(~grid.has_room).tolist())
             if claim.objective.reference:
                 # Bounds are slow to refute two functions that differ by rounding alone.
                 with clock.share(1 / 3):
@@ -270,6 +264,8 @@ class _Attempt:
         """An empty reason proves the seed."""
         if seed in self.on_edge:
             reason = "an input fails where the domain's bound is rounded outward"
+        elif self.subject.grid.is_too_narrow[seed]:
+            reason = "nothing can move, since the domain is narrower than one step or one integer"
         for twin in self.twins[seed]:
             self.reasons[twin] = reason
             if not reason:
