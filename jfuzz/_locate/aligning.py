@@ -179,9 +179,20 @@ class Walk:
         self.matched: set[tuple[Node, tuple[int, ...]]] = set()
 
     def back_from(self, tape: Tape, wrong: Sequence[np.ndarray | None]) -> Walk:
+        self._wrong = wrong
         self._through(tape, [_Flow(mask) for mask in wrong])
         self.visits.reverse()
         return self
+
+    def of_single_elements(self, tape: Tape) -> Iterator[Walk]:
+        """The walks from the first, a middle and the last of the wrong elements."""
+        leaf, mask = next((n, mask) for n, mask in enumerate(self._wrong) if mask is not None)
+        places = np.flatnonzero(mask)
+        for place in {places[0], places[len(places) // 2], places[-1]}:
+            only = np.arange(mask.size).reshape(mask.shape) == place
+            yield Walk(self.recorder, self.sampler, self.reference).back_from(
+                tape, [*[None] * leaf, only]
+            )
 
     def _through(self, tape: Tape, ends: Sequence[_Flow]) -> list[_Flow]:
         flows: dict[Value, _Flow] = {}

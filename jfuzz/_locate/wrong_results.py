@@ -156,20 +156,19 @@ class _Agreement:
         return (self.worst.of(outputs) - self.worst.of(self.expected)).real
 
     def is_exact(self, run: Callable[[list[Array]], Outcome | None], outcome: Outcome) -> bool:
-        least, gaps = (
-            min(self.gap, _size(self.expected[self.worst.leaf]) or 1) / _EXACT,
-            self._gaps(outcome.outputs, self.expected),
-        )
+        size = min(self.gap, _size(self.expected[self.worst.leaf]) or 1)
+        least, gaps = size / _EXACT, self._gaps(outcome.outputs, self.expected)
         if not self.has_fractions or self.worst.of(gaps).real > least:
             return False
         if outcome.altered == 1 < outcome.places:  # One decision can cure only its own elements.
             return all((now <= before + least).all() for now, before in zip(gaps, self.gaps))
-        if self._widest(outcome.outputs, self.expected) > least:
+        if (left := self._widest(outcome.outputs, self.expected)) > least:
             return False
-        again = self.second and run(self.second)
-        return not self.second or bool(
-            again and self._widest(again.outputs, self.truth(self.second)) <= least
-        )
+        if not self.second:
+            return True
+        # A constant can stand in for a value that depends on the input, but only at one input.
+        again, allowed = run(self.second), _CLOSER * left + least / _EXACT
+        return bool(again and self._widest(again.outputs, self.truth(self.second)) <= allowed)
 
     def is_cure(self, outputs: list[np.ndarray]) -> bool:
         return self._widest(outputs, self.expected) <= min(self.gap, 1e300) / _CLOSER
@@ -221,7 +220,7 @@ class Comparison:
                 return _with_cause(case.recorder(False), case.record(self.own), *cured)
         return lost_precision_site(case, [(self.own, own), (self.reference, expected)], tolerance)
 
-    def departure_site(self, case: Case) -> Site | None:
+    def departure_site(self, case: Case, needs_cure: bool = False) -> Site | None:
         """For a gap that is there in float64 too."""
         args, second = (self._generic(case, key) for key in range(2))
         wanted = _Agreement(args, self.exact_own(args), self.truth, second)
@@ -238,8 +237,10 @@ class Comparison:
         if cured := cured_site(case, runner, wanted, _choosing_among_right_values(walk.visits)):
             site = _with_cause(self.recorder, tape, *cured)
             first = next((v for v in walk.visits if v.node is cured[0] and v.departs), first)
+        elif needs_cure:
+            return None
         else:
-            site = _stretch_site(walk.visits, first, last)
+            site = _resizing_site(walk, tape, first) or _stretch_site(walk.visits, first, last)
         other = counterpart(first, own, reference)
         return dataclasses.replace(
             site,
@@ -354,18 +355,26 @@ def _resizing(visit: Visit) -> str:
     return ""
 
 
+def _resizing_site(walk: Walk, tape: Tape, first: Visit) -> Site | None:
+    """For such an operation just before the departure, if single wrong elements lead to it too."""
+    before = reversed(walk.visits[: walk.visits.index(first)])
+    if not (
+        resized := next(
+            filter(_resizing, itertools.takewhile(lambda v: not v.agrees, before)), None
+        )
+    ):
+        return None
+    for alone in walk.of_single_elements(tape):
+        if not any(visit.node is resized.node and _resizing(visit) for visit in alone.visits):
+            return None
+    evidence = f"From it comes a value that isn't the reference's, on line {first.site.line}."
+    return site_of(
+        resized.node, _resizing(resized), "", iteration=resized.tape.iteration, evidence=evidence
+    )
+
+
 def _stretch_site(visits: list[Visit], first: Visit, last: Visit | None) -> Site:
     start, end = visits.index(first), visits.index(last or first)
-    unexplained = itertools.takewhile(lambda visit: not visit.agrees, reversed(visits[:start]))
-    if resized := next(filter(_resizing, unexplained), None):
-        evidence = f"From it comes a value that isn't the reference's, on line {first.site.line}."
-        return site_of(
-            resized.node,
-            _resizing(resized),
-            "",
-            iteration=resized.tape.iteration,
-            evidence=evidence,
-        )
     places = dict.fromkeys(v.node.origin.location for v in visits[start : end + 1] if v.departs)
     places.pop(first.node.origin.location, None)
     later = [f"{line}" if file == first.site.file else f"{file}:{line}" for file, line in places]

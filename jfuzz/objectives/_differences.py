@@ -271,7 +271,9 @@ class Differs(Objective):
         comparison, (got, expected, _) = case.cached(self._comparison), _compared(case)
         if is_bad_anywhere((got, expected)):
             if site := one_sided_site(case, comparison.own, comparison.reference):
-                return site
+                # A slip in a mask gives NaN some lines later.
+                is_logic = self._difference(case) == "logic"
+                return (is_logic and comparison.departure_site(case, needs_cure=True)) or site
         is_copy = isinstance(self.reference, Copy) or isinstance(case.target.fn, Copy)
         if not is_copy and (site := silent_fault_site(case)):
             return site

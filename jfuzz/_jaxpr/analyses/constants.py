@@ -6,6 +6,7 @@ inputs, still has the 0.1. Only its constants are used, so the program stays the
 
 from __future__ import annotations
 
+import decimal
 import warnings
 from collections.abc import Callable, Collection, Iterator
 
@@ -20,6 +21,9 @@ from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.precision import draws_randomly
 
 _LARGEST_RESTORED = 1 << 20  # Elements. Larger constants are weights, which no trace rounds.
+_CUT_SHORT = range(
+    7, 13
+)  # Decimal digits, as in 0.7978846. With fewer, a number is meant as it is.
 # From a line, or None for any, and a constant's rounded bytes to its exact value.
 Twins = dict[tuple[object, bytes], np.ndarray | None]
 
@@ -89,6 +93,8 @@ def rounded_constants(program: Program, other: Program) -> dict[Value, float]:
         held = value.aval.dtype if value.exact is None else value.exact.dtype
         if jnp.finfo(held).bits < 64 and not _is_round(value) and _digest(value) not in shared:
             found[value] = float(jnp.finfo(held).eps)
+        elif (digits := _typed_digits(value)) in _CUT_SHORT:
+            found[value] = 10.0 ** (1 - digits)
     return found
 
 
@@ -99,6 +105,13 @@ def _is_round(value: Value) -> bool:
     scaled = np.frexp(sample)[0] * 2.0 ** (digits // 2)
     is_whole = (sample == np.round(sample)) & (np.abs(sample) < 2.0**digits)
     return bool(((scaled == np.round(scaled)) | is_whole | ~np.isfinite(sample)).all())
+
+
+def _typed_digits(value: Value) -> int:
+    if value.aval.size != 1 or _is_round(value) or not is_float(value.aval):
+        return 0
+    number = np.asarray(value.constant if value.exact is None else value.exact).item()
+    return len(decimal.Decimal(repr(number)).normalize().as_tuple().digits)
 
 
 def _digest(value: Value) -> tuple[int, int]:

@@ -52,7 +52,7 @@ from jfuzz._jaxpr.running.raising import guarded_call
 
 _SAFETY = 8.0  # An allowance is so many times the widest sample.
 _FLOAT64_NOISE = 2.0**-40  # Far above float64's rounding, to cover its library functions too.
-_LEAST_LOGIC = 2.0**-22  # Of a result. A narrower gap is one that float32 couldn't show.
+_LEAST_LOGIC = 2.0**-28  # Of a result. A wrong epsilon in one norm of a real model makes more.
 _ORDINARY_ULPS = 32  # Of a result, that any way of computing it may lose.
 _SAMPLES = {False: 16, True: 4}  # For a cheap pair of programs, and for a costly one.
 _COSTLY = 1e7  # In the units of `Cost.work`.
@@ -70,6 +70,7 @@ class Perturbation(NamedTuple):
     least: Array  # Added to that, for what underflows.
     scale: Array  # Of what rounded constants and narrow operations move by: 1, or 0 for no noise.
 
+    @jax.jit  # Every operation calls it, and so its trace is made once for each shape.
     def moved(self, a: Array, share: Array, least: Array = 0.0) -> Array:
         if is_complex(a):
             return lax.complex(*(self.moved(part, share, least) for part in (a.real, a.imag)))
@@ -78,8 +79,9 @@ class Perturbation(NamedTuple):
         a = cast(a, np.float64)
         bits = lax.bitcast_convert_type(a, np.uint64)
         unit = _signed_unit((bits ^ (bits >> np.uint64(32))) * self.salt)
-        return jnp.where(jnp.isfinite(a) & (a != 0), a + unit * (share * jnp.abs(a) + least), a)
+        return a * (1 + unit * share) + unit * least * lax.sign(a)
 
+    @jax.jit
     def rounded(self, a: Array) -> Array:
         """A result that float32 holds has come out exact in float64, and ties with its like."""
         if not is_float(a):
@@ -97,9 +99,9 @@ class Perturbation(NamedTuple):
 
 
 def _signed_unit(bits: Array) -> Array:
-    """From 1 to 2 in size. Negating the bits negates it."""
-    fraction = lax.bitcast_convert_type(bits, np.int64).astype(np.float64) * 2.0**-63
-    return fraction + jnp.sign(fraction)
+    """From 1 to 2 in size. Negating the bits changes its sign."""
+    sign_and_fraction, one = np.uint64(0x800F_FFFF_0000_0000), np.float64(1).view(np.uint64)
+    return lax.bitcast_convert_type(bits & sign_and_fraction | one, np.float64)
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,7 +1,7 @@
 """A PyTorch module or callable as an operation of a JAX program, which can run in float64 too.
 
 For float64, each of PyTorch's operations has its operands widened as it is dispatched. So the
-module is neither copied nor changed, and casts inside it are widened as well.
+module is not changed, and casts inside it are widened as well.
 """
 
 from __future__ import annotations
@@ -31,9 +31,14 @@ from jfuzz._core.types import (
 from jfuzz._jaxpr.origins import is_library
 from jfuzz._jaxpr.running.precision import cast
 
+# By its id: a parameter, the version of its values, and those in float64.
+WideWeights = dict[int, tuple[torch.Tensor, Hashable, torch.Tensor]]
 Observer = Callable[[str, torch.Tensor], None]
 _COPYING = frozenset(
     "clone _to_copy copy_ cat stack embedding index index_select gather where".split()
+)
+_SAMPLED = (
+    1024  # Elements of a weight, that show a change through `.data`, which counts no version.
 )
 _TORCH = os.path.dirname(torch.__file__)
 
@@ -47,11 +52,12 @@ class TorchFunction:
         self.module = module
         self.__name__ = getattr(module, "__name__", type(module).__name__)
         self._calls: dict[Hashable, _Call] = {}
+        self._weights: WideWeights = {}
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (args, kwargs)))
         if (key := (structure, *shapes_of(leaves))) not in self._calls:
-            self._calls[key] = _Call(self.module, structure, shapes_of(leaves))
+            self._calls[key] = _Call(self.module, structure, shapes_of(leaves), self._weights)
         forward = self._calls[key]
         backward = _Backward(forward)
 
@@ -72,6 +78,7 @@ class _Callback:
 
     module: Callable[..., PyTree]
     shapes: list[jax.ShapeDtypeStruct]
+    weights: WideWeights
 
     def run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         raise NotImplementedError
@@ -92,21 +99,28 @@ class _Callback:
         given = shapes_of([*args, noise, salt])
         wide = [jax.eval_shape(functools.partial(cast, dtype=np.float64), a) for a in self.shapes]
 
-        def on_host(*bits: Array) -> list[np.ndarray]:
-            *arrays, share, seed = map(_from_bits, map(np.asarray, bits), given)
-            with _InFloat64(float(share), int(seed.view(np.int64))):
+        def one_row(*bits: bytes) -> list[np.ndarray]:
+            *arrays, share, seed = map(
+                _from_bits, (np.frombuffer(b, np.uint8) for b in bits), given
+            )
+            with _InFloat64(self.weights, float(share), int(seed.view(np.int64))):
                 results = self.run([*map(_tensor, arrays)])
             return [_bits(_array(a).astype(like.dtype)) for a, like in zip(results, wide)]
 
+        def on_host(*bits: Array) -> list[np.ndarray]:
+            """A batch is filled up with copies, and those run once."""
+            arrays, once, lanes = (
+                [*map(np.asarray, bits)],
+                functools.cache(one_row),
+                bits[0].shape[:-1],
+            )
+            rows = [once(*(a[lane].tobytes() for a in arrays)) for lane in np.ndindex(lanes)]
+            return [np.stack(column).reshape(*lanes, len(column[0])) for column in zip(*rows)]
+
         shapes = [jax.eval_shape(_bits, like) for like in wide]
         operands = (_bits(jnp.asarray(a)) for a in (*args, noise, salt))
-        return [
-            *map(
-                _from_bits,
-                jax.pure_callback(on_host, shapes, *operands, vmap_method="sequential"),
-                wide,
-            )
-        ]
+        results = jax.pure_callback(on_host, shapes, *operands, vmap_method="broadcast_all")
+        return [*map(_from_bits, results, wide)]
 
     def intermediates(self, args: Sequence[Array]) -> Iterator[tuple[Site, np.ndarray]]:
         found: list[tuple[Site, np.ndarray]] = []
@@ -116,16 +130,20 @@ class _Callback:
         def observe(operation: str, result: torch.Tensor) -> None:
             found.append((_site(operation, names), _array(result).copy()))
 
-        with _InFloat64(observe=observe):
+        with _InFloat64(self.weights, observe=observe):
             self.run([*map(_tensor, args)])
         return iter(found)
 
 
 class _Call(_Callback):
     def __init__(
-        self, module: Callable[..., PyTree], structure: PyTree, like: list[jax.ShapeDtypeStruct]
+        self,
+        module: Callable[..., PyTree],
+        structure: PyTree,
+        like: list[jax.ShapeDtypeStruct],
+        weights: WideWeights,
     ) -> None:
-        self.module, self.structure, self.like = module, structure, like
+        self.module, self.structure, self.like, self.weights = module, structure, like, weights
         rng = np.random.default_rng(0)
         trial = [rng.uniform(0.1, 1, a.shape).astype(a.dtype) for a in like]
         with torch.random.fork_rng([]):
@@ -153,7 +171,7 @@ class _Backward(_Callback):
     """From the arguments and the cotangents, to the gradients of the float arguments."""
 
     def __init__(self, forward: _Call) -> None:
-        self.forward, self.module = forward, forward.module
+        self.forward, self.module, self.weights = forward, forward.module, forward.weights
         self.shapes = [*filter(is_inexact, forward.like)]
 
     def run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -168,15 +186,19 @@ class _Backward(_Callback):
 class _InFloat64(TorchDispatchMode):
     """With `noise`, each result moves by that share of itself, as `Perturbation` moves JAX's."""
 
-    def __init__(self, noise: float = 0.0, salt: int = 1, observe: Observer | None = None) -> None:
+    def __init__(
+        self,
+        weights: WideWeights,
+        noise: float = 0.0,
+        salt: int = 1,
+        observe: Observer | None = None,
+    ) -> None:
         super().__init__()
-        self.noise, self.salt, self.observe = noise, salt, observe
+        self.weights, self.noise, self.salt, self.observe = weights, noise, salt, observe
 
     def __torch_dispatch__(
         self, func: PyTree, types: object, args: PyTree = (), kwargs: PyTree = None
     ) -> PyTree:
-        if func.is_view:  # A view of a weight is widened when it is used.
-            return func(*args, **kwargs or {})
         args, kwargs = jax.tree.map(self._widened, (args, kwargs or {}))
         if (
             not any(isinstance(a, torch.Tensor) for a in jax.tree.leaves(args))
@@ -187,7 +209,7 @@ class _InFloat64(TorchDispatchMode):
             return func(*args, **kwargs | {"dtype": torch.float64}) if is_float else made
         results = jax.tree.map(self._widened, func(*args, **kwargs))
         name = func.overloadpacket.__name__
-        if name not in _COPYING:
+        if name not in _COPYING and not func.is_view:
             for result in filter(_is_inexact, jax.tree.leaves(results)):
                 if self.observe:
                     self.observe(name, result)
@@ -200,7 +222,15 @@ class _InFloat64(TorchDispatchMode):
             return (
                 torch.promote_types(a, torch.float64) if a.is_floating_point or a.is_complex else a
             )
-        return a.to(self._widened(a.dtype)) if _is_inexact(a) else a
+        if not _is_inexact(a) or (dtype := self._widened(a.dtype)) == a.dtype:
+            return a
+        if not isinstance(a, torch.nn.Parameter):  # A table that was computed in its own dtype.
+            is_moved = self.noise and a.is_floating_point()
+            return self._moved(a.to(dtype), torch.finfo(a.dtype).eps) if is_moved else a.to(dtype)
+        version = a._version, a.data_ptr(), float(a.ravel()[:_SAMPLED].abs().sum())
+        if self.weights.get(id(a), (a, None))[1] != version:
+            self.weights[id(a)] = a, version, a.to(dtype)
+        return self.weights[id(a)][2]
 
     def _moved(self, a: torch.Tensor, share: float) -> torch.Tensor:
         bits = a.contiguous().view(torch.int64)
