@@ -234,7 +234,9 @@ class Comparison:
         runner = case.cached(
             _runner, self.own, tuple(dict.fromkeys(v.node for v in suspects)), True
         )
-        if cured := cured_site(case, runner, wanted, _choosing_among_right_values(walk.visits)):
+        if cured := cured_site(
+            case, runner, wanted, _choosing_among_right_values(walk.visits, first)
+        ):
             site = _with_cause(self.recorder, tape, *cured)
             first = next((v for v in walk.visits if v.node is cured[0] and v.departs), first)
         elif needs_cure:
@@ -328,9 +330,9 @@ def _by_suspicion(visits: list[Visit], first: Visit) -> list[Visit]:
     return [visits[n] for n in ranked]
 
 
-def _choosing_among_right_values(visits: list[Visit]) -> list[Node]:
-    """The comparisons behind the choices that are made before anything departs."""
-    sound = [*itertools.takewhile(lambda visit: not visit.departs, visits)]
+def _choosing_among_right_values(visits: list[Visit], first: Visit) -> list[Node]:
+    """The comparisons behind the choices that are made before the `first` departure."""
+    sound = visits[: visits.index(first) + 1]
     end = max((n for n, visit in enumerate(sound) if visit.node.name == "select_n"), default=0)
     return [visit.node for visit in sound[:end] if visit.node.name in with_role(Role.COMPARES)]
 

@@ -91,5 +91,5 @@ def refusing_undifferentiable(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ValueError, NotImplementedError) as error:
+    except (ValueError, NotImplementedError, AssertionError) as error:  # The last from Pallas.
         raise InputError(f"{name} needs a function that jax.grad accepts, but: {error}") from error

@@ -130,7 +130,8 @@ class HiddenOverflow(Objective):
 
     def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
         program, _ = trace(lambda *args: target(*args), arrays, x, opens=True)
-        if _tests_finiteness(program):  # It expects an overflow, as loss scaling does.
+        # Loss scaling expects an overflow, and a kernel that stays closed has no float64.
+        if _tests_finiteness(program) or program.uses("pallas_call"):
             return {"overflowed": np.False_, "exact": y}
         overflowed = has_overflow(program, jax.tree.leaves((arrays, x)))
         return {

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfuzz._core.types import Array, PyTree, is_float, is_inexact
+from jfuzz._core.types import Array, InputError, PyTree, is_float, is_inexact
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running import float64
 from jfuzz._jaxpr.running.evaluator import evaluate
@@ -61,6 +61,11 @@ class Copy(Rewritten):
 
     def _run(self, fn: Callable[..., PyTree], arrays: list[Array]) -> PyTree:
         program, shapes = trace(fn, *arrays, merge=False, rules=True, opens=True)
+        if program.uses("pallas_call"):  # The copy would be compared with itself.
+            raise InputError(
+                f"{self.__name__} can't be made: it holds a kernel that jfuzz can't open, and so "
+                "can't run in another dtype. Pass a plain implementation as the reference."
+            )
         program, captured = program.without_tracers()
         widest, args = jax.dtypes.canonicalize_dtype(np.float64), [*arrays, *captured]
         is_hidden = self.dtype == np.float64 and widest != np.float64

@@ -15,11 +15,13 @@ from jfuzz._core.types import InputError
 from jfuzz._core.values import Comparison
 from jfuzz._results.fields import FindingFields
 from jfuzz._results.report import outline
-from jfuzz._results.report.figures import BLUE, GREY, RED, WIDTH, literal, tidy
+from jfuzz._results.report.figures import BLUE, GREY, RED, WIDTH, literal, say, tidy
+from jfuzz._results.report.site_plots import draw_layers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
+Part = tuple[float, Callable[["SubFigure"], None]]  # A height, and what draws it.
 _MOST_LEAVES, _MOST_TABLE_ROWS, _MOST_BARS, _MOST_RINGS = 5, 14, 64, 12
 
 
@@ -35,13 +37,15 @@ def draw_finding(
     drawn = [leaf for leaf in leaves if leaf.after.size > 1 and not leaf.feature_names]
     drawn.sort(key=lambda leaf: not leaf.changed.any())
 
-    parts: list[tuple[float, Callable[[Any], None]]] = []
-    for leaf in (_reshaped(leaf, shape) for leaf in drawn[:_MOST_LEAVES]):
-        draw, height = (_vector, 2.1) if leaf.after.ndim == 1 else (_image, 2.9)
-        parts.append((height, functools.partial(draw, leaf=leaf, named=len(leaves) > 1)))
+    parts = _difference_parts(finding) if finding.difference else []
+    for leaf in drawn[:_MOST_LEAVES]:
+        name = f"{literal(leaf.name, 24)}: " if len(leaves) > 1 else ""
+        parts.append(_side_by_side(_reshaped(leaf, shape), (f"{name}seed", f"{name}failing input")))
     if listed:
         rows = min(sum(leaf.after.size for leaf in listed), _MOST_TABLE_ROWS + 1)
         parts.append((0.4 + 0.24 * rows, functools.partial(_table, leaves=listed)))
+    if not parts:
+        parts.append((1.0, lambda panel: say(panel.subplots(), "The input is empty.")))
 
     heights = [height for height, _ in parts]
     figure.set_size_inches(WIDTH, sum(heights) + 0.4)
@@ -50,6 +54,23 @@ def draw_finding(
     panels = figure.subfigures(len(parts), 1, squeeze=False, height_ratios=heights)
     for panel, (_, draw_part) in zip(panels.flat, parts):
         draw_part(panel)
+
+
+def _difference_parts(finding: FindingFields) -> list[Part]:
+    """The gap in each layer, and the first output that differs beside the reference's."""
+    parts: list[Part] = []
+    if (readings := finding.site and finding.site.readings) and len(readings.layers) > 1:
+        parts.append((3.2, lambda panel: draw_layers(panel.subplots(), readings)))
+    outputs = values.compare(finding.expected, finding.output, "y")
+    for leaf in [leaf for leaf in outputs if leaf.after.size > 1 and leaf.changed.any()][:1]:
+        name, real = literal(leaf.name, 24), _reshaped(_real_parts(leaf)[0], None)
+        parts.append(_side_by_side(real, (f"{name} of the reference", f"{name} of the function")))
+    return parts
+
+
+def _side_by_side(leaf: Comparison, titles: tuple[str, str]) -> Part:
+    draw, height = (_vector, 2.1) if leaf.after.ndim == 1 else (_image, 2.9)
+    return height, functools.partial(draw, leaf=leaf, titles=titles)
 
 
 def _real_parts(leaf: Comparison) -> list[Comparison]:
@@ -80,17 +101,16 @@ def _drawable(array: np.ndarray) -> np.ndarray:
     return np.where(np.abs(wide) < 1e300, wide, np.nan)  # Beyond that, axis limits overflow.
 
 
-def _panels(panel: SubFigure, leaf: Comparison, named: bool) -> Any:
+def _panels(panel: SubFigure, leaf: Comparison, titles: tuple[str, str]) -> Any:
     axes = panel.subplots(1, 3)
-    name = f"{literal(leaf.name, 24)}: " * named
     changed = f"difference: {int(leaf.changed.sum()):,} of {leaf.changed.size:,} changed"
-    for one, title in zip(axes, (f"{name}seed", f"{name}failing input", changed)):
+    for one, title in zip(axes, (*titles, changed)):
         tidy(one, title)
     return axes
 
 
-def _vector(panel: SubFigure, leaf: Comparison, named: bool) -> None:
-    axes, at = _panels(panel, leaf, named), np.arange(leaf.after.size)
+def _vector(panel: SubFigure, leaf: Comparison, titles: tuple[str, str]) -> None:
+    axes, at = _panels(panel, leaf, titles), np.arange(leaf.after.size)
     axes[1].sharey(axes[0])
     marked = np.where(leaf.changed, RED, GREY)
     series = zip(axes, (leaf.before, leaf.after, leaf.difference), (GREY, marked, RED))
@@ -106,8 +126,8 @@ def _vector(panel: SubFigure, leaf: Comparison, named: bool) -> None:
         one.locator_params(axis="x", integer=True)
 
 
-def _image(panel: SubFigure, leaf: Comparison, named: bool) -> None:
-    axes = _panels(panel, leaf, named)
+def _image(panel: SubFigure, leaf: Comparison, titles: tuple[str, str]) -> None:
+    axes = _panels(panel, leaf, titles)
     pair, difference = _drawable(np.stack([leaf.before, leaf.after])), _drawable(leaf.difference)
     finite = pair[np.isfinite(pair)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 1)

@@ -38,7 +38,11 @@ def draw_result(figure: Figure, result: ResultFields) -> None:
     figure.set_size_inches(WIDTH, sum(heights) + 0.3 * bool(shown))
     grid = figure.add_gridspec(len(heights), len(search) or 1, height_ratios=heights)
     for row, (readings, title) in enumerate(shown):
-        draw_way(figure.add_subfigure(grid[row, :]), readings, title)
+        panel = figure.add_subfigure(grid[row, :])
+        if readings.layers:
+            draw_layers(panel.subplots(), readings)
+        else:
+            draw_way(panel, readings, title)
     for column, draw in enumerate(search):
         draw(figure.add_subfigure(grid[-1, column]).subplots())
 

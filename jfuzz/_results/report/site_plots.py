@@ -74,9 +74,11 @@ def draw_layers(axes: Axes, readings: Readings) -> None:
     ticks = range(0, count, -(-count // _MOST_LABELS))
     labels = [literal(name, 30) for name in _without_common_start(readings.layers)]
     axes.set_xticks(ticks, [labels[n] for n in ticks], rotation=90 if count > 6 else 0)
-    tidy(axes, "The largest magnitude in each layer")
+    measure = "largest magnitude" if readings.limits else "relative gap to the reference"
+    tidy(axes, f"The {measure} in each layer")
     axes.tick_params(axis="x", labelsize=7)
-    axes.figure.legend(fontsize=8, frameon=False, loc="outside lower center", ncols=5)
+    if readings.limits:
+        axes.figure.legend(fontsize=8, frameon=False, loc="outside lower center", ncols=5)
 
 
 def _without_common_start(names: tuple[str, ...]) -> list[str]:

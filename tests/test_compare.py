@@ -1,0 +1,177 @@
+"""Two implementations of one thing. A line that is at fault ends with a comment."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jfuzz
+from jfuzz import domains, objectives, references
+
+slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)
+rng = np.random.default_rng(0)
+
+
+def compared(fn, reference, shape, dtype="float32", bounds=(-3, 3), **options):
+    domain = domains.arrays(shape, domains.box(*bounds), dtype=dtype)
+    return jfuzz.compare(fn, reference, domain=domain, **{"max_executions": 2048} | options)
+
+
+def is_marked(site):
+    return site.source.endswith("# here")
+
+
+def streamed_logsumexp(x, extra=0.0):
+    def step(carry, block):
+        top = jnp.maximum(carry[0], block.max())
+        total = carry[1] * jnp.exp(carry[0] - top) + jnp.exp(block - top).sum() + extra  # here
+        return (top, total), None
+
+    top, total = lax.scan(step, (-jnp.inf, 0.0), x.reshape(4, 4).astype(jnp.float32))[0]
+    return (top + jnp.log(total)).astype(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", slow("float32"), slow("float16")])
+def test_a_correct_pair_passes_without_a_tolerance(dtype):
+    assert compared(streamed_logsumexp, jax.nn.logsumexp, (16,), dtype).status == "passed"
+
+
+def test_a_slip_far_below_the_rounding_is_logic_and_gets_both_lines():
+    def plain(x):
+        return jnp.log(jnp.exp(x - x.max()).sum()) + x.max()
+
+    result = compared(lambda x: streamed_logsumexp(x, 1e-5), plain, (16,), "bfloat16")
+    (finding,) = result.findings
+    assert finding.difference == "logic" and is_marked(finding.site)
+    assert "jnp.log(jnp.exp" in finding.site.counterpart.source and not result.warnings
+
+
+def test_cancellation_is_rounding():
+    careful = lambda x: jnp.log1p(jnp.exp(x[0]))
+    lossy = lambda x: jnp.log(1 + jnp.exp(x[0]))  # here
+    (finding,) = compared(lossy, careful, (2,), bounds=(-15, -14)).findings
+    assert finding.difference == "rounding" and is_marked(finding.site)
+    truth = np.log1p(np.exp(np.float64(finding.input[0])))
+    assert abs(finding.output - truth) > 1000 * abs(finding.expected - truth)
+
+
+@pytest.mark.slow
+def test_small_outputs_are_no_excuse_and_a_typed_constant_is_no_fault():
+    assert compared(lambda x: 0 * x, lambda x: 1e-9 * jnp.sin(x), (4,)).findings
+    typed, exact = (lambda x: 0.7978846 * x), lambda x: x * jnp.sqrt(2 / jnp.pi)
+    assert compared(typed, exact, (4,)).status == "passed"
+
+
+@pytest.mark.slow
+def test_a_table_that_numpy_computed_is_allowed_its_rounding():
+    turns = np.exp(1j * np.arange(8) / 3)
+    computed = lambda x: x * jnp.cos(jnp.arange(8) / 3)
+    assert compared(computed, lambda x: (x * turns).real, (8,)).status == "passed"
+
+
+@pytest.mark.parametrize(
+    "wrong, words",
+    [
+        (lambda y: y.at[4:].multiply(3), "y[4:8, :] is 3 times the reference's"),
+        slow(lambda y: -y, "opposite sign"),
+        slow(lambda y: y.T, "transposed"),
+        slow(lambda y: jnp.roll(y, 1, 0), "one place later along axis 0"),
+    ],
+)
+def test_the_report_gives_the_pattern(wrong, words):
+    result = compared(lambda x: wrong(jnp.exp(x)), jnp.exp, (8, 8))
+    assert words in " ".join(str(result).split())
+    titles = [axes.get_title() for axes in result.findings[0].plot().axes]
+    assert "y of the reference" in titles and "<img" in result.to_html()
+
+
+def test_a_backward_rule_is_compared_and_its_line_is_named():
+    @jax.custom_vjp
+    def product(a, b):
+        return a * jnp.exp(b)
+
+    def backward(saved, g):
+        of_a = g * jnp.exp(saved[1])
+        of_b = g * jnp.exp(saved[1]) * saved[0] * 0.99  # here
+        return of_a, of_b
+
+    product.defvjp(lambda a, b: (product(a, b), (a, b)), backward)
+    seeds = {"a": rng.normal(size=(2, 4)), "b": rng.normal(size=(2, 4))}
+    (finding,) = jfuzz.compare(product, lambda a, b: a * jnp.exp(b), seeds).findings
+    assert finding.site.backward and is_marked(finding.site)
+    assert "the gradient of x['b'] is 0.99 times" in str(finding)
+
+
+@pytest.mark.slow
+def test_two_slopes_at_a_kink_are_both_right():
+    by_choice = lambda x: jnp.where(x > 0, x, -x)
+    assert compared(by_choice, jnp.abs, (4,), gradient=True).status == "passed"
+
+
+@pytest.mark.slow
+def test_a_gap_that_grows_from_the_seed_is_reported_where_it_is_plain():
+    options = {"domain": domains.box(-2, 2), "max_findings": 1}
+    (finding,) = jfuzz.compare(lambda x: 1 + x, jnp.exp, np.zeros((1, 1)), **options).findings
+    assert abs(finding.output - finding.expected) > 0.02
+
+
+@pytest.mark.slow
+def test_an_overflow_that_leaves_the_output_finite_is_found_by_default():
+    def normed(x):
+        power = jnp.square(x).mean()  # here
+        return jnp.tanh(x * lax.rsqrt(power + 1e-3))
+
+    domain = domains.arrays((4,), domains.box(-400, 400), dtype="float16")
+    result = jfuzz.run(normed, np.ones((1, 4)), domain=domain, max_executions=4096)
+    (finding,) = result.findings
+    assert finding.objective == "hidden_overflow" and is_marked(finding.site)
+    assert np.isfinite(finding.output).all() and np.abs(finding.input).max() > 255
+    assert jfuzz.replay(normed, result).status == "failed"
+
+
+def test_a_tolerance_means_what_isclose_means():
+    objective = objectives.differs_from(jnp.tanh, atol=0.1)
+    verdict = lambda x: jfuzz.explain(lambda x: x, np.float32(x), objective=objective).status
+    assert [verdict(0.6), verdict(0.8)] == ["passed", "failed"]
+    with pytest.raises(jfuzz.InputError, match="objective"):
+        jfuzz.compare(jnp.sin, jnp.sin, np.ones((1, 2)), objective=objective)
+
+
+def test_products_round_as_on_a_device():
+    a, b = np.float32(rng.normal(size=(2, 4, 4)))
+    halves = [np.float64(side.astype(jnp.bfloat16)) for side in (a, b)]
+    np.testing.assert_allclose(references.as_on(jnp.dot, "tpu")(a, b), np.dot(*halves), atol=1e-6)
+    error = np.abs(references.as_on(jnp.dot, "gpu")(a, b) - a @ b).max()
+    assert 1e-5 < error < 1e-2
+    exact = lambda a, b: jnp.dot(a, b, precision="highest")
+    np.testing.assert_allclose(references.as_on(exact, "tpu")(a, b), a @ b, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_pytorch_module_is_a_reference_and_stays_as_it_was():
+    torch = pytest.importorskip("torch")
+    layers = {
+        "dense": torch.nn.Linear(4, 4),
+        "norm": torch.nn.BatchNorm1d(4),
+        "act": torch.nn.SiLU(),
+    }
+    module = torch.nn.Sequential(collections.OrderedDict(layers))
+    before = {name: a.clone() for name, a in module.state_dict().items()}
+
+    def port(params, x, epsilon):
+        h = x @ params["dense.weight"].T + params["dense.bias"]
+        h = (h - h.mean(0)) / jnp.sqrt(h.var(0) + epsilon)  # here
+        return jax.nn.silu(h)
+
+    options = {"params": {name: a.numpy() for name, a in before.items()}, "max_executions": 128}
+    given = references.from_torch(module), np.float32(rng.normal(size=(2, 8, 4)))
+    right = jfuzz.compare(lambda *a: port(*a, 1e-5), *given, gradient=True, **options)
+    assert right.status == "passed", right
+    (finding,) = jfuzz.compare(lambda *a: port(*a, 1e-6), *given, **options).findings
+    assert is_marked(finding.site) and "in norm" in finding.site.evidence
+    assert all(torch.equal(a, before[name]) for name, a in module.state_dict().items())
+    with pytest.raises(jfuzz.InputError, match="eval"):
+        jfuzz.compare(jnp.sin, references.from_torch(torch.nn.Dropout()), np.ones((1, 64)))
