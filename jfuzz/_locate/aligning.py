@@ -206,7 +206,9 @@ class Walk:
     def _operation(self, tape: Tape, node: Node, after: list[_Flow]) -> list[_Flow]:
         rejoins, masks = any(flow.rejoins for flow in after), [flow.wrong for flow in after]
         is_reached, departs = any(mask is not None for mask in masks), False
-        for n, value in enumerate(node.outputs if computes(node) else ()):
+        for n, value in enumerate(
+            node.outputs if computes(node) and not _hands_on(tape, node) else ()
+        ):
             if is_inexact(value.aval):
                 telling, shared = self._shared(tape, value)
                 if not any_of(shared) and self._holds_parts(tape, node):
@@ -271,6 +273,14 @@ class Walk:
 
 
 _TAKING_PARTS = {*TAKES_A_PART, "dynamic_slice", "gather"}
+
+
+def _hands_on(tape: Tape, node: Node) -> bool:
+    """A product with 1 or a sum with 0 makes nothing, so that it agrees says nothing."""
+    if node.name not in ("mul", "div", "add", "add_any", "sub"):
+        return False
+    result = tape.summary(node.outputs[0])
+    return any(np.array_equal(tape.summary(value), result) for value in node.inputs)
 
 
 class _Flow(NamedTuple):
