@@ -10,7 +10,8 @@ import jfuzz
 # The sidebar. A page that is missing here fails the build.
 NAVIGATION = {
     "Start here": "docs/guide docs/terms",
-    "Tasks": "docs/explaining docs/losses docs/kernels docs/accuracy docs/proving docs/testing",
+    "Tasks": "docs/explaining docs/comparing docs/losses docs/kernels docs/accuracy "
+    "docs/proving docs/testing",
     "Notebooks": "notebooks/quickstart notebooks/training notebooks/noise",
     "Searching": "docs/domains docs/objectives docs/programs docs/rollouts docs/training "
     "docs/host docs/devices docs/coverage docs/shell",
@@ -19,12 +20,12 @@ NAVIGATION = {
     "Evidence": "docs/figures docs/limits docs/ecosystem-faults docs/library-faults docs/compiler",
     "API": "docs/reference docs/api/jfuzz docs/api/domains docs/api/objectives docs/api/training "
     "docs/api/strategies",
-    "Extending": "docs/own-parts docs/architecture CONTRIBUTING",
+    "Extending": "docs/own-parts docs/architecture CONTRIBUTING CHANGELOG",
 }
 
 project, release = "jfuzz", jfuzz.__version__
 root_doc = "README"
-include_patterns = ["README.md", "CONTRIBUTING.md", "docs/**", "notebooks/*.ipynb"]
+include_patterns = ["README.md", "CONTRIBUTING.md", "CHANGELOG.md", "docs/**", "notebooks/*.ipynb"]
 exclude_patterns = [".*", "site"]
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 

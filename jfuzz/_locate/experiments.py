@@ -57,6 +57,7 @@ _MOST_PLACES = 256  # Of one operation's decisions, that are tried singly.
 _FUEL = np.int32(100_000)  # A change may keep a loop from ending.
 _MOST_LINES = 2  # If more lines have a cure that is not exact, none of them stands out.
 _SECANT_STEPS = 8
+_SOLVED_TO = 1e-6  # Of the old constant. A new one that is smaller still is 0.
 # What a softmax or a maximum, a minimum, a sum and a product ignore. An infinity would give NaN
 # where it meets a weight of 0.
 _NEUTRAL = -1e9, 1e9, 0.0, 1.0
@@ -186,7 +187,11 @@ def _other_constants(candidate: Candidate) -> Iterator[float]:
 
 
 def _constant_in_words(node: Node, amount: float) -> str:
-    return f"with {amount:.6g} in place of {(constant_of(node) or (0, 0))[1]:.6g}"
+    place, number = constant_of(node) or (0, 0.0)
+    if (exact := node.inputs[place].exact) is not None and exact.size == 1:
+        number = exact.item()
+    is_zero = abs(amount) < _SOLVED_TO * abs(number) < math.inf
+    return f"with {0 if is_zero else amount:.6g} in place of {number:.6g}"
 
 
 _TIE = Experiment(
@@ -546,6 +551,12 @@ def weak_mask_site(
 
 
 def _mask_runner(case: Case, program: Program) -> Runner:
-    floats = (node for node in program.walk() if node.outputs and is_float(node.outputs[0].aval))
-    masks = [n for n in floats if _LEAST_BIAS <= abs((constant_of(n) or (0, 0))[1]) < math.inf]
-    return Runner(case, program, [n for n in masks if n.name != "div"], False, [_CONSTANT])
+    return Runner(case, program, [*filter(_may_mask, program.walk())], False, [_CONSTANT])
+
+
+def _may_mask(node: Node) -> bool:
+    """A number that is added to all elements alike masks none of them."""
+    if not (node.outputs and is_float(node.outputs[0].aval) and (found := constant_of(node))):
+        return False
+    is_shift = node.name in ("add", "sub") and node.inputs[found[0]].aval.size == 1
+    return _LEAST_BIAS <= abs(found[1]) < math.inf and node.name != "div" and not is_shift
