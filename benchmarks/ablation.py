@@ -36,7 +36,7 @@ def switched_off(runner, parts):
     compiled = runner.compiled
     kept = [getattr(mutators, name)() for name in MUTATORS if name not in parts]
     setup = compiled.engine.setup._replace(strategy=strategies.guided(mutators=kept))
-    sizes = compiled.sizes._replace(fuses_at=math.inf)  # A fused step has its constants built in.
+    sizes = compiled.sizes._replace(last_from=math.inf)  # A fused step has its constants built in.
     sizes = sizes._replace(widest_on_host=sizes.first) if "widening" in parts else sizes
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(compiled.engine, "setup", setup))

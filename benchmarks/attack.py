@@ -7,6 +7,7 @@ github.com/locuslab/fast_adversarial. `--data` is a folder with its weights in P
 
 import pathlib
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import optax
 import jfuzz
 from benchmarks import common
 from jfuzz import domains, objectives
+from jfuzz._campaign.finding_log import FindingLog
 
 RADIUS, PGD_STEPS = 0.3, 50
 SHAPES = {"0": (16, 1, 4, 4), "2": (32, 16, 4, 4), "5": (100, 1568), "7": (10, 100)}
@@ -45,17 +47,26 @@ def load(folder, model="wong2020_fgsm"):
 
 
 def with_jfuzz(params, images, gradients, key):
-    return jfuzz.run(
-        logits,
-        images,
-        params=params,
-        batched=True,
-        objective=objectives.label_changes(),
-        domain=domains.ball(RADIUS, within=(0, 1)),
-        per_seed=1,
-        max_executions=gradients * len(images),
-        key=key,
-    ).failures
+    """The failures, their seeds' numbers, and the time at which each was confirmed."""
+    times, add = [], FindingLog._add_failure
+
+    def noting(*args):
+        times.append(time.perf_counter())
+        add(*args)
+
+    with mock.patch.object(FindingLog, "_add_failure", noting):
+        failures = jfuzz.run(
+            logits,
+            images,
+            params=params,
+            batched=True,
+            objective=objectives.label_changes(),
+            domain=domains.ball(RADIUS, within=(0, 1)),
+            per_seed=1,
+            max_executions=gradients * len(images),
+            key=key,
+        ).failures
+    return failures.inputs, failures.seed_index, times
 
 
 def with_pgd(params, images, gradients, key, step_size):
@@ -82,7 +93,7 @@ def with_pgd(params, images, gradients, key, step_size):
         for _ in range(PGD_STEPS):
             before, (x, wrong) = np.asarray(x), step(params, x, labels[rows], low, high)
             found |= dict(zip(rows[np.asarray(wrong)].tolist(), before[np.asarray(wrong)]))
-    return np.reshape([*found.values()], (-1, 28, 28)), np.array([*found], int)
+    return np.reshape([*found.values()], (-1, 28, 28)), np.array([*found], int), []
 
 
 def broken(params, images, inputs, index):
@@ -118,16 +129,23 @@ def main():
     runs = {name: [] for name in methods}
     for key in range(keys):
         for name, method in methods.items():
+            common.forget_compilations()
             started = time.perf_counter()
-            found = method(params, correct, gradients, key)
-            runs[name].append((time.perf_counter() - started, broken(params, correct, *found)))
-    rows = []
-    for name, outcomes in runs.items():
-        seconds, counts = zip(*outcomes)
-        robust = (len(correct) - np.mean(counts)) / len(images)
-        times = ", ".join(f"{s:.0f}" for s in seconds)
-        rows.append((name, ", ".join(map(str, counts)), f"{robust:.2%}", times))
-    common.print_table(["method", "broken, by key", "robust accuracy", "seconds"], rows)
+            *found, times = method(params, correct, gradients, key)
+            seconds = time.perf_counter() - started
+            runs[name].append((seconds, broken(params, correct, *found), np.array(times) - started))
+    rows = [
+        (name, ", ".join(str(run[1]) for run in own), ", ".join(f"{run[0]:.1f}" for run in own))
+        for name, own in runs.items()
+    ]
+    common.print_table(["method", "broken, by key", "seconds"], rows)
+    ours, theirs = runs.pop("jfuzz"), [run for own in runs.values() for run in own]
+    if theirs and (most := max(run[1] for run in theirs)):
+        pgd = np.median([run[0] for run in theirs])
+        caught_up = np.median([np.append(run[2], [np.inf] * most)[most - 1] for run in ours])
+        print(f"jfuzz has broken PGD's best, {most} digits, in {caught_up / pgd:.2f} of its time.")
+        whole = np.median([run[0] for run in ours])
+        print(f"It spends all its gradients in {whole / pgd:.2f} times that time.")
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ import math
 import os
 import platform
 import statistics
+import time
 
 import jax
 
 from jfuzz._campaign.campaign import Budget, Campaign
 from jfuzz._campaign.progress import Progress
 from jfuzz._campaign.search import Search
-from jfuzz._core import examples
+from jfuzz._core import compiling, examples
 from jfuzz._core.clock import Clock
 from jfuzz._core.noise import key_words
 from jfuzz._core.settings import own_settings
@@ -47,6 +48,19 @@ def count(value):
     return "–" if value is None else f"{value:,.0f}"
 
 
+def forget_compilations():
+    """So that the next call compiles all that it needs, as it would in a new process."""
+    jax.clear_caches()
+    compiling._cache.clear()
+
+
+def timed(fn, *args, **options):
+    """The seconds that the call takes."""
+    started = time.perf_counter()
+    fn(*args, **options)
+    return time.perf_counter() - started
+
+
 def extend(campaign, executions=math.inf, seconds=math.inf):
     """Runs a campaign for that much longer. Returns the executions and seconds that it added."""
     before = campaign.executions
@@ -63,7 +77,7 @@ class Runner:
     def __init__(self, fn, seeds, *, params=None, **choices):
         self.seeds, self.arrays = examples.as_seeds(seeds), jax.device_put(arrays_of(params))
         self.compiled = Search.of(fn, **choices).compiled(
-            self.seeds, params, Placement(), runs_once=True
+            self.seeds, params, Placement(), executions=math.inf
         )
 
     def campaign(self, key, executions=math.inf, seconds=math.inf, findings=math.inf):

@@ -46,9 +46,8 @@ def fuzzing(fn, params, seeds, strategy, objective=None, **options):
     runner = common.Runner(fn, seeds, params=params, **options)
 
     campaign, sizes = runner.campaign(0), runner.compiled.sizes
-    if sizes.fuses_at < math.inf:
-        fills_at = sizes.stage(sizes.fuses_at)[2] if sizes.full > sizes.fused else 0
-        common.extend(campaign, executions=max(sizes.fuses_at, fills_at) + 2 * sizes.full)
+    if sizes.last_from < math.inf:
+        common.extend(campaign, executions=sizes.last_from + 2 * sizes.last)
 
     def rate(seconds):
         executions, spent = common.extend(campaign, seconds=seconds)

@@ -54,8 +54,7 @@ def _configured(defaults: Strategy, options: Options) -> Strategy:
     if not all(map(callable, parts)):
         raise InputError("Mutators, the schedule and the coverage measure must be functions.")
     if "mutators" not in options and not strategy.is_guided:
-        kept = [m for m, needs in zip(strategy.mutators, strategy.follows_gradient) if not needs]
-        strategy = dataclasses.replace(strategy, mutators=kept)
+        strategy = dataclasses.replace(strategy, mutators=strategy.plain_mutators)
     if any(strategy.follows_gradient) and not strategy.is_guided:
         raise InputError("descent() and newton() need guided() with its own schedule.")
     if "coverage" not in options and defaults.is_guided and not strategy.is_guided:

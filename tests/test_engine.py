@@ -10,9 +10,7 @@ import pytest
 
 import jfuzz
 from jfuzz import coverage, domains, mutators, objectives, strategies
-from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.search import Search
-from jfuzz._core import compiling
 from jfuzz._core.settings import own_settings
 from jfuzz._core.sharding import Placement
 from jfuzz._engine import sizing
@@ -41,7 +39,7 @@ def test_steps_on_the_host_keep_the_types_of_fused_ones_and_the_domain(strategy,
     search = Search.of(mixed, objective, DOMAIN, strategy, batch_size=64, per_seed=2)
     types = lambda tree: jax.tree.map(lambda a: (a.shape, a.dtype), tree)
     with own_settings(), jax.enable_x64(wide):
-        compiled = search.compiled(SEEDS, None, Placement(), runs_once=True)
+        compiled = search.compiled(SEEDS, None, Placement(), executions=640)
         state = compiled.start(np.uint32([0, 1]), SEEDS, [])
         traced = jax.eval_shape(lambda s: compiled.engine.step(compiled.traced([]), s)[0], state)
         for _ in range(10):
@@ -52,8 +50,8 @@ def test_steps_on_the_host_keep_the_types_of_fused_ones_and_the_domain(strategy,
 
 
 @pytest.mark.slow
-def test_a_search_that_widens_and_fuses_resumes_as_if_unbroken(tmp_path, monkeypatch):
-    monkeypatch.setattr(sizing, "_SMALL_CODE_EXECUTIONS", 8192)
+def test_a_search_that_widens_fuses_and_sweeps_resumes_as_if_unbroken(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "_FUSING_WORK", {True: 2**24})
 
     def run(**options):
         fn = lambda x: jnp.sin(9 * x) + jnp.sqrt(3 + jnp.cos(7 * x).sum() * x[0])
@@ -65,28 +63,10 @@ def test_a_search_that_widens_and_fuses_resumes_as_if_unbroken(tmp_path, monkeyp
         return result.executions, result.corpus.execution.tolist(), result.corpus.coverage.tolist()
 
     whole = run(max_executions=20_000)
-    assert 19_400 < whole[0] <= 20_000 and max(whole[1]) > 8192
-    assert 7000 - 64 < run(max_executions=7000, save_to=tmp_path)[0] <= 7000
+    assert 19_400 < whole[0] <= 20_000 and max(whole[1]) > 4096
+    assert 3000 - 64 < run(max_executions=3000, save_to=tmp_path)[0] <= 3000
     assert run(max_executions=12_000, resume=tmp_path)[0] > 11_400
     assert run(max_executions=20_000, resume=tmp_path) == whole
-
-
-def test_on_an_accelerator_a_long_search_goes_on_to_fill_it(monkeypatch):
-    monkeypatch.setattr(compiling, "on_cpu", lambda: False)
-    monkeypatch.setattr(sizing, "_SMALL_CODE_EXECUTIONS", 4096)
-    monkeypatch.setattr(sizing, "_STEPS_TO_FILL", 2)
-    monkeypatch.setattr(sizing, "_OTHER_LANES", {False: (2048, 8192)})
-    widths, advance = [], CompiledEngine.advance
-
-    def watched(self, state, *rest):
-        widths.append((state.width, isinstance(state.step, jax.Array)))
-        return advance(self, state, *rest)
-
-    monkeypatch.setattr(CompiledEngine, "advance", watched)
-    options = {"domain": domains.box(0, 1), "strategy": strategies.uniform()}
-    result = jfuzz.run(jnp.sin, np.zeros((1, 2)), max_executions=33_000, **options)
-    assert [*dict.fromkeys(widths)] == [(1024, False), (2048, True), (8192, True)]
-    assert result.executions == 32_768
 
 
 def test_a_long_chain_keeps_its_values_and_its_gradient():

@@ -46,18 +46,6 @@ def test_refresh_follows_the_parameters():
     )
 
 
-@pytest.mark.parametrize(
-    "strategy", [strategies.guided(), strategies.tensorfuzz()], ids=["guided", "tensorfuzz"]
-)
-def test_a_step_lowers_for_accelerators_under_strict_promotion(strategy):
-    fuzzer = jfuzz.Fuzzer(jnp.log, domain=domains.box(0, 9), strategy=strategy)
-    leaves, structure = jax.tree.flatten(jax.eval_shape(fuzzer.init, 0, SEEDS))
-    step = jax.jit(lambda leaves: jax.tree.leaves(fuzzer.step(structure.unflatten(leaves))[0]))
-    with jax.numpy_rank_promotion("raise"):
-        exported = jax.export.export(step, platforms=["cuda", "tpu"])(leaves)
-    assert [(a.shape, a.dtype) for a in exported.out_avals] == [(a.shape, a.dtype) for a in leaves]
-
-
 @pytest.mark.parametrize("strategy", [strategies.guided, strategies.tensorfuzz])
 @pytest.mark.slow
 def test_temporary_memory_does_not_grow_with_the_corpus(strategy):

@@ -156,3 +156,27 @@ def test_a_seed_is_broken_toward_a_class_that_is_not_the_runner_up():
     seeds = np.zeros((2, 200), np.float32)
     result = jfuzz.run(scores, seeds, max_executions=10_000, **options)
     assert result.failed_seeds.all() and (result.failures.inputs.mean(1) >= 0.95).all()
+
+
+def test_a_thin_band_of_your_own_is_found_for_every_seed_in_a_few_steps():
+    weights = np.float32(np.random.default_rng(0).normal(size=(50, 8)) / 7)
+    band = objectives.violates(lambda x, y: jnp.abs(y - 1) - 1e-4)
+    seeds = np.float32(np.random.default_rng(1).uniform(-0.1, 0.1, (16, 50)))
+    options = dict(objective=band, domain=domains.ball(0.5), per_seed=1, max_executions=640)
+    assert jfuzz.run(lambda x: jnp.tanh(x @ weights).sum(), seeds, **options).failed_seeds.all()
+
+
+def test_sweeps_find_a_fault_that_no_margin_leads_to_and_resume_as_if_unbroken(tmp_path):
+    def hashed(n):
+        """One input in 65,536 fails, and nothing says how near the others came."""
+        bits = jax.random.bits(jax.random.key(n[0])) >> 16
+        return jnp.float32(jax.lax.clz(bits) // 32 + 1) * 3e38, n % 2
+
+    def found(**options):
+        result = jfuzz.run(hashed, np.ones((1, 1), int), domain=domains.box(0, 2**30), **options)
+        return result.executions, [finding.execution for finding in result.findings]
+
+    executions, (first,) = found(max_executions=2_000_000, max_findings=1)
+    assert 20_000 < first <= executions < first + 512
+    assert found(max_executions=first - 1, save_to=tmp_path) == (first - 1, [])
+    assert found(max_executions=2_000_000, max_findings=1, resume=tmp_path) == (executions, [first])

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jfuzz._campaign.collecting import Collector
+from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.finding_log import Suspect
 from jfuzz._core.clock import must_hurry
 from jfuzz._core.codes import Points
@@ -46,13 +47,44 @@ class Audit(enum.Enum):
     IN_BATCHES_TOO = enum.auto()
 
 
+def applies(compiled: CompiledEngine) -> bool:
+    """A host function always runs as it is, and the largest error is measured alone anyway."""
+    is_climbed = compiled.motion.objectives[0].with_any_size()
+    counts_loops = compiled.engine.probe.counts_loops.any()
+    return not (compiled.examiner.is_hosted or counts_loops or is_climbed)
+
+
+def _is_batchable(compiled: CompiledEngine) -> bool:
+    probe = compiled.engine.probe
+    is_special = probe.as_traced.may_raise or probe.as_traced.is_placed
+    return not (probe.unbatchable or is_special or compiled.motion.moves)
+
+
+def prepare(collector: Collector, in_batches: bool) -> None:
+    """Compiles in another thread what `as_the_user_runs_it` will need."""
+    if not _is_batchable(collector.compiled):
+        return
+    log, size, x = collector.log, _size(collector), take(collector.examples, 0)
+    confirmer = log.examiner.confirmer(x)
+    xs, ys, baselines = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((size, *a.shape), a.dtype),
+        (x, collector.engine.probe.shapes.output, collector.engine.probe.baseline_shapes),
+    )
+    if in_batches:
+        confirmer.prepare_batch(log.arrays, x, xs)
+    for number, baseline in enumerate(baselines):
+        confirmer.prepare_judge(number, log.arrays, x, xs, ys, baseline)
+
+
+def _size(collector: Collector) -> int:
+    return min(_BATCH, collector.compiled.sizes.chunk)
+
+
 def as_the_user_runs_it(collector: Collector, state: State, in_batches: bool) -> None:
     """Runs every seed and the most promising inputs alone under `jit`, and under `jit(vmap)`."""
     log, engine = collector.log, collector.engine
-    if log.examiner.is_hosted or engine.probe.counts_loops.any():
-        return
     executions = collector.timeline.executions(int(state.step))
-    size = min(_BATCH, collector.compiled.sizes.chunk)
+    size = _size(collector)
     batches = int(np.clip(executions * _AUDITED_SHARE // size, 1, _MOST_BATCHES))
     seeds = [collector.suspect(point, 0, 0) for point in _rows(_homes(collector))]
     mutants = itertools.islice(
@@ -65,14 +97,10 @@ def as_the_user_runs_it(collector: Collector, state: State, in_batches: bool) ->
         for s in pool
         if not collector.failed_at_start[s.seed_index] and s.seed_index not in log.failures
     ]
-    program = engine.probe.as_traced
-    is_plain = not (
-        engine.probe.unbatchable or program.may_raise or log.motion.moves or program.is_placed
-    )
     for start in range(0, len(pool), size):
         if collector.has_enough or collector.is_over or log.clock.interrupted:
             return
-        if is_plain:
+        if _is_batchable(collector.compiled):
             _audit_batch(
                 collector, pool[start : start + size], size, in_batches or log.has_open_doubts
             )

@@ -30,17 +30,24 @@ from jfuzz._campaign.timeline import Timeline
 from jfuzz._core.clock import Clock
 from jfuzz._core.sharding import host_copy
 from jfuzz._core.types import Array, InputError, PyTree, namespace, take
-from jfuzz._engine import suspects
-from jfuzz._engine.engine import has_suspects_due
+from jfuzz._engine import suspects, sweeps
+from jfuzz._engine.engine import has_suspects_due, visit_interval
 from jfuzz._engine.lane import open_seeds
+from jfuzz._engine.state import State
 from jfuzz._results import storage
 from jfuzz._results.result import Finding, Result
 
 _DISPATCH_SECONDS = 0.2  # So that the bar moves, and Ctrl-C is answered.
 _FIRST_SECOND_LOOK = 16  # The step. Later ones are at each power of two.
 _BEFORE_A_PROOF = 1024  # Executions. Most faults show by then, and mustn't wait for a failed proof.
+_HEAD_START = 0.5  # Of the executions before some code is needed. It is compiled from then on.
+_SWEPT_PER_STEP = 4  # Executions of a sweep that take no longer than one of a step does.
+_LIKELY_CLEAN = 2048  # Executions. Most faults show well before, and need no audit.
 _MOST_STEPS = 2**31 - 1
 _LEADERS_FIELDS = "seconds", "compile_seconds", "warnings"
+
+
+Preparation = Callable[[State, list[Array]], None]
 
 
 class Budget(NamedTuple):
@@ -50,6 +57,7 @@ class Budget(NamedTuple):
     findings: float = math.inf
     ends_at_failing_seed: bool = False
     spare: float = 0.0  # The clock's seconds that it leaves for other campaigns.
+    audit: Audit = Audit.NONE
 
 
 class Pace(NamedTuple):
@@ -79,6 +87,11 @@ class Campaign:
         self.budget, self.clock, self.progress = budget, clock, progress
         self.processes = Processes(self.engine.placement)
         own_arrays = self.engine.placement.for_this_process(arrays)
+        self._audits = budget.audit is not Audit.NONE and audit.applies(compiled)
+        self._audits_batches = budget.audit is Audit.IN_BATCHES_TOO
+        compiled.prepare_start(seeds, own_arrays)
+        if self._audits:  # A finding needs this too.
+            compiled.examiner.confirmer(x := take(seeds, 0)).prepare(own_arrays, x)
         self.state = state = compiled.start(key, compiled.motion.joined(seeds), own_arrays)
         self.collector = Collector(compiled, state, own_arrays, clock, budget.findings)
         self.collector.one_seed_suffices = budget.ends_at_failing_seed
@@ -97,10 +110,16 @@ class Campaign:
         self.notes: dict[str, str] = {}
         self.earlier_seconds = self.earlier_compile_seconds = 0.0
         self._has_started = self._is_ending = False
+        self._prepared: set[Preparation] = set()
 
     @property
     def executions(self) -> int:
         return self.collector.timeline.executions(int(self.state.step))
+
+    @property
+    def _stepped(self) -> int:
+        """The executions but for those of sweeps. The stages follow these."""
+        return self.executions - self.collector.timeline.swept
 
     @property
     def _seconds_left(self) -> float:
@@ -109,9 +128,9 @@ class Campaign:
     def identity(self) -> dict[str, object]:
         return resuming.identity(self.collector)
 
-    def run(self, audits: Audit = Audit.NONE) -> Result:
+    def run(self) -> Result:
         self.search()
-        return self.finish(audits)
+        return self.finish()
 
     def search(self) -> str:
         """Until the budget is used up. With a larger one it can go on. Returns why it stopped."""
@@ -122,8 +141,11 @@ class Campaign:
             self._has_started, self._is_ending = True, False
             pace = self._agreed_pace(1)
             while not (reason := self._stop_reason(pace)):
-                stride = self._advance(pace.stride)
-                self._visit()
+                if self._is_sweeping:
+                    self._sweep(stride := pace.stride)
+                else:
+                    stride = self._advance(pace.stride)
+                    self._visit()
                 self.progress.update(self.executions, len(self.log.findings))
                 pace = self._agreed_pace(stride)
                 if pace.checkpoint_due:
@@ -135,16 +157,15 @@ class Campaign:
         self.stop_reason = reason
         return reason
 
-    def finish(self, audits: Audit = Audit.NONE) -> Result:
+    def finish(self) -> Result:
         collector, state = self.collector, self.state
         if self.archive:
             self.archive.close()
         with catching_interrupts(self.clock):
             audit.crown_the_largest(collector, state)
             if not (self.clock.interrupted or collector.has_enough or self._has_bad_seed):
-                climbs = self.log.motion.objectives[0].with_any_size()
-                if audits is not Audit.NONE and not (self.proved_in or climbs):
-                    audit.as_the_user_runs_it(collector, state, audits is Audit.IN_BATCHES_TOO)
+                if self._audits and not self.proved_in:
+                    audit.as_the_user_runs_it(collector, state, self._audits_batches)
                 audit.follow_up(collector, state)
                 collector.warnings["nans"] = audit.hidden_nans(collector, state)
             collector.warnings["rows"] = audit.mixed_rows(collector, state)
@@ -172,7 +193,7 @@ class Campaign:
     def _stop_reason(self, pace: Pace) -> str | None:
         if self.collector.has_enough or self._has_bad_seed:
             return "max_findings"
-        if self.engine.per_seed and not np.any(self.state.suspects.wanted):
+        if self.engine.per_seed and not np.asarray(self.state.suspects.wanted).any():
             return "seeds_done"
         if self.prove and self.executions >= _BEFORE_A_PROOF:
             prove, self.prove = self.prove, None
@@ -181,24 +202,22 @@ class Campaign:
                 return "proved"
         if pace.interrupted:
             return "interrupted"
-        if (
-            self.executions + self._stage()[0] > self.budget.executions
-            or self.state.step >= _MOST_STEPS
-        ):
+        least = 1 if self._is_sweeping else self._stage()[0]
+        if self.executions + least > self.budget.executions or int(self.state.step) >= _MOST_STEPS:
             return "max_executions"
         return "max_seconds" if pace.out_of_time else None
 
     def _stage(self) -> tuple[int, bool, float]:
         """The lanes for the next step, whether they are fused, and until how many executions."""
         sizes, left = self.compiled.sizes, self.budget.executions - self.executions
-        lanes, is_fused, end = sizes.stage(self.executions)
+        lanes, is_fused, end = sizes.stage(self._stepped)
         if lanes <= left:
             return lanes, is_fused, end
         # The budget ends within a step. On the host, narrower ones use up the rest.
         if not self._is_on_host:
             return self.state.width, True, math.inf
-        if not sizes.fuses_at:
-            return sizes.fused, True, math.inf
+        if sizes.starts_fused:
+            return sizes.first, True, math.inf
         rest = min(int(left), sizes.widest_on_host)
         return max(rest // sizes.first, 1) * sizes.first, False, math.inf
 
@@ -208,31 +227,51 @@ class Campaign:
 
     def _enter_stage(self) -> float:
         """Widens or fuses the search if that is due. Returns the executions at the next change."""
-        lanes, is_fused, end = self._stage()
-        end = min(
-            end,
-            self.compiled.ripen(self.state, self.arrays, self.executions, self.budget.executions),
-        )
+        (lanes, is_fused, end), sizes = self._stage(), self.compiled.sizes
+        self.compiled.ripen(self._stepped)
         if is_fused and (self._is_on_host or lanes != self.state.width):
             self.progress.doing("compiling")
-            sizes = self.compiled.sizes
             try:
                 self.state = self.compiled.fused(self.state, self.arrays, lanes)
-            except InputError:
-                if not (self._is_on_host and sizes.fuses_at):
+            except InputError:  # It doesn't fit in memory, where the host's smaller batches do.
+                if sizes.starts_fused or not self._is_on_host:
                     raise
-                self.compiled.sizes = sizes._replace(fuses_at=math.inf)
+                self.compiled.sizes = sizes._replace(last_from=math.inf)
                 return self._enter_stage()
         elif not is_fused:
             self._note_last_whole_step(lanes)
             self.state = self.state if lanes == self.state.width else self.state.with_width(lanes)
         self.progress.doing("")
         self.collector.timeline.change_width(int(self.state.step), self.state.width)
-        return end
+        return min(end, self._compile_ahead())
+
+    def _compile_ahead(self) -> float:
+        """Compiles beside the search what it will need. Returns when to be asked again."""
+        compiled, stepped = self.compiled, self._stepped
+        needed_at: dict[Preparation, float] = {
+            compiled.prepare_optimised: compiled.sizes.hasty_until,
+            compiled.prepare_sweeps: self._sweeps_from,
+        }
+        if self._is_on_host and self._sweeps_from > compiled.sizes.last_from:
+            needed_at[compiled.prepare_last_stage] = compiled.sizes.last_from
+        if self._audits:
+            needed_at[self._prepare_audit] = min(_LIKELY_CLEAN, self.budget.executions - 1)
+        changes = [math.inf]
+        for prepare, executions in needed_at.items():
+            begins = _HEAD_START * executions
+            if begins <= stepped < executions < self.budget.executions:
+                if prepare not in self._prepared:
+                    prepare(self.state, self.arrays)
+                self._prepared.add(prepare)
+            changes += [begins, executions]
+        return min(change for change in changes if change > stepped)
+
+    def _prepare_audit(self, state: State, arrays: list[Array]) -> None:
+        audit.prepare(self.collector, self._audits_batches)
 
     def _note_last_whole_step(self, next_lanes: int) -> None:
         """A resumed search goes on from here, so that it takes the path of an unbroken one."""
-        if self.saver.store and next_lanes != self.compiled.sizes.stage(self.executions)[0]:
+        if self.saver.store and next_lanes != self.compiled.sizes.stage(self._stepped)[0]:
             self._save_checkpoint()
             self._is_ending = True
 
@@ -240,10 +279,12 @@ class Campaign:
         """One dispatch. Returns how many steps the next should take."""
         narrow, end, step = self.state.width, self._enter_stage(), int(self.state.step)
         stride = max(stride * narrow // self.state.width, 1)
-        width, executions = self.state.width, self.executions
-        steps = min(stride, (self.budget.executions - executions) / width)
-        steps = math.ceil(min(int(steps), (end - executions) / width))
+        steps = min(stride, (self.budget.executions - self.executions) / self.state.width)
+        steps = math.ceil(min(int(steps), (end - self._stepped) / self.state.width))
         until = min(step + steps, 1 << step.bit_length(), _MOST_STEPS)
+        if self._sweeps_from <= self._stepped:
+            interval = int(visit_interval(np.int32(step + 1)))
+            until = min(until, (step // interval + 1) * interval)
         started = self.clock.seconds
         limit = self.archive.due_at if self.archive else math.inf
         self.state = self.compiled.advance(self.state, self.arrays, until, limit)
@@ -269,6 +310,45 @@ class Campaign:
                 host_copy(state.corpus), lambda known: self.processes.gather(known)[0] > 0
             )
             self.state = self.state._replace(corpus=corpus)
+        interval = int(visit_interval(np.int32(step)))
+        if self._sweeps_from <= self._stepped and step % interval == 0:
+            if self.compiled.sweeper.is_due(state):
+                swept = sweeps.PER_GUIDED_EXECUTION * interval * state.width
+                self.collector.timeline.sweeps_until = self.executions + swept
+
+    @property
+    def _sweeps_from(self) -> float:
+        """The fewest executions in steps. A sweep can't tell faults apart, so the first ends it."""
+        has_failed = self.log.findings or self.log.unconfirmed or self.state.totals.failed
+        if has_failed or not self.compiled.may_sweep:
+            return math.inf
+        return self.compiled.sweeper.patience
+
+    @property
+    def _is_sweeping(self) -> bool:
+        return self.executions < self.collector.timeline.sweeps_until
+
+    def _sweep(self, stride: int) -> None:
+        """One dispatch. An execution's number decides its batch and lane, wherever a run stops."""
+        timeline, start = self.collector.timeline, self.executions
+        lanes = self.compiled.swept_lanes(self.state)
+        end, first = int(min(timeline.sweeps_until, self.budget.executions)), start // lanes
+        most = math.ceil(_SWEPT_PER_STEP * stride * self.state.width / lanes)
+        batches = min(math.ceil(end / lanes) - first, most)
+        swept = self.compiled.sweep(self.state, self.arrays, first, batches)
+        before_last = (first + swept.batches - 1) * lanes
+        end = min(end, before_last + lanes)
+        timeline.add_swept(int(self.state.step), end - start)
+        totals = self.state.totals
+        totals = totals._replace(cut_off=totals.cut_off + np.asarray(swept.cut_off))
+        self.state = self.state._replace(totals=totals)
+        if failures := np.argwhere(np.asarray(swept.failed)[: end - before_last]).tolist():
+            lane, objective = failures[0]
+            point = take(host_copy(swept.points), lane)
+            suspect = self.collector.suspect(point, objective, before_last + lane + 1)
+            self.log.examine(suspect, locate=True, is_failure=True)
+            timeline.sweeps_until = 0
+            self._reopen_seeds()
 
     def _reopen_seeds(self) -> None:
         """Takes lanes away from seeds that fail as given, or that gave their `per_seed`."""
@@ -330,7 +410,7 @@ class Campaign:
             self.archive.restore(archived)
 
     def _restart(self, saved: Result, reason: str) -> None:
-        self.collector.timeline = Timeline([(0, saved.executions, self.state.width)])
+        self.collector.timeline = Timeline([[0, saved.executions, self.state.width]])
         self.log.unconfirmed = saved.unconfirmed
         self.state = self.state._replace(key=self.state.key + np.uint32(saved.executions % 2**32))
         self.notes["search_restarted"] = (

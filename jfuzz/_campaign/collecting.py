@@ -46,7 +46,7 @@ class Collector:
         self.examples = compiled.motion.example(self.seeds)  # The seeds without moving params.
         self.are_given = np.ones_like(self.failed_at_start)  # The others were drawn or resized.
         self.one_seed_suffices = False  # Whether only the first seed that fails is located.
-        self.timeline = Timeline([(0, 0, state.width)])
+        self.timeline = Timeline([[0, 0, state.width]])
         self.warnings: dict[str, list[str]] = {}  # By the check that gave them.
         self._unexamined = {"seeds": 0, "suspects": 0}
 

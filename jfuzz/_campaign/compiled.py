@@ -21,6 +21,7 @@ from jfuzz._engine import sizing
 from jfuzz._engine.engine import Engine
 from jfuzz._engine.execute import Batch, Execute, Reading
 from jfuzz._engine.state import State
+from jfuzz._engine.sweeps import Sweeper, Swept
 from jfuzz._findings.examine import Examiner
 from jfuzz._findings.moving import FixedParams
 from jfuzz.domains._space import require_room
@@ -29,9 +30,7 @@ from jfuzz.objectives._runtime import host_function_in
 Outcome = TypeVar("Outcome")
 Executable = Callable[..., PyTree]
 _MEMORY_ERRORS = jax.errors.JaxRuntimeError, ValueError
-_HEAD_START = (
-    0.25  # Of the unoptimised stage. From then on, the optimised code is compiled beside it.
-)
+_SWEPT_LANES = 256  # On a CPU. More would leave its caches.
 _MOST_COUNTED = 2**31 - 1
 _REFUSED_EXCESS = 1.1  # Stands for the unknown need of a program that the compiler refused.
 
@@ -47,16 +46,18 @@ class CompiledEngine:
             *([] if host_function_in(motion.target.fn, motion.objectives) else follow_ups),
         ]
         self.examiner = Examiner(motion.target, objectives, engine.probe.as_traced, is_quiet=True)
-        self.is_dear = bool(
-            motion.coarse_bytes
-        )  # Whether a batch of candidates is too much to try.
+        # Whether a batch of candidates is too much to try.
+        self.is_dear = bool(motion.coarse_bytes)
         self.decode = compiling.jit(engine.space.decode, compiling.HASTY)
         self.decode_lanes = compiling.jit(jax.vmap(engine.executor.decoded), compiling.HASTY)
         self.row_check = RowCheck(motion.target)
         self.regions = compiling.jit(engine.space.regions, compiling.HASTY)
         self.execute = compiling.jit(engine.executor.execute, compiling.BRISK)
-        self._advance = compiling.jit(self._fused_advance, compiling.BRISK, donates=True)
+        self._advance = compiling.jit(self._fused_advance, compiling.MUTATING, donates=True)
         self._place = compiling.jit(engine.placed, compiling.HASTY)
+        self.sweeper = Sweeper(engine, sizes.first)
+        self.may_sweep = self.sweeper.is_wanted and not (engine.placement.mesh or self.is_dear)
+        self._sweep = compiling.jit(self.sweeper.sweep, compiling.MUTATING)
         self._shardings: PyTree = None
         self.fused_steps: Executable = self._advance
 
@@ -79,13 +80,13 @@ class CompiledEngine:
 
     def prepare_start(self, seeds: PyTree, arrays: list[Array]) -> None:
         """Compiles in another thread what `start` will need."""
-        options = self._options(is_hasty=self.sizes.hasty_until > 0)
-        self.execute.prepare(options, *self._execute_like(arrays, self.motion.joined(seeds)))
+        like = self._execute_like(arrays, self.motion.joined(seeds))
+        self.execute.prepare(self._options(0), *like)
 
     def start(self, key: Array, seeds: PyTree, own_arrays: list[Array]) -> State:
         """The first state, on the host. `own_arrays` are parameters that need no other process."""
+        self.ripen(0)
         regions = self.regions_of(seeds)
-        self.execute.options = self._options(is_hasty=self.sizes.hasty_until > 0)
 
         def first_state(_: Executable) -> State:
             given = np.asarray(key), seeds, regions, self.sizes.first, self.sizes.corpus
@@ -108,31 +109,44 @@ class CompiledEngine:
         """How many lanes of the steps so far were left out."""
         return 0
 
-    def _options(self, is_hasty: bool) -> compiling.Options:
+    def _options(self, executions: int) -> compiling.Options:
         """Where speed allows it, a lane rounds as its input will when it is confirmed alone."""
+        is_hasty = executions < self.sizes.hasty_until
         sums = compiling.OWN_SUMS if sizing.is_cheap(self.engine.probe) else {}
         return {**(compiling.HASTY if is_hasty else compiling.BRISK), **sums}
 
     def _execute_like(self, arrays: list[Array], seeds: PyTree) -> tuple[list[Array], Array, Batch]:
         return arrays, np.int32(0), self.engine.executor.batch_shapes(seeds, self.sizes.chunk)
 
-    def ripen(self, state: State, arrays: list[Array], executions: int, most: float) -> float:
-        """Moves `execute` to optimised code if that is due. Returns when to be asked again."""
-        until = self.sizes.hasty_until
-        if executions >= until:
-            self.execute.options = self._options(is_hasty=False)
-            return math.inf
-        if executions < until * _HEAD_START:
-            return until * _HEAD_START
-        if most > until:
-            self.execute.prepare(
-                self._options(is_hasty=False), *self._execute_like(arrays, state.inputs)
-            )
-        return until
+    def ripen(self, executions: int) -> None:
+        """Gives `execute` the code that a search of so many executions deserves."""
+        self.execute.options = self._options(executions)
+
+    def prepare_optimised(self, state: State, arrays: list[Array]) -> None:
+        like = self._execute_like(arrays, state.inputs)
+        self.execute.prepare(self._options(self.sizes.hasty_until), *like)
+
+    def prepare_last_stage(self, state: State, arrays: list[Array]) -> None:
+        wide = jax.eval_shape(lambda state: state.with_width(self.sizes.last), state)
+        self._advance.prepare(self._advance.options, wide, arrays, np.int32(0), np.int32(0))
+
+    def prepare_sweeps(self, state: State, arrays: list[Array]) -> None:
+        parents = self.sweeper.parents(state, self.swept_lanes(state))
+        self._sweep.prepare(self._sweep.options, arrays, parents, np.int32(0), np.int32(0))
+
+    def swept_lanes(self, state: State) -> int:
+        return min(self.sizes.last, _SWEPT_LANES) if compiling.on_cpu() else state.width
+
+    def sweep(self, state: State, arrays: list[Array], first: int, batches: int) -> Swept:
+        """Its `batches` are counted from `first`."""
+        parents = self.sweeper.parents(state, self.swept_lanes(state))
+        start = first % (_MOST_COUNTED // 2)
+        swept = self._sweep(arrays, parents, np.int32(start), np.int32(start + batches))
+        return swept._replace(batches=int(swept.batches) - start)
 
     def fused(self, state: State, arrays: list[Array], lanes: int) -> State:
         """The state on the devices, with those `lanes` or as many as fit there."""
-        size = "fused" if lanes == self.sizes.fused else "full"
+        size = "first" if lanes == self.sizes.first else "last"
         placed, none, state = state, np.int32(0), sharding.host_view(state)
 
         def compiled() -> Executable:

@@ -43,7 +43,7 @@ class _Pure:
     def _init(self, key: Array, seeds: PyTree, arrays: list[Array]) -> State:
         sizes, regions = self.compiled.sizes, self.engine.space.regions(seeds)
         execute, self.traced_for = self.compiled.traced(arrays), sizes
-        return self.engine.start(execute, key, seeds, regions, sizes.fused, sizes.corpus)
+        return self.engine.start(execute, key, seeds, regions, sizes.first, sizes.corpus)
 
     def _step(self, state: State, arrays: list[Array]) -> tuple[State, Info]:
         return self.engine.step(self.compiled.traced(arrays), self.fitted(state, arrays))
@@ -123,7 +123,7 @@ class Fuzzer:
                     pure.init.forget()
                 return pure.init.executable(*given)
 
-            state = pure.compiled.fitted("fused", compiled, lambda init: init(*given))
+            state = pure.compiled.fitted("first", compiled, lambda init: init(*given))
         if not is_traced(state):
             require_room(host_view(state.regions))
         return state

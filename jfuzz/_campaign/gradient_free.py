@@ -42,7 +42,7 @@ def without_gradients(strategy: Strategy, has_margins: bool) -> Strategy:
     """What stands for `guided()`, with its options. Other strategies need no gradient anyway."""
     if not strategy.is_guided:
         return strategy
-    plain = [m for m, needs in zip(strategy.mutators, strategy.follows_gradient) if not needs]
+    plain = strategy.plain_mutators
     plan = functools.partial(_plan, _EXPLORERS[has_margins])
     is_default = any(strategy.follows_gradient)
     return dataclasses.replace(

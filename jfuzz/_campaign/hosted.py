@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -80,7 +79,7 @@ class HostedEngine(CompiledEngine):
         executor, workers = Executor(probe, space, measure, guide), max(f.workers for f in hosts)
         sizes = sizing.for_calls(wishes, strategy, space.layout, workers, motion.target.batched)
         super().__init__(Engine(executor, strategy, wishes.per_seed, Placement()), sizes, motion)
-        self.is_dear = True
+        self.is_dear, self.may_sweep = True, False
 
     def _usual_row(self, arrays: list[Array], xs: list[PyTree]) -> tuple[PyTree, list[PyTree]]:
         """The numbers of the first seed that has an answer."""
@@ -206,7 +205,7 @@ class HostedEngine(CompiledEngine):
         return reading._replace(**changed, sensed=sensed, signatures=faults)
 
     def start(self, key: Array, seeds: PyTree, own_arrays: list[Array]) -> State:
-        self.execute.options = compiling.HASTY
+        self.ripen(0)
         given = np.asarray(key), seeds, self.regions_of(seeds), self.sizes.widest_on_host
         state = self.engine.start(self.on_host(own_arrays), *given, self.sizes.corpus)
         return state.with_width(self.sizes.first)
@@ -223,8 +222,8 @@ class HostedEngine(CompiledEngine):
     def prepare_start(self, seeds: PyTree, arrays: list[Array]) -> None:
         pass
 
-    def ripen(self, state: State, arrays: list[Array], executions: int, most: float) -> float:
-        return math.inf
+    def ripen(self, executions: int) -> None:
+        self.execute.options = compiling.HASTY
 
 
 class _Answered(Probe):

@@ -131,6 +131,7 @@ def checkpoint(
     meta = {
         "layout": [collector.engine.strategy.name, *shapes],
         "timeline": collector.timeline.stages,
+        "sweeps": [collector.timeline.swept, collector.timeline.sweeps_until],
         "unconfirmed": log.unconfirmed,
         "doubted": list(log.doubted),
         "confirmed": list(log.confirmed),
@@ -161,8 +162,8 @@ def restored(
     if strategy != collector.engine.strategy.name or _shapes(state) != _shapes(fresh):
         return None
 
-    log, first_release = collector.log, [(0, meta.get("earlier_executions"), state.width)]
-    collector.timeline = Timeline(meta.get("timeline", first_release))
+    log, first_release = collector.log, [[0, meta.get("earlier_executions"), state.width]]
+    collector.timeline = Timeline(meta.get("timeline", first_release), *meta.get("sweeps", ()))
     log.unconfirmed = meta["unconfirmed"]
     log.doubted = {tuple(kind): [] for kind in meta.get("doubted", [])}
     log.confirmed = set(map(tuple, meta.get("confirmed", [])))

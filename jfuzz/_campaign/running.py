@@ -148,7 +148,8 @@ def run_campaign(
         bar = Progress(progress if processes.leads else False, total)
         stack.enter_context(contextlib.closing(bar))
         searcher = Searcher(search, params, placement, words, names, clock, bar)
-        budget = Budget(executions, findings, ends_at_failing_seed)
+        audit = Audit.IN_BATCHES_TOO if audits else Audit.NONE
+        budget = Budget(executions, findings, ends_at_failing_seed, audit=audit)
         work = _work(searcher, shapes, budget, max_executions is None and max_seconds is None)
         stack.callback(work.saver.close)
         with processes.failing_together():  # Every process resumes, and the leader saves.
@@ -158,7 +159,7 @@ def run_campaign(
                 work.resume(resume)
             if save_to is not None and not in_place and processes.leads:
                 work.saver.create(save_to, work.result("interrupted"), work.identity())
-        result = work.run(Audit.IN_BATCHES_TOO if audits else Audit.NONE)
+        result = work.run()
         if not placement.mesh and not search.host:
             target = Target.of(fn, params, search.batched, search.layout)
             domain = without_sizes(shapes.domain)  # A remedy is tried at its finding's shape.

@@ -106,14 +106,15 @@ class Search(NamedTuple):
         params: PyTree,
         placement: Placement,
         most_lanes: float = math.inf,
-        **habits: bool,
+        executions: float | None = None,
+        is_pure: bool = False,
     ) -> CompiledEngine:
         """Traces the function, and checks the seeds unless they are only shapes.
 
-        `most_lanes` and the `habits` are those of `sizing.Wishes`.
+        The last three arguments are those of `sizing.Wishes`.
         """
         motion, arrays = self.motion(params, examples.count(seeds)), shapes_of(arrays_of(params))
-        wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes, **habits)
+        wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes, executions, is_pure)
         if self.host:
             if placement.mesh:
                 raise needs_tracing("A search on a mesh", self.host)
@@ -159,7 +160,7 @@ class Searcher:
 
     def compiled(self, seeds: PyTree, executions: float) -> CompiledEngine:
         self.progress.doing("compiling")
-        return self.search.compiled(seeds, self.params, self.placement, executions, runs_once=True)
+        return self.search.compiled(seeds, self.params, self.placement, executions=executions)
 
     def campaign(
         self, compiled: CompiledEngine, seeds: PyTree, budget: Budget, salt: int = 0

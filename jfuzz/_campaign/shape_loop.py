@@ -107,7 +107,7 @@ class ShapeLoop:
         self._known = list(self.earlier.findings)
         self.findings = list(self._known)
 
-    def run(self, audits: Audit) -> Result:
+    def run(self) -> Result:
         """In rounds, so that no easy fault waits for another shape's long search."""
         total = self.budget.executions
         with catching_interrupts(self.clock):
@@ -116,8 +116,7 @@ class ShapeLoop:
                 if reason != "max_executions" or executions >= total:
                     break
             for point, campaign in list(self.campaigns.items()):
-                own = audits if point == self.main or audits is Audit.NONE else Audit.ALONE
-                self._visit(point, campaign, functools.partial(campaign.finish, own))
+                self._visit(point, campaign, campaign.finish)
         if self.skipped and not (self.results or self.earlier):
             raise next(reversed(self.skipped.values()))
         self.saver.save(lambda: self.result(reason))
@@ -165,7 +164,10 @@ class ShapeLoop:
         if point in self.campaigns or point in self.results and point not in self._only_shrunk:
             return self.campaigns.get(point)
         most = max(self._share(point, self.budget.executions), 1)
-        made = self._campaign(point, self.budget, most, self._done_earlier(point))
+        budget = self.budget
+        if budget.audit is Audit.IN_BATCHES_TOO and point != self.main:
+            budget = budget._replace(audit=Audit.ALONE)
+        made = self._campaign(point, budget, most, self._done_earlier(point))
         # Not after the first shape alone: most faults are found there, and shouldn't wait.
         if upcoming and self.campaigns and not self.searcher.placement.mesh:
             self._prepare(upcoming)

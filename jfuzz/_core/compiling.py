@@ -27,10 +27,16 @@ USUAL: Options = {}
 # The others are for the CPU, where compiling takes most of a short search.
 BRISK: Options = {"xla_cpu_use_fusion_emitters": False}
 HASTY: Options = {**BRISK, "xla_backend_optimization_level": 0}
+# Mutation is all arithmetic, which the widest vectors speed up by a quarter.
+MUTATING: Options = {**BRISK, "xla_cpu_prefer_vector_width": 512}
 # XLA hands a batch's sums to a library, which adds in another order than it does for one example.
 OWN_SUMS: Options = {"xla_cpu_experimental_ynn_fusion_type": ""}
 # Not HASTY: without fusion, the older emitters lose a transpose that a reshape follows.
 UNFUSED: Options = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
+
+# Each part of a parallel compilation has a fixed cost, and keeps other compilations waiting.
+_IN_ONE_PART: Options = {"xla_cpu_parallel_codegen_split_count": 1}
+_WORTH_DIVIDING = 2000  # Operations.
 
 _WARMING_SECONDS = 0.2  # Of running unoptimised. Optimising a small program takes about as long.
 _CACHE_BYTES = 256 << 20
@@ -46,7 +52,7 @@ _cache: cachetools.LRUCache[Hashable, _Entry] = cachetools.LRUCache(
     _CACHE_BYTES, lambda entry: entry.size
 )
 _cache_lock = threading.Lock()
-_background = ThreadPoolExecutor(1, "jfuzz compiler")
+_background = ThreadPoolExecutor(2, "jfuzz compiler")
 
 
 def default_device() -> jax.Device:
@@ -60,12 +66,17 @@ def on_cpu() -> bool:
 
 
 @functools.cache
-def _exists(option: str, value: Any) -> bool:
+def _exists(option: str, value: object) -> bool:
     try:
-        jax.jit(lambda x: x).lower(np.int32(0)).compile({option: value})
+        _nothing().compile({option: value})  # type: ignore[dict-item]
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+@functools.cache
+def _nothing() -> jax.stages.Lowered:
+    return jax.jit(lambda x: x).lower(np.int32(0))
 
 
 def usable(options: Options) -> dict[str, Any]:
@@ -92,6 +103,7 @@ class _Program:
         self._traced, fingerprint = traced, Fingerprint(traced.jaxpr)
         self._key = fingerprint.key, jax.tree.structure(traced.out_info), context
         self._size = _EXECUTABLE_BYTES + fingerprint.constant_bytes
+        self._parts = _IN_ONE_PART if fingerprint.operations < _WORTH_DIVIDING else {}
         self._executables: dict[Hashable, Future[jax.stages.Compiled]] = {}
 
     @functools.cached_property
@@ -104,7 +116,9 @@ class _Program:
     def compiled(self, options: Options, in_background: bool) -> Future[jax.stages.Compiled]:
         own = tuple(options.items())
         if own not in self._executables:
-            self._executables[own] = self._look_up(usable(options), in_background)
+            self._executables[own] = self._look_up(
+                usable({**options, **self._parts}), in_background
+            )
         return self._executables[own]
 
     def _look_up(self, options: dict[str, Any], in_background: bool) -> Future[jax.stages.Compiled]:

@@ -28,7 +28,7 @@ STAND_INS: dict[str, Callable[[JaxprEqn], object]] = {
 
 class Fingerprint:
     def __init__(self, program: ClosedJaxpr) -> None:
-        self.constant_bytes = 0
+        self.constant_bytes = self.operations = 0
         self._seen: dict[int, tuple[int, object]] = {}  # Kept alive, so that no id is reused.
         self._numbers: dict[Hashable, int] = {}  # Inner programs are listed once, and numbered.
         self.key = self._value(program), tuple(self._numbers)
@@ -67,6 +67,7 @@ class Fingerprint:
             (self._operation(eqn), *map(wire, eqn.invars), *map(wire, eqn.outvars))
             for eqn in jaxpr.eqns
         ]
+        self.operations += len(steps)
         constants = map(self._constant, getattr(closed, "consts", ()))
         return *(var.aval for var in given), *constants, *steps, *map(wire, jaxpr.outvars)
 

@@ -228,8 +228,12 @@ def _homes(regions: Region) -> Points:
     return Points(regions.home, numbers, numbers)
 
 
-def has_suspects_due(slots: suspects.Suspects, step: Array) -> Array:
+def visit_interval(step: Array) -> Array:
     interval = 1
     for first, steps in _VISIT_INTERVALS:
         interval = namespace(step).where(step >= first, steps, interval)
-    return suspects.any_waiting(slots) & (step % interval == 0)
+    return interval
+
+
+def has_suspects_due(slots: suspects.Suspects, step: Array) -> Array:
+    return suspects.any_waiting(slots) & (step % visit_interval(step) == 0)

@@ -63,7 +63,7 @@ class Mutation:
     @functools.cached_property
     def blocks(self) -> list[Block | None]:
         """A random part of each vector. All mutators share it, as a lane keeps only one mutant."""
-        blocks = [vector and _block(vector) for vector in self.vectors]
+        blocks = [_block(vector) if vector else None for vector in self.vectors]
         if not all(blocks):
             return blocks
         side = self.noise.uniform("side")[..., None]
@@ -92,7 +92,8 @@ class BuiltInMutator:
         return self.mutate(mutation)
 
 
-class Vector(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vector:
     """The floats or the integers of a `Mutation`."""
 
     code: Array
@@ -106,6 +107,10 @@ class Vector(NamedTuple):
     def shape(self) -> tuple[int]:
         """Of one lane."""
         return (self.code.shape[-1],)
+
+    @functools.cached_property
+    def span(self) -> Array:
+        return span(self.low, self.high)
 
     @property
     def places(self) -> Array:
@@ -124,7 +129,7 @@ class Vector(NamedTuple):
 
     def widths(self) -> Array:
         """Each element's range as it looks from the code: what `moved` scales a short step by."""
-        linear, floor = span(self.low, self.high), self.grid.log_floor
+        linear, floor = self.span, self.grid.log_floor
         if floor is None:
             return linear
         logs = log_scale.slope(self.code, floor) * log_scale.width(self.low, self.high, floor)
@@ -132,7 +137,7 @@ class Vector(NamedTuple):
 
     def moved(self, widths: Array) -> Array:
         """The code moved by a share of each element's range. Integers round at random."""
-        amount, floor = widths * span(self.low, self.high), self.grid.log_floor
+        amount, floor = widths * self.span, self.grid.log_floor
         if floor is not None:
             step = widths * log_scale.width(self.low, self.high, floor)
             value = log_scale.moved(self.code, step, floor)

@@ -75,15 +75,19 @@ def _mutate_in_groups(
 ) -> Code:
     """On the host, each mutator runs on its own lanes only."""
     code = jax.tree.map(np.array, plan.parent.code)
+    # Rows are dear to gather, and no built-in mutator reads these.
+    bounds = state.regions._replace(home=None)
+    walkers = plan.walker and plan.walker._replace(point=None)  # type: ignore[arg-type]
     for number, mutator in mutators.items():
         (rows,) = np.nonzero(plan.mutator == number)
         if not len(rows):
             continue
         own = HostNoise(noise.generator, len(rows))
-        region = region_of(state.regions, plan.parent.seed_index[rows])
-        mate = take(state.points.code, own.below("mate", state.width))
+        region = region_of(bounds, plan.parent.seed_index[rows])
+        first_mate = int(noise.generator.integers(state.width - len(rows) + 1))
+        mate = take(state.points.code, slice(first_mate, first_mate + len(rows)))
         follows_gradient = isinstance(mutator, BuiltInMutator) and mutator.follows_gradient
-        walker = take(plan.walker, rows) if follows_gradient else None
+        walker = take(walkers, rows) if follows_gradient else None
         known = setup.layout, walker, state.unusual
         mutant = mutator(Mutation(take(code, rows), *region, mate, own, *known))
         for vector, new in zip(code, clipped(mutant, region)):

@@ -1,8 +1,8 @@
 """How many lanes run, and where. It follows from the device and the shapes, never from a timing.
 
-A search starts on the host with few lanes, since the first findings take steps more than inputs.
-It widens as it goes on. Once it has run for about as long as compiling would take, it is fused:
-its three parts become one program on the device.
+On a CPU, a search starts on the host with few lanes, since the first findings take steps more than
+inputs. It widens as it goes on. Once the host has worked for as long as compiling would take, it is
+fused: its three parts become one program. On an accelerator it is fused from the start.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ _CORPUS_BYTES, _CORPUS_SIZES = 256 << 20, (16, 1024)
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 _FEWEST_LANES = 8
-_FIRST_GUIDED_LANES = 64
-_HOST_LANES, _WIDEST_GUIDED = 1024, 2048  # More would leave the CPU's caches.
+# The most lanes at first and in a long search, for guided search and for the others.
+_CPU_LANES = {True: (64, 512), False: (1024, 1024)}
+_ACCELERATOR_LANES = {True: (1 << 10, 1 << 16), False: (1 << 12, 1 << 20)}
+_HOST_LANES = 1024  # More would leave the CPU's caches.
 _CPU_BATCH_BYTES = 128 << 20
-# Fused, on a CPU and on an accelerator: the most lanes at first, and once the search is long.
-_GUIDED_LANES = {True: (512, 512), False: (1 << 10, 1 << 16)}
-_OTHER_LANES = {True: (_HOST_LANES, _HOST_LANES), False: (1 << 12, 1 << 20)}
-_STEPS_TO_FILL = 64  # Of the full width, that the executions must equal. It compiles again.
 _STEPS_PER_WIDTH = 16  # The lanes double once the executions reach this many steps of the double.
+_FEWEST_STEPS = 64  # That make a width worth compiling for.
+_LONG_SEARCH = 1 << 18  # Executions. The default budget never compiles a second fused step.
 # For each worker of a host function, batched or not: the first lanes and the most. Few lanes learn
 # the most from each call, and more share the fixed cost of a step.
 _CALLED_LANES, _CALLED_CHUNK = {False: (2, 16), True: (4, 32)}, 16
@@ -40,24 +40,17 @@ _CALLED_LANES, _CALLED_CHUNK = {False: (2, 16), True: (4, 32)}, 16
 # Work is counted in elements written, as in `Cost`.
 _GRADIENT_COST = 3  # Of a run with margins and a gradient, in plain runs.
 _HOST_WORK_PER_LANE, _HOST_WORK_PER_ELEMENT = 2000, 40
-_WIDE_ENOUGH = 1 << 23  # The work of a step that is as long again as its fixed cost.
-_WIDER_FOR_TASKS = 8
-_CALL_WORK = 1 << 19  # Calling `execute` costs as much, so a batch below it may as well be padded.
-_CHEAP_CALL_LANES = 128
-_SMALL_CODE = 256  # Elements. The host is quick with these, and the default budget never fuses.
-_SMALL_CODE_EXECUTIONS = 1 << 18
-_HOST_ELEMENTS = {True: 1 << 24, False: 1 << 22}  # Before larger codes fuse, guided or not.
-_FEWEST_HOST_STEPS = 4  # Fewer aren't worth a stage of their own.
-# If the function costs so many times what the host does, fusing gains little, and then nothing.
-_COSTLY, _DOMINANT = 3, 20
+_WIDE_ENOUGH = 1 << 24  # The work of a step that is long beside its fixed cost.
+_FUSING_WORK = {True: 1 << 34, False: 1 << 30}  # Of compiling a whole step, guided or not.
+_DOMINANT = 20  # If the function costs so many times what the host does, fusing gains nothing.
+_CHEAP_WORK = 1 << 12  # Of a lane whose batch costs less than the call that runs it.
 
-# Unoptimised code takes a quarter of the time to compile and three times as long to run, and most
+# Unoptimised code takes a fifth of the time to compile and five times as long to run, and most
 # faults are found before that evens out. Optimising a long program takes minutes.
-_HASTY_EXECUTIONS = {False: 1 << 12, True: 1 << 16}
+_HASTY_EXECUTIONS = {False: 1 << 11, True: 1 << 16}
 _LONG_PROGRAM = 1000  # Operations.
 _HASTY_WORK = 1 << 25  # In one call. Beyond it, a few steps cost more than optimising does.
-# A solver's work is a guess at its nested loops, and far too high for a small problem.
-_SMALL_SOLVER_BYTES, _HASTY_SOLVER_EXECUTIONS = 1 << 14, 1 << 11
+_SMALL_SOLVER_BYTES = 1 << 14  # A solver's work is a guess, and far too high for a small problem.
 
 
 class Wishes(NamedTuple):
@@ -66,7 +59,7 @@ class Wishes(NamedTuple):
     batch_size: int | None = None
     per_seed: int | None = None
     most_lanes: float = math.inf
-    runs_once: bool = False  # As `run` does, so that a slow start-up can't be earned back.
+    executions: float | None = None  # Of a search that runs once, and so must start quickly.
     is_pure: bool = False  # As a `Fuzzer` is, which is fused from the start.
 
 
@@ -76,36 +69,34 @@ class Sizes(NamedTuple):
     chunk: int  # In one call of `execute` from the host.
     first: int
     widest_on_host: int
-    fused: int
-    full: int  # Fused, once the search is long enough to fill the device.
-    fuses_at: float  # Executions.
+    last: int  # Fused, in a long search.
+    last_from: float  # Executions.
     corpus: int  # Entries.
-    shares: int  # Of a mesh.
-    is_default: bool
+    shares: int = 1  # Of a mesh.
+    is_default: bool = True
+    starts_fused: bool = False
     hasty_until: int = 0  # Executions, for which `execute` is compiled without optimisation.
 
     def stage(self, executions: int) -> tuple[int, bool, float]:
         """The lanes after so many executions, whether they are fused, and until when."""
-        if executions >= self.fuses_at:
-            fills_at = max(_STEPS_TO_FILL * self.full, _SMALL_CODE_EXECUTIONS)
-            is_full = executions >= fills_at
-            return (self.full, True, math.inf) if is_full else (self.fused, True, fills_at)
+        if executions >= self.last_from:
+            return self.last, True, math.inf
         lanes = self.first
-        while lanes < self.widest_on_host and executions >= 2 * lanes * _STEPS_PER_WIDTH:
+        while lanes < self.widest_on_host and not self.starts_fused:
+            if executions < (widens_at := 2 * lanes * _STEPS_PER_WIDTH):
+                return lanes, False, min(widens_at, self.last_from)
             lanes *= 2
-        widens_at = 2 * lanes * _STEPS_PER_WIDTH if lanes < self.widest_on_host else math.inf
-        return lanes, False, min(widens_at, self.fuses_at)
+        return lanes, self.starts_fused, self.last_from
 
     def at_most(self, lanes: float) -> Sizes:
-        most = max(int(min(lanes, self.full + self.chunk + self.widest_on_host)), 1)
+        most = max(int(min(lanes, self.last + self.chunk + self.widest_on_host)), 1)
         shared = max(most // self.shares, 1) * self.shares
         first = min(self.first, shared)
         return self._replace(
             chunk=min(self.chunk, most),
             first=first,
             widest_on_host=first * _power_of_two_below(min(self.widest_on_host, most) / first),
-            fused=min(self.fused, shared),
-            full=min(self.full, shared),
+            last=min(self.last, shared),
         )
 
 
@@ -133,82 +124,77 @@ def sizes(
     wishes: Wishes, strategy: Strategy, probe: Probe, layout: Layout, seeds: int, shares: int | None
 ) -> Sizes:
     """`shares` is None without a mesh."""
-    parts = shares or 1
-    if (wishes.batch_size or parts) % parts or wishes.most_lanes < parts:
+    parts, most = shares or 1, min(wishes.most_lanes, wishes.executions or math.inf)
+    if (wishes.batch_size or parts) % parts or most < parts:
         raise InputError(
             f"The mesh divides the lanes into {parts} shares, so batch_size must be a multiple "
             f"of {parts}, and max_executions at least {parts}."
         )
-    usual = _usual_sizes(strategy, probe, layout, seeds if wishes.per_seed else 0)
+    needs_jax = bool(shares or strategy.needs_jax or wishes.is_pure) or not compiling.on_cpu()
+    usual = _usual_sizes(wishes, strategy, probe, layout, seeds, needs_jax)
     if lanes := wishes.batch_size:
-        chunk = lanes if lanes <= _HOST_LANES and not shares else usual.chunk
-        fuses_at = usual.fuses_at if lanes <= _HOST_LANES else 0
-        usual = Sizes(chunk, lanes, lanes, lanes, lanes, fuses_at, usual.corpus, parts, False)
+        fits_host = lanes <= _HOST_LANES
+        usual = usual._replace(first=lanes, widest_on_host=lanes, last=lanes, is_default=False)
+        usual = usual._replace(
+            chunk=lanes if fits_host and not shares else usual.chunk,
+            starts_fused=needs_jax or not fits_host,
+        )
     else:
-        shared = {name: getattr(usual, name) * parts for name in ("first", "fused", "full")}
-        usual = usual._replace(shares=parts, **shared)
-    if shares or strategy.needs_jax or wishes.is_pure:
-        usual = usual._replace(fuses_at=0, fused=usual.first if compiling.on_cpu() else usual.fused)
-    usual = usual.at_most(wishes.most_lanes)
-    is_light = _GRADIENT_COST * probe.cost.work * usual.chunk < _HASTY_WORK
-    is_small_solver = probe.cost.largest_bytes < _SMALL_SOLVER_BYTES and any(
-        map(is_solver, probe.program.walk())
-    )
-    if (
-        wishes.runs_once
-        and strategy.is_guided
-        and (is_light or is_small_solver)
-        and not strategy.needs_last_bits
-        and usual.fuses_at
-        and compiling.on_cpu()
-    ):
-        is_long = sum(1 for _ in probe.program.walk()) > _LONG_PROGRAM
-        until = _HASTY_EXECUTIONS[is_long] if is_light else _HASTY_SOLVER_EXECUTIONS
-        usual = usual._replace(hasty_until=until)
+        usual = usual._replace(first=usual.first * parts, last=usual.last * parts)
+    usual = usual._replace(shares=parts).at_most(most)
+    if wishes.executions and strategy.is_guided:
+        is_exact = usual.starts_fused or strategy.needs_last_bits
+        usual = usual._replace(hasty_until=0 if is_exact else _hasty_executions(probe, usual.chunk))
 
     share = usual.first // parts if wishes.batch_size else 1
     own_seeds = seeds / parts if seeds > usual.first else seeds
     per_lane = probe.cost.largest_bytes + 2 * layout.nbytes + 64
     per_seed = layout.nbytes * (2 + (wishes.per_seed or 1))
+    per_entry = layout.nbytes + 20 if strategy.coverage else 0
     _require_memory(
         {
             f"batch_size={usual.first}": share * per_lane,
-            f"corpus_size={usual.corpus}": usual.corpus
-            * bool(strategy.coverage)
-            * (layout.nbytes + 20),
+            f"corpus_size={usual.corpus}": usual.corpus * per_entry,
             f"{seeds} seeds with per_seed={wishes.per_seed}": own_seeds * per_seed,
         }
     )
     return usual
 
 
-def _usual_sizes(strategy: Strategy, probe: Probe, layout: Layout, tasks: int) -> Sizes:
-    """For one device. Lanes cost no steps while there are as many `tasks`: seeds to break."""
+def _usual_sizes(
+    wishes: Wishes, strategy: Strategy, probe: Probe, layout: Layout, seeds: int, starts_fused: bool
+) -> Sizes:
+    """For one device."""
     guided, on_cpu, cost = strategy.is_guided, compiling.on_cpu(), probe.cost
     factor = _GRADIENT_COST if guided else 1
     lane_bytes, work = factor * (cost.total_bytes + 8 * layout.nbytes), factor * cost.work
     # Each step reads all the parameters once, so a CPU's batch may be as large as they are.
     room = max(_CPU_BATCH_BYTES, 2 * probe.param_bytes) if on_cpu else device_memory() / 2
-    limits = (_GUIDED_LANES if guided else _OTHER_LANES)[on_cpu]
-    fused, full = (_power_of_two_below(room / lane_bytes, _FEWEST_LANES, most) for most in limits)
-    first = min(fused, _FIRST_GUIDED_LANES if guided else _HOST_LANES)
+    limits = (_CPU_LANES if on_cpu else _ACCELERATOR_LANES)[guided]
+    first, last = (_power_of_two_below(room / lane_bytes, _FEWEST_LANES, most) for most in limits)
+    chunk, corpus = min(first, _CPU_LANES[guided][0]), _corpus(strategy, layout)
+    if starts_fused:
+        if guided:  # A small budget must still have steps in it.
+            steps_allow = min((wishes.executions or math.inf) / _FEWEST_STEPS, first)
+            first = _power_of_two_below(steps_allow, chunk)
+        last_from = max(_FEWEST_STEPS * last, _LONG_SEARCH)
+        return Sizes(chunk, first, first, last, last_from, corpus, starts_fused=True)
 
     host_work = _HOST_WORK_PER_LANE + _HOST_WORK_PER_ELEMENT * layout.size
-    worth = _WIDE_ENOUGH / (host_work + work * on_cpu)
-    worth = max(worth, min(tasks, _WIDER_FOR_TASKS * worth))
-    widest = _power_of_two_below(
-        min(worth, room / lane_bytes), first, _WIDEST_GUIDED if guided else first
-    )
-    chunk = max(first, min(widest, _CHEAP_CALL_LANES)) if is_cheap(probe) else first
+    # Lanes cost no steps while each has a seed of its own to break.
+    worth = max(_WIDE_ENOUGH / (host_work + work), seeds if wishes.per_seed else 0)
+    widest = _power_of_two_below(min(worth, room / lane_bytes), first, _HOST_LANES)
+    fuses_at = _power_of_two_below(_FUSING_WORK[guided] / host_work)
+    is_dominant = work > _DOMINANT * host_work
+    return Sizes(chunk, first, widest, last, math.inf if is_dominant else fuses_at, corpus)
 
-    fuses_at: float = _SMALL_CODE_EXECUTIONS
-    if layout.size > _SMALL_CODE and not (on_cpu and work > _COSTLY * host_work):
-        fuses_at = _power_of_two_below(_HOST_ELEMENTS[guided] / layout.size)
-    if on_cpu and work > _DOMINANT * host_work:
-        fuses_at = math.inf
-    elif fuses_at < _FEWEST_HOST_STEPS * first:
-        fuses_at = 0
-    return Sizes(chunk, first, widest, fused, full, fuses_at, _corpus(strategy, layout), 1, True)
+
+def _hasty_executions(probe: Probe, lanes: int) -> int:
+    nodes = list(probe.program.walk())
+    if _GRADIENT_COST * probe.cost.work * lanes < _HASTY_WORK:
+        return _HASTY_EXECUTIONS[len(nodes) > _LONG_PROGRAM]
+    is_small_solver = probe.cost.largest_bytes < _SMALL_SOLVER_BYTES and any(map(is_solver, nodes))
+    return _HASTY_EXECUTIONS[False] if is_small_solver else 0
 
 
 def _corpus(strategy: Strategy, layout: Layout) -> int:
@@ -222,14 +208,13 @@ def for_calls(
     """For a host function, which is never fused."""
     first, widest = (lanes * max(workers, 1) for lanes in _CALLED_LANES[batched])
     first, widest = wishes.batch_size or first, wishes.batch_size or widest
-    lanes = min(widest, _CALLED_CHUNK), first, widest, widest, widest
-    return Sizes(*lanes, math.inf, _corpus(strategy, layout), 1, False).at_most(wishes.most_lanes)
+    chunk, corpus = min(widest, _CALLED_CHUNK), _corpus(strategy, layout)
+    called = Sizes(chunk, first, widest, widest, math.inf, corpus, is_default=False)
+    return called.at_most(wishes.executions or math.inf)
 
 
 def is_cheap(probe: Probe) -> bool:
-    """Whether a batch of the function costs less than the call that runs it."""
-    work = _GRADIENT_COST * probe.cost.work * _CHEAP_CALL_LANES
-    return work <= _CALL_WORK and not probe.unbatchable
+    return _GRADIENT_COST * probe.cost.work <= _CHEAP_WORK and not probe.unbatchable
 
 
 def _require_memory(needs: dict[str, float]) -> None:

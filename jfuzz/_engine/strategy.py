@@ -38,6 +38,11 @@ class Strategy:
         return tuple(isinstance(m, BuiltInMutator) and m.follows_gradient for m in self.mutators)
 
     @property
+    def plain_mutators(self) -> list[Mutator]:
+        """Those that need no gradient."""
+        return [m for m, needs in zip(self.mutators, self.follows_gradient) if not needs]
+
+    @property
     def needs_jax(self) -> bool:
         """Whether it has a part of the user's own, which can't run in NumPy."""
         parts = [*self.mutators, self.schedule]

@@ -41,7 +41,7 @@ class Walker(NamedTuple):
     patience: Array  # The walk ends when `stalled` passes this.
     through: Array  # Whether its gradient looks through rounding.
     attacks: Array  # Then `stalled` counts every step, and `patience` is the length of the walk.
-    blur: Array  # Of kinks in an attack's gradient, at its first step.
+    blur: Array  # Of kinks in an attack's gradient. Without any, it takes Newton's steps.
     swaps: Array | None = None  # For texts, as in `tokens.no_swaps`. They go with the gradient.
 
 
@@ -107,13 +107,13 @@ def largest(code: Code) -> Array:
     return functools.reduce(namespace(*vectors).maximum, [abs(a).max(-1) for a in vectors])
 
 
-def _turns_back(old: Code, new: Code) -> Array:
-    def dot(first: Code, second: Code) -> Array:
-        return sum((a * b).sum(-1) for a, b in zip(*map(jax.tree.leaves, (first, second))))
+def dot(first: Code, second: Code) -> Array:
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second))
+    return sum(namespace(a, b).einsum("...i,...i", a, b) for a, b in pairs)
 
-    return dot(old, new) < _TURNED_BACK * namespace(*jax.tree.leaves(new)).sqrt(
-        dot(old, old) * dot(new, new)
-    )
+
+def _turns_back(old: Code, new: Code) -> Array:
+    return dot(old, new) < _TURNED_BACK * (dot(old, old) * dot(new, new)) ** 0.5
 
 
 def advance(
@@ -137,11 +137,11 @@ def advance(
     growth = xp.where(by_gradient, either(better | flat, _GROWTH, _SHRINKAGE), 1)
     step_size = xp.minimum(xp.maximum(walker.step_size * growth, _STEP_SIZES[0]), _STEP_SIZES[1])
     left = 1 - walker.stalled.astype(np.float32) / (walker.patience + 1).astype(np.float32)
-    # An attack that has jumped across a thin band goes on as a walk, whose steps get shorter.
-    attacks = walker.attacks
-    if xp is not np or attacks.any():
-        attacks = attacks & ~(same & by_gradient & _turns_back(walker.gradient, slope.gradient))
-    step_size = xp.where(attacks, left, step_size)
+    step_size, blur = xp.where(walker.attacks, left, step_size), walker.blur
+    if xp is not np or walker.attacks.any():
+        # One that has jumped across a thin band goes on with Newton's steps, which are shorter.
+        blur = xp.where(same & by_gradient & _turns_back(walker.gradient, slope.gradient), 0, blur)
+        blur = xp.where(slope.steepness > 0, blur, 1)  # Only a blur can give it a slope again.
 
     own = xp.where(accepted & (slope.level == AIMS - 1), slope.distance, np.inf)
     progressed = (own < PROGRESS * walker.mark) & ~walker.attacks
@@ -150,7 +150,7 @@ def advance(
         **choose(accepted, read, {name: getattr(walker, name) for name in read}),
         momentum=momentum,
         step_size=step_size,
-        attacks=attacks,
+        blur=blur,
         mark=xp.where(progressed, own, walker.mark),
         stalled=xp.where(progressed, 0, walker.stalled + 1),
     )

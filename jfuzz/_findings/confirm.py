@@ -115,15 +115,27 @@ class Confirmer:
         """As `jit(vmap(fn))` gives them."""
         return self._runner(self._over_rows, arrays, take(xs, 0))(arrays, xs)
 
+    def prepare(self, arrays: list[Array], x: PyTree) -> None:
+        """Compiles in another thread what `output` needs."""
+        self._runner(self.target, arrays, x).prepare(arrays, x)
+
+    def prepare_batch(self, arrays: list[Array], x: PyTree, xs: PyTree) -> None:
+        self._runner(self._over_rows, arrays, x).prepare(arrays, xs)
+
+    def prepare_judge(self, number: int, arrays: list[Array], x: PyTree, *rows: PyTree) -> None:
+        self._judge_of_rows(number, arrays, x).prepare(arrays, *rows)
+
     def _over_rows(self, arrays: list[Array], xs: PyTree) -> PyTree:
         work = lapack.work_of(self.program(arrays, take(xs, 0)))
         return lapack.over_rows(functools.partial(self.target, arrays), work, xs)
 
     def judge_rows(self, number: int, arrays: list[Array], xs: PyTree, *known: PyTree) -> PyTree:
         """For inputs with `known` outputs and baselines: what is observed, and each verdict."""
+        return jax.device_get(self._judge_of_rows(number, arrays, take(xs, 0))(arrays, xs, *known))
+
+    def _judge_of_rows(self, number: int, arrays: list[Array], x: PyTree) -> _Jitted:
         is_light = not self.objectives[number].observes(self.target)
-        run = self._runner(self._judge_rows, arrays, take(xs, 0), number, is_light=is_light)
-        return jax.device_get(run(arrays, xs, *known))
+        return self._runner(self._judge_rows, arrays, x, number, is_light=is_light)
 
     def _judge_rows(self, number: int, arrays: list[Array], xs: PyTree, *known: PyTree) -> PyTree:
         objective, program = self.objectives[number], self.program(arrays, take(xs, 0))
@@ -246,19 +258,22 @@ class _Jitted:
     def __call__(self, *args: PyTree) -> PyTree:
         try:
             with raised.unlogged():
-                return jax.block_until_ready(self._call(*args))
+                return jax.block_until_ready(self._checked(lambda compiled: compiled(*args)))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if raised.is_from_callback(error):
                 raise _Raised(str(error)) from error
             raise
 
-    def _call(self, *args: PyTree) -> PyTree:
+    def prepare(self, *args: PyTree) -> None:
+        self._checked(lambda compiled: compiled.prepare(compiled.options, *args))
+
+    def _checked(self, use: Callable[[compiling.Jitted], PyTree]) -> PyTree:
         try:
-            return self.compiled(*args)
+            return use(self.compiled)
         except ValueError as error:
             if "checkify" not in str(error):
                 raise
         from jax.experimental import checkify
 
         self.compiled = compiling.jit(lambda *args: checkify.checkify(self.fn)(*args)[1])
-        return self.compiled(*args)
+        return use(self.compiled)

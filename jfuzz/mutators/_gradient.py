@@ -9,7 +9,7 @@ import jax
 from jfuzz._core.codes import Code
 from jfuzz._core.types import Array, InputError
 from jfuzz._engine.mutation import BuiltInMutator, Mutation, Mutator, Vector
-from jfuzz._engine.walkers import TINY, Walker, largest
+from jfuzz._engine.walkers import TINY, Walker, dot, largest
 from jfuzz.mutators._edits import with_tokens_swapped
 
 _MOST_GAIN = 10.0  # Elements with a tenth of the steepest slope may take a whole step.
@@ -41,7 +41,8 @@ def _unit(mutation: Mutation, slope: Code) -> tuple[Code, Array]:
     def free(g: Array, v: Vector) -> Array:
         moves = ((g > 0) & (v.code > v.low)) | ((g < 0) & (v.code < v.high))
         # Momentum adds up to several units, which mustn't overflow in the widest range.
-        return g * moves * mutation.noise.xp.minimum(v.widths(), 1 / TINY).astype(g.dtype)
+        widths = mutation.noise.xp.minimum(v.widths(), 1 / TINY)
+        return g * moves * widths.astype(g.dtype, copy=False)
 
     scaled = Code(*(v and free(g, v) for g, v in zip(slope, mutation.vectors)))
     steepest = mutation.noise.xp.maximum(largest(scaled), TINY)
@@ -58,8 +59,7 @@ def descent() -> Mutator:
         xp, (unit, _) = mutation.noise.xp, _unit(mutation, walker.momentum)
         gain = mutation.noise.log_uniform("gain", 1.0, _MOST_GAIN)
         gain = xp.where(walker.attacks, _SIGNS_ONLY, gain)[..., None]
-        clip = lambda u: xp.minimum(xp.maximum(gain * u, -1), 1)  # noqa: E731
-        return jax.tree.map(clip, unit), walker.step_size
+        return jax.tree.map(lambda u: xp.clip(gain * u, -1, 1), unit), walker.step_size
 
     return _against(uphill)
 
@@ -72,9 +72,8 @@ def newton() -> Mutator:
 
     def uphill(mutation: Mutation, walker: Walker) -> tuple[Code, Array]:
         xp, (unit, steepest) = mutation.noise.xp, _unit(mutation, walker.gradient)
-        squares = sum((u * u).sum(-1) for u in jax.tree.leaves(unit))
         overshoot = 1 + mutation.noise.log_uniform("overshoot", *_OVERSHOOT)
-        length = overshoot / (steepest * walker.steepness * xp.maximum(squares, 1))
+        length = overshoot / (steepest * walker.steepness * xp.maximum(dot(unit, unit), 1))
         return unit, xp.minimum(length, _LONGEST_NEWTON * walker.step_size)
 
     return _against(uphill)

@@ -120,8 +120,9 @@ def copies() -> Mutator:
         if len(v.grid.leaf_start) > 1:
             other = xp.asarray(v.grid.leaf_start)[noise.below("to", len(v.grid.leaf_start), (1,))]
             source = xp.where((kind < _ROWS) | (other == start), source, v.places + other - start)
-        copied = along(v.code, source)
-        return xp.where(noise.chance("mirror", _MIRRORED, (1,)), -copied, copied)
+        # A product, as the CPU's compiler can't vectorise a choice between two stored arrays.
+        sign = either(noise.chance("mirror", _MIRRORED, (1,)), -1, 1).astype(v.code.dtype)
+        return along(v.code, source) * sign
 
     return _in_block(change)
 

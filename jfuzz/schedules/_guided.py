@@ -55,6 +55,7 @@ _EDGES = 0.25  # Aims at exactly 0 of a margin that was crossed, where ties and 
 _ATTACKERS, _EXPERIENCE = (0.95, 0.4), 1000.0
 _ATTACK_STEPS = 10, 40  # A seed's first attack, which each later one outdoes by as much; the most.
 _BLURS = 0.1, 1.0
+_DIRECT_ATTACKS = 0.2  # After the first, those that take Newton's steps from the start.
 _NARROW_ATTACKS = 0.2  # After the first, those at a single margin: the least may be a dead end.
 
 # For a text under a margin of the user's. Its slopes are rough, so most lanes edit the champions.
@@ -138,7 +139,8 @@ def _plan(lane: Lane, uses_corpus: bool) -> Plan:
     point = choose(from_champion, take(goals.champion, champion), point)
     start = point, walk, stays, draws
     if lane.guidance.attacks:
-        start = choose(attacker, (*_attack(lane), np.False_, ~goes_on), start)
+        *attack, is_first = _attack(lane)
+        start = choose(attacker, (*attack, ~goes_on & is_first, ~goes_on), start)
     point, walk, stays, draws = start
 
     walker = walkers.restarted(old, ~goes_on, **walk._asdict())
@@ -213,7 +215,7 @@ def _attackers(lane: Lane) -> Array:
     return _between(_ATTACKERS, spent / (spent + _EXPERIENCE))
 
 
-def _attack(lane: Lane) -> tuple[Points, _Walk]:
+def _attack(lane: Lane) -> tuple[Points, _Walk, Array]:
     assert lane.guidance and lane.guidance.attacks
     noise, xp = lane.noise.within("attack"), lane.noise.xp
     table, record = lane.guidance.table, lane.guidance.attacks
@@ -232,8 +234,10 @@ def _attack(lane: Lane) -> tuple[Points, _Walk]:
     held = take(walkers.no_aims(lane.batch_size), np.s_[:, 1:])
     steps = xp.minimum((earlier + 1) * _ATTACK_STEPS[0], _ATTACK_STEPS[1]).astype(np.int32)
     aims = _then(held, Aim(goal, row, column, xp.zeros_like(is_narrow)))
-    blur = noise.log_uniform("blur", *_BLURS)
-    return lane.home_of(seed), _Walk(aims, np.float32(1), steps, np.True_, np.True_, blur)
+    is_direct = (earlier == 0) | noise.chance("direct", _DIRECT_ATTACKS)
+    blur = xp.where(is_direct, 0, noise.log_uniform("blur", *_BLURS))
+    walk = _Walk(aims, np.float32(1), steps, np.True_, np.True_, blur)
+    return lane.home_of(seed), walk, earlier == 0
 
 
 def _entry_or_seed(lane: Lane) -> Points:
@@ -251,7 +255,8 @@ def _mutator(lane: Lane, walker: walkers.Walker) -> Array:
     def one_of(name: str, wanted: np.ndarray, turn: Array) -> Array:
         numbers = np.array(np.flatnonzero(wanted) if wanted.any() else [UNCHANGED], np.int32)
         turn = noise.xp.where(lane.step < MIXED_STEPS, noise.below(name, numbers.size), turn)
-        return noise.xp.asarray(numbers)[noise.xp.where(walker.attacks, 0, turn % numbers.size)]
+        turn = noise.xp.where(walker.attacks, walker.blur == 0, turn)
+        return noise.xp.asarray(numbers)[turn % numbers.size]
 
     # By default the first is plain noise, which goes on paying when the tricks have all been tried.
     others_turn = lane.step % 2 * (1 + lane.step // 2 % max(int(np.sum(~follows)) - 1, 1))

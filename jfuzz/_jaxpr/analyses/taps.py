@@ -26,6 +26,8 @@ WIDEST = 256  # Margins of one hazard; more are pooled by their minimum.
 SLIGHT = 0.15  # Hazards of this weight or less, such as ReLU's kink, are many and seldom matter.
 _SLIGHT_WIDEST = 32
 FAR = np.float32(1e35)  # The greatest margin, which NaN gets too. Infinity marks padding.
+_FARTHEST_LEAD = 1e30  # So that the mean of many stays finite beside an infinite operand.
+_TAIL = 0.19  # Makes a power of -4 fall like the tail of a sigmoid.
 DIFFERENTIATED_ITERATIONS = 12  # Of a `while`, which has no reverse mode.
 # A gradient keeps the values of every step. Of a longer scan it takes only the first few.
 _LONGEST_DIFFERENTIATED, _FIRST_STEPS = 4096, 256
@@ -312,8 +314,11 @@ def _has_bounded_slope(node: Node) -> bool:
 def _blurred(name: str, a: Array, b: Array, blur: Array) -> Array:
     """A mixture of the operands, whose slope is that of a softened `max` or `min`."""
     lead = lax.stop_gradient(jnp.float32(a - b if name == "max" else b - a))
-    share = jax.nn.sigmoid(lead * (1 / (blur * jnp.abs(lead).mean() + 1e-30)))
-    share = jnp.where(jnp.isnan(share), lead > 0, share).astype(a.dtype)  # Beside an infinity.
+    lead = jnp.clip(lead, -_FARTHEST_LEAD, _FARTHEST_LEAD)
+    scaled = lead * (1 / (blur * jnp.abs(lead).mean() + 1e-30))
+    # Nearly a sigmoid, which on the CPU would cost more than a convolution of few channels.
+    tail = 0.5 / jnp.square(jnp.square(1 + jnp.abs(scaled) * _TAIL))
+    share = (0.5 + jnp.sign(scaled) * (0.5 - tail)).astype(a.dtype)
     return a * share + b * (1 - share)
 
 
