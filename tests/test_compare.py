@@ -175,3 +175,11 @@ def test_a_pytorch_module_is_a_reference_and_stays_as_it_was():
     assert all(torch.equal(a, before[name]) for name, a in module.state_dict().items())
     with pytest.raises(jfuzz.InputError, match="eval"):
         jfuzz.compare(jnp.sin, references.from_torch(torch.nn.Dropout()), np.ones((1, 64)))
+
+
+@pytest.mark.slow
+def test_a_gap_that_only_a_batch_has_is_not_called_rounding():
+    shaky = jax.custom_batching.custom_vmap(lambda x: jnp.sin(x))
+    shaky.def_vmap(lambda size, batched, x: (jnp.cos(x), True))
+    (finding,) = compared(shaky, jnp.sin, (2,)).findings
+    assert finding.batch and finding.site is None and finding.difference != "rounding"

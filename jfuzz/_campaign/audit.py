@@ -56,7 +56,7 @@ def applies(compiled: CompiledEngine) -> bool:
 
 def _is_batchable(compiled: CompiledEngine) -> bool:
     probe = compiled.engine.probe
-    is_special = probe.as_traced.may_raise or probe.as_traced.is_placed
+    is_special = probe.as_traced.may_raise or probe.as_traced.runs_alone
     return not (probe.unbatchable or is_special or compiled.motion.moves)
 
 

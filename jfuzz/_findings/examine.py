@@ -93,7 +93,11 @@ class Examiner:
 
         case = self.case(failure.arrays, trial.input)
         return dataclasses.replace(
-            case, output=trial.output, observed=trial.observed, find_passing=passing
+            case,
+            output=trial.output,
+            observed=trial.observed,
+            batch=trial.batch,
+            find_passing=passing,
         )
 
     def locate(self, failure: Failure) -> Site | None:

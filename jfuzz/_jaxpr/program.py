@@ -93,7 +93,7 @@ class Program:
     nodes: list[Node]
     outputs: list[Value]
     may_raise: bool = False  # Set by `trace`, also for callbacks that it left out.
-    is_placed: bool = False  # Whether the function spreads its work over devices.
+    runs_alone: bool = False  # It uses a mesh or a kernel, so it is not for jfuzz to `vmap`.
     left_out: tuple[Callback, ...] = ()  # The prints and callbacks that no search runs.
 
     def depending_on(self, sources: Iterable[Value]) -> set[Value]:

@@ -36,7 +36,7 @@ class Case:
     """`x` fails with the params `arrays`.
 
     Attributes:
-        output, observed: As in the failing `Trial`.
+        output, observed, batch: As in the failing `Trial`.
         find_passing: Gives an input that passes, which is the seed; or None if that fails too.
         kept: What `cached` has made. All cases of one function and shape share it.
     """
@@ -46,6 +46,7 @@ class Case:
     x: PyTree
     output: PyTree = None
     observed: PyTree = None
+    batch: int = 0
     find_passing: Callable[[], PyTree] = lambda: None
     kept: dict[Hashable, object] = dataclasses.field(default_factory=dict)
 

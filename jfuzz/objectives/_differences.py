@@ -57,6 +57,7 @@ from jfuzz.objectives._differentiating import of_chosen, refusing_undifferentiab
 _ATOL, _RTOL = 1e-5, 1e-3
 _KEPT_SHARE = 0.5  # Of the gap. Shrinking it to the tolerance would make a bug look like rounding.
 _PLAIN_SHARE = 0.05  # Of the largest output: a gap that nobody takes for rounding.
+_MISCOMPILED = "one operation at a time it agrees, so the fault is in how JAX compiles it"
 _CLOSE = """\
 for pair in zip(numbers(y), numbers(expected), strict=True):
     wide = [np.asarray(a, np.promote_types(a.dtype, np.float32)) for a in pair]
@@ -238,6 +239,18 @@ class Differs(Objective):
         is_logic = case.cached(self._comparison).is_logic(case, own, other, self.tolerance)
         return "logic" if is_logic else "rounding"
 
+    def _is_miscompiled(self, case: Case) -> bool:
+        """Whether a plain gap comes only from a batch, a mesh or a kernel as it is compiled."""
+        program, (got, expected, _) = case.cached(self._comparison).own, _compared(case)
+        if not (case.batch or program.runs_alone) or self._difference(case) == "logic":
+            return False
+        truth = widened(jax.tree.leaves(expected))
+        as_run, stepwise = (
+            _largest([*map(distance, widened(jax.tree.leaves(outputs)), truth)])
+            for outputs in (got, case.record(program).outputs)
+        )
+        return bool(as_run > self.plain_size(case) and stepwise < _PLAIN_SHARE**2 * as_run)
+
     def locate(self, case: Case) -> Site | None:
         site, rollout = self._locate(case), case.target.fn
         if not isinstance(rollout, Rollout) or (site and site.iteration):
@@ -269,6 +282,8 @@ class Differs(Objective):
 
     def _locate(self, case: Case) -> Site | None:
         comparison, (got, expected, _) = case.cached(self._comparison), _compared(case)
+        if self._is_miscompiled(case):
+            return None
         if is_bad_anywhere((got, expected)):
             if site := one_sided_site(case, comparison.own, comparison.reference):
                 # A slip in a mask gives NaN some lines later.
@@ -290,7 +305,7 @@ class Differs(Objective):
         """Aligning two runs needs an input with no round numbers in it."""
         return not is_bad_anywhere(_compared(trial)[:2])
 
-    def plain_size(self, trial: Trial) -> float:
+    def plain_size(self, trial: Trial | Case) -> float:
         sizes = (
             np.abs(a[np.isfinite(a)]) for a in widened(inexact_leaves(_compared(trial).expected))
         )
@@ -319,6 +334,8 @@ class Differs(Objective):
             *(f"the widest gap is {size}" for size in sizes),
             *pattern_of(names, own, other, self._wrong(case)),
         ]
+        if self._is_miscompiled(case):
+            return {"remarks": (*remarks, _MISCOMPILED)}
         return {"difference": difference, "remarks": tuple(remarks)}
 
     @classmethod

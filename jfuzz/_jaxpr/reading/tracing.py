@@ -43,7 +43,7 @@ def trace(fn: Callable[..., PyTree], *args: PyTree, **options: bool) -> tuple[Pr
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     shared, plain = _Shared(), on_one_device(closed)
     program = _Flattener(_Options(**options), shared).program(plain, None)
-    program.is_placed = plain is not closed
+    program.runs_alone = plain is not closed or shared.has_kernel
     program.may_raise, program.left_out = shared.may_raise, tuple(shared.left_out)
     return program, shapes
 
@@ -63,6 +63,7 @@ class _Shared:
 
     primals: dict[int, tuple[str, Any]] = dataclasses.field(default_factory=dict)
     may_raise: bool = False
+    has_kernel: bool = False
     left_out: list[Callback] = dataclasses.field(default_factory=list)
 
 
@@ -147,6 +148,7 @@ class _Flattener:
             return None
         if CALLS.get(name) in params:
             return params[CALLS[name]], inputs
+        self.shared.has_kernel |= name == "pallas_call"
         if name == "pallas_call" and (kernel := opened_kernel(eqn, self.options.reorders)):
             return kernel, inputs
         if name in SPELLED and all(isinstance(axis, int) for axis in params.get("axes", ())):
