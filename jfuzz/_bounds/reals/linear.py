@@ -176,38 +176,37 @@ class Weighted(Linear):
     def span(self, *args: Span) -> Span:
         x, weights, *layout = args[0], *(a.low for a in args[1:])
         precision = self.precision
-
         weights = spoil(weights, jnp.abs(weights) > min(precision.most, LARGEST))
-        least, most = precision.outward(x, (self.terms + 1) / 2)
         sizes = spoil(x.magnitude, x.magnitude > LARGEST)
-        parts = Span(least, most, x.shift, x.slack), sizes
+        parts = x, jnp.abs(x.low), jnp.abs(x.high), sizes
 
-        def weigh(by: Array) -> tuple[Span, Array]:
+        def weigh(by: Array) -> tuple[Span, Array, Array, Array]:
+            leaves, structure = jax.tree.flatten(parts)
             if self.terms == 1:
-                return jax.tree.map(lambda part: self.fn(part, by, *layout), parts)
-            # One product of matrices compiles sooner than five.
-            *span, total = jax.vmap(lambda part: self.fn(part, by, *layout))(
-                jnp.stack(jax.tree.leaves(parts))
-            )
-            return Span(*span), total
+                return jax.tree.map(lambda leaf: self.fn(leaf, by, *layout), parts)
+            # One product of matrices compiles sooner than one for each part.
+            stacked = jax.vmap(lambda leaf: self.fn(leaf, by, *layout))(jnp.stack(leaves))
+            return jax.tree.unflatten(structure, stacked)
 
-        plus, plus_sizes = weigh(jnp.maximum(weights, 0))
-        minus, minus_sizes = weigh(jnp.minimum(weights, 0))
+        plus, plus_at_low, plus_at_high, plus_sizes = weigh(jnp.maximum(weights, 0))
+        minus, minus_at_low, minus_at_high, minus_sizes = weigh(jnp.minimum(weights, 0))
         low, high, total = plus.low + minus.high, plus.high + minus.low, plus_sizes - minus_sizes
         if self.terms == 1:
             count, may_fall, may_rise = total > 0, low < 0, high > 0
+            at_low, at_high = jnp.abs(low), jnp.abs(high)
         else:
             count = self.fn((sizes > 0) * 1.0, (weights != 0) * 1.0, *layout)  # Zeros add exactly.
+            at_low, at_high = plus_at_low - minus_at_high, plus_at_high - minus_at_low
             sizes, has_negatives = _greatest(sizes), (x.low < 0).any()
             may_fall, may_rise = has_negatives | (minus.high < 0), has_negatives | (plus.high > 0)
         # Each product may underflow, and so may a weight, such as the inverse of a divisor.
         lost = count * precision.underflow * (2 + sizes)
-        # No partial sum is beyond that of the terms of one sign.
-        partial = (total + jnp.maximum(-low, high)) / 2
         error = (count + 1) * precision.eps / 2
         error *= 1 + error
+        # No partial sum is beyond that of the terms of one sign.
+        partial = (total + jnp.maximum(-low, high)) / 2
         slack = plus.slack - minus.slack + error * partial + lost
-        low, high = _widened(low, high, lost, may_fall, may_rise)
+        low, high = _widened(low - error * at_low, high + error * at_high, lost, may_fall, may_rise)
         return _rounded(precision, Span(low, high, plus.shift + minus.shift, slack), error)
 
 
@@ -224,7 +223,7 @@ class Sparse(Weighted):
 def _widened(
     low: Array, high: Array, by: Array, may_fall: Array, may_rise: Array
 ) -> tuple[Array, Array]:
-    """Underflow takes a result across 0 only if it has terms on that side."""
+    """Rounding takes a result across 0 only if it has terms on that side."""
     low = jnp.where(may_fall, low - by, jnp.maximum(low - by, 0))
     return low, jnp.where(may_rise, high + by, jnp.minimum(high + by, 0))
 
