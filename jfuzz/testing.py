@@ -49,9 +49,10 @@ def assert_no_findings(
 ) -> Result:
     """Runs `jfuzz.run`, and raises `AssertionError` with its report unless it passed.
 
-    Without `max_executions` or `max_seconds`, the budget is 100,000 executions and no clock
-    is read, so a slow or busy machine gives the same verdict as a fast one. A seed that fails as
-    given ends the search at once. An inconclusive search fails too.
+    Without `max_executions` or `max_seconds`, a quick proof of finiteness is tried. If there is
+    none, the budget is 100,000 executions with no time limit, so a slow or busy machine gives the
+    same verdict as a fast one. A seed that fails as given ends the search at once. An inconclusive
+    search fails too.
 
     Args:
         allow: The names of the warnings that are not to make it inconclusive.
@@ -189,7 +190,7 @@ def _memory_of(test: Callable[..., PyTree], seeds: PyTree, options: dict[str, An
 def _search(fn: Callable[..., PyTree], seeds: PyTree, run_options: dict[str, Any]) -> Result:
     options = {"progress": False, **run_options}
     if options.get("max_executions") is None and options.get("max_seconds") is None:
-        options["max_executions"] = _EXECUTIONS
+        options |= {"max_executions": _EXECUTIONS, "is_usual_budget": True}
     if (factor := _option("jfuzz_budget") or 1) != 1:
         if isinstance(count := options.get("max_executions"), numbers.Real):
             options["max_executions"] = max(math.ceil(float(count) * factor), _FEWEST_EXECUTIONS)

@@ -34,7 +34,8 @@ def quick_proof(subject: Subject, objectives: Sequence[Objective], seconds: floa
     """The dtypes in which no input can fail the objectives, in words; or "" if that isn't shown.
 
     It takes one pass over a box that holds the domains of all seeds, and never runs the function.
-    Only if that clears the function as it is written, is the function compiled.
+    Only if that clears the function as it is written, is the function compiled. It stands in for a
+    search, so it also requires that no loop may be endless, and that no overflow may be hidden.
     """
     if any(objective.proved_in != "floats" for objective in objectives):
         return ""
@@ -42,10 +43,12 @@ def quick_proof(subject: Subject, objectives: Sequence[Objective], seconds: floa
     with own_settings(), clock.limit(seconds):
         for objective in objectives:
             claim = Property(subject, objective.for_proofs())
+            if claim.program.uses("while"):
+                return ""
             try:
                 if claim.is_empty or subject.grid.is_too_narrow.any():
                     return ""
-                if Finiteness(claim).all_seeds():
+                if Finiteness(claim, allows_overflow=not objective.follow_ups()).all_seeds():
                     return ""
             except Unsupported:
                 return ""
@@ -59,7 +62,8 @@ class Finiteness:
     Intervals must clear the function as it is written, and then the program that XLA makes of it.
     """
 
-    def __init__(self, claim: Property) -> None:
+    def __init__(self, claim: Property, allows_overflow: bool = True) -> None:
+        self.allows_overflow = allows_overflow
         self.claim, self.subject, subject = claim, claim.subject, claim.subject
         self.program = claim.program.keeping(claim.program.outputs[:1])
         self.avals = [value.aval for value in self.program.inputs[len(subject.arrays) :]]
@@ -128,7 +132,8 @@ class Finiteness:
         analysis = Analysis()
         (failed,) = analysis.run(self.program, args)
         if not failed.high.any():
-            return ""
+            is_sound = self.allows_overflow or not analysis.may_overflow
+            return "" if is_sound else "a value may overflow on the way to a finite result"
         return _doubts(failed.causes, analysis, lambda node: node.origin.location)
 
     def _as_compiled(self, args: list[Range]) -> str:

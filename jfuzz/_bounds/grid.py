@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._bounds.reals.balls import Balls
@@ -71,11 +70,10 @@ class Grid:
         self.parts: dict[int, _Part] = {}
         for chart in space.charts:
             _require_box(chart)
-        size, leaves = 0, jax.tree.leaves(seeds)
+        size, leaves, regions = 0, jax.tree.leaves(seeds), space.regions_on_host(seeds)[1]
         for n, (chart, leaf) in enumerate(zip(space.charts, leaves)):
             if chart.moves:
-                region = jax.tree.map(np.asarray, chart.region(jnp.asarray(leaf)))
-                low, high, home = (self._rows(a, leaf.shape) for a in region)
+                low, high, home = (self._rows(a, leaf.shape) for a in regions[n])
                 if not is_float(chart.code) and max(-low.min(), high.max()) > 2**52:
                     raise Unsupported("the domain has integers beyond 2**52")
                 valid = low, high

@@ -39,7 +39,6 @@ from jfuzz._results.result import Finding, Result
 
 _DISPATCH_SECONDS = 0.2  # So that the bar moves, and Ctrl-C is answered.
 _FIRST_SECOND_LOOK = 16  # The step. Later ones are at each power of two.
-_BEFORE_A_PROOF = 1024  # Executions. Most faults show by then, and mustn't wait for a failed proof.
 _HEAD_START = 0.5  # Of the executions before some code is needed. It is compiled from then on.
 _SWEPT_PER_STEP = 4  # Executions of a sweep that take no longer than one of a step does.
 _LIKELY_CLEAN = 2048  # Executions. Most faults show well before, and need no audit.
@@ -104,7 +103,6 @@ class Campaign:
         self.saver = Saver()
         # What is saved of its result. Only a campaign that is all of a search saves its state too.
         self.whole: Callable[[Result], Result] | None = None
-        self.prove: Callable[[], str] | None = None  # Gives the arithmetic of a proof, or "".
         self.proved_in, self.stop_reason = "", "interrupted"
         self.announces = True  # Whether findings are shown as they come.
         self.notes: dict[str, str] = {}
@@ -150,7 +148,7 @@ class Campaign:
                 pace = self._agreed_pace(stride)
                 if pace.checkpoint_due:
                     self._save_checkpoint()
-            if pace.saves:
+            if pace.saves and not self.proved_in:
                 # Before the last look at the suspects, which a resumed search repeats on time.
                 self._save_checkpoint()
             self.state = self.state._replace(suspects=self.collector.examine_suspects(self.state))
@@ -163,8 +161,9 @@ class Campaign:
             self.archive.close()
         with catching_interrupts(self.clock):
             audit.crown_the_largest(collector, state)
-            if not (self.clock.interrupted or collector.has_enough or self._has_bad_seed):
-                if self._audits and not self.proved_in:
+            is_settled = self.proved_in or collector.has_enough or self._has_bad_seed
+            if not (self.clock.interrupted or is_settled):
+                if self._audits:
                     audit.as_the_user_runs_it(collector, state, self._audits_batches)
                 audit.follow_up(collector, state)
                 collector.warnings["nans"] = audit.hidden_nans(collector, state)
@@ -191,15 +190,12 @@ class Campaign:
         return Pace(*rows[:, 2:].max(0).tolist())
 
     def _stop_reason(self, pace: Pace) -> str | None:
+        if self.proved_in:
+            return "proved"
         if self.collector.has_enough or self._has_bad_seed:
             return "max_findings"
         if self.engine.per_seed and not np.asarray(self.state.suspects.wanted).any():
             return "seeds_done"
-        if self.prove and self.executions >= _BEFORE_A_PROOF:
-            prove, self.prove = self.prove, None
-            self.proved_in = "" if self.log.findings or self.log.unconfirmed else prove()
-            if self.proved_in:
-                return "proved"
         if pace.interrupted:
             return "interrupted"
         least = 1 if self._is_sweeping else self._stage()[0]

@@ -51,7 +51,6 @@ class CompiledEngine:
         self.decode = compiling.jit(engine.space.decode, compiling.HASTY)
         self.decode_lanes = compiling.jit(jax.vmap(engine.executor.decoded), compiling.HASTY)
         self.row_check = RowCheck(motion.target)
-        self.regions = compiling.jit(engine.space.regions, compiling.HASTY)
         self.execute = compiling.jit(engine.executor.execute, compiling.BRISK)
         self._advance = compiling.jit(self._fused_advance, compiling.MUTATING, donates=True)
         self._place = compiling.jit(engine.placed, compiling.HASTY)
@@ -101,7 +100,7 @@ class CompiledEngine:
         return self.fitted("chunk", compiled, first_state)
 
     def regions_of(self, seeds: PyTree) -> Region:
-        regions = sharding.host_copy(self.regions(seeds))
+        regions, _ = self.engine.space.regions_on_host(seeds)
         require_room(regions)
         return regions
 
@@ -109,7 +108,7 @@ class CompiledEngine:
         """How many lanes of the steps so far were left out."""
         return 0
 
-    def _options(self, executions: int) -> compiling.Options:
+    def _options(self, executions: float) -> compiling.Options:
         """Where speed allows it, a lane rounds as its input will when it is confirmed alone."""
         is_hasty = executions < self.sizes.hasty_until
         sums = compiling.OWN_SUMS if sizing.is_cheap(self.engine.probe) else {}

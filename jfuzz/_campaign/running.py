@@ -78,8 +78,9 @@ def run(
         key: An int or a JAX key. The same key gives the same findings.
         max_executions: The most inputs to try, counting those before a `resume`.
         max_seconds: The longest to search in this call, not counting compilation. With neither
-            limit, the search ends after 200,000 executions or 30 seconds. Shapes that vary
-            share the budget, and by default get 2,048 executions each, and one of them 18,432.
+            limit, a quick proof of finiteness is tried, and if there is none, the search ends after
+            200,000 executions or 30 seconds. Shapes that vary share the budget, and by default
+            get 2,048 executions each, and one of them 18,432.
         max_findings: Stop at this many findings.
         per_seed: Collect this many failing examples from each seed, then leave that seed.
         batch_size: Inputs per step. By default it follows from the device and the function.
@@ -106,11 +107,13 @@ def run_campaign(
     progress: bool | None = None,
     ends_at_failing_seed: bool = False,
     audits: bool = True,
+    is_usual_budget: bool = False,
     **choices: Any,
 ) -> Result:
     """`run`, with the options that only jfuzz's own callers have.
 
     Without `audits`, no input runs again to show that the search's passes hold under `jax.jit`.
+    A proof may cut a budget short that `is_usual_budget`, and not the user's own.
     """
     search = Search.of(fn, **choices, takes_host=True)
     limits = executions, seconds, findings = _limits(max_executions, max_seconds, max_findings)
@@ -147,10 +150,12 @@ def run_campaign(
         total = None if executions == math.inf else int(executions)
         bar = Progress(progress if processes.leads else False, total)
         stack.enter_context(contextlib.closing(bar))
-        searcher = Searcher(search, params, placement, words, names, clock, bar)
+        is_default = max_executions is None and max_seconds is None
+        may_prove = (is_default or is_usual_budget) and resume is None
+        searcher = Searcher(search, params, placement, words, names, clock, bar, may_prove)
         audit = Audit.IN_BATCHES_TOO if audits else Audit.NONE
         budget = Budget(executions, findings, ends_at_failing_seed, audit=audit)
-        work = _work(searcher, shapes, budget, max_executions is None and max_seconds is None)
+        work = _work(searcher, shapes, budget, is_default)
         stack.callback(work.saver.close)
         with processes.failing_together():  # Every process resumes, and the leader saves.
             if in_place and resume is not None and processes.leads:
@@ -208,6 +213,8 @@ def _work(
     if shapes.count > 1:
         return ShapeLoop(searcher, shapes, budget, is_default)
     (seeds,) = shapes.own_seeds
+    if campaign := searcher.proved(seeds):
+        return campaign
     campaign = searcher.campaign(searcher.compiled(seeds, budget.executions), seeds, budget)
     if shapes.are_drawn:
         campaign.collector.are_given[:] = False

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jfuzz import domains, objectives, strategies
+from jfuzz import domains, mutators, objectives, strategies
+from jfuzz._bounds.finiteness import quick_proof
+from jfuzz._bounds.subject import Subject
 from jfuzz._campaign.campaign import Budget, Campaign
 from jfuzz._campaign.compiled import CompiledEngine
 from jfuzz._campaign.gradient_free import without_gradients
@@ -36,6 +38,9 @@ from jfuzz.objectives._base import Objective, as_objectives
 from jfuzz.objectives._runtime import host_function_in, takes_crashes, with_crashes
 
 KEPT_ENGINES = 8  # By a `Fuzzer` or a `Monitor`: one for each shape of seeds and parameters.
+_PROOF_SECONDS = 10.0  # Far more than it takes, so that a busy machine proves the same.
+_PROVED_BYTES = 16 << 20  # Of params and seeds. Intervals take several copies of them in float64.
+_BACKING_LANES, _BACKING_EXECUTIONS = 256, 2048  # Enough for the health checks.
 _MOVED_BYTES = 16 << 20  # Of moved params in one call. Each lane takes several copies of its own.
 
 
@@ -49,6 +54,7 @@ class Search(NamedTuple):
     batch_size: int | None
     per_seed: int | None
     layout: UserLayout | None = None
+    has_own_strategy: bool = False
 
     @classmethod
     def of(
@@ -68,6 +74,7 @@ class Search(NamedTuple):
             raise InputError(
                 f"{strategy!r} is not a strategy. Call one, as in strategies.guided()."
             )
+        has_own_strategy = strategy is not None
         checks = as_objectives(objectives.non_finite() if objective is None else objective)
         for check in checks if params_domain is None else ():
             check.require_fit(domain)
@@ -86,6 +93,7 @@ class Search(NamedTuple):
             batched,
             None if batch_size is None else require_count("batch_size", batch_size),
             None if per_seed is None else require_count("per_seed", per_seed),
+            has_own_strategy=has_own_strategy,
         )
 
     @property
@@ -108,13 +116,15 @@ class Search(NamedTuple):
         most_lanes: float = math.inf,
         executions: float | None = None,
         is_pure: bool = False,
+        is_brief: bool = False,
     ) -> CompiledEngine:
         """Traces the function, and checks the seeds unless they are only shapes.
 
-        The last three arguments are those of `sizing.Wishes`.
+        The last four arguments are those of `sizing.Wishes`.
         """
         motion, arrays = self.motion(params, examples.count(seeds)), shapes_of(arrays_of(params))
-        wishes = sizing.Wishes(self.batch_size, self.per_seed, most_lanes, executions, is_pure)
+        asked = most_lanes, executions, is_pure, is_brief
+        wishes = sizing.Wishes(self.batch_size, self.per_seed, *asked)
         if self.host:
             if placement.mesh:
                 raise needs_tracing("A search on a mesh", self.host)
@@ -153,14 +163,16 @@ class Searcher:
     feature_names: tuple[str, ...] | None
     clock: Clock
     progress: Progress
+    may_prove: bool = False
 
     @functools.cached_property
     def arrays(self) -> list[Array]:
         return self.placement.put(arrays_of(self.params))
 
-    def compiled(self, seeds: PyTree, executions: float) -> CompiledEngine:
+    def compiled(self, seeds: PyTree, executions: float, is_brief: bool = False) -> CompiledEngine:
         self.progress.doing("compiling")
-        return self.search.compiled(seeds, self.params, self.placement, executions=executions)
+        given = seeds, self.params, self.placement
+        return self.search.compiled(*given, executions=executions, is_brief=is_brief)
 
     def campaign(
         self, compiled: CompiledEngine, seeds: PyTree, budget: Budget, salt: int = 0
@@ -170,3 +182,35 @@ class Searcher:
         campaign = Campaign(compiled, key, seeds, self.arrays, budget, self.clock, self.progress)
         campaign.log.feature_names = self.feature_names
         return campaign
+
+    def proved(self, seeds: PyTree) -> Campaign | None:
+        """If no input can fail, the short search that has backed the proof up."""
+        if not (self.may_prove and (arithmetic := self._proof(seeds))):
+            return None
+        search = self.search
+        if not search.has_own_strategy:  # No hazard is within reach, so margins would lead nowhere.
+            parts = [*search.strategy.plain_mutators, mutators.uniform()]
+            search = search._replace(strategy=strategies.random_walk(mutators=parts))
+        lanes = search.batch_size or _BACKING_LANES
+        budget = Budget(max(_BACKING_EXECUTIONS, lanes), findings=1)
+        given = seeds, self.params, self.placement, lanes, budget.executions
+        campaign = self.campaign(search.compiled(*given, is_brief=True), seeds, budget)
+        campaign.announces = False
+        result = campaign.run()
+        if result.status != "passed" or result.unconfirmed:
+            return None
+        campaign.proved_in = arithmetic
+        return campaign
+
+    def _proof(self, seeds: PyTree) -> str:
+        """Of all that was asked. The prover knows of no mesh, and of no params that move."""
+        search, arrays = self.search, arrays_of(self.params)
+        if search.host or search.params_domain is not None or search.layout or self.placement.mesh:
+            return ""
+        is_small = sum(a.nbytes for a in jax.tree.leaves((arrays, seeds))) <= _PROVED_BYTES
+        if not (is_small and all(check.proved_in == "floats" for check in search.objectives)):
+            return ""
+        with compiling_time():
+            target = Target.of(search.fn, self.params, search.batched)
+            subject = Subject(target, arrays, seeds, search.domain)
+            return quick_proof(subject, search.objectives, _PROOF_SECONDS)

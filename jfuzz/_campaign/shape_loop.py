@@ -129,6 +129,9 @@ class ShapeLoop:
         beyond = max(executions - self.usual, 0) * self.weights[point] / sum(self.weights.values())
         return even + extra + beyond - self._done_earlier(point)
 
+    def _most(self, point: Point) -> float:
+        return max(self._share(point, self.budget.executions), 1)
+
     def _done_earlier(self, point: Point) -> int:
         name = self.shapes.name(point)
         return sum(tried.executions for tried in self._earlier_shapes if tried.shape == name)
@@ -163,13 +166,15 @@ class ShapeLoop:
     def _live_campaign(self, point: Point, upcoming: Point | None) -> Campaign | None:
         if point in self.campaigns or point in self.results and point not in self._only_shrunk:
             return self.campaigns.get(point)
-        most = max(self._share(point, self.budget.executions), 1)
         budget = self.budget
         if budget.audit is Audit.IN_BATCHES_TOO and point != self.main:
             budget = budget._replace(audit=Audit.ALONE)
-        made = self._campaign(point, budget, most, self._done_earlier(point))
+        made = self._campaign(
+            point, budget, self._most(point), self._done_earlier(point), may_prove=True
+        )
+        is_searched = isinstance(made, Campaign) and not made.proved_in
         # Not after the first shape alone: most faults are found there, and shouldn't wait.
-        if upcoming and self.campaigns and not self.searcher.placement.mesh:
+        if upcoming and is_searched and self.campaigns and not self.searcher.placement.mesh:
             self._prepare(upcoming)
         if isinstance(made, Campaign):
             made.saver, made.whole = self.saver, functools.partial(self._whole, point)
@@ -181,7 +186,7 @@ class ShapeLoop:
         return self.campaigns.get(point)
 
     def _campaign(
-        self, point: Point, budget: Budget, most: float, salt: int = 0
+        self, point: Point, budget: Budget, most: float, salt: int = 0, may_prove: bool = False
     ) -> Campaign | Result | None:
         """For `most` executions in all. A result if nothing can move, and None if it is skipped."""
         given, name = self.shapes.are_given(point), self.shapes.name(point)
@@ -189,6 +194,8 @@ class ShapeLoop:
         notes = [f"of shape {name}" if own else f"{origin} shape {name}" for own in given]
         try:
             seeds = self.shapes.seeds(point)
+            if may_prove and (proved := self.searcher.proved(seeds)):
+                return proved
             campaign = self.searcher.campaign(self._compiled(point, most), seeds, budget, salt)
         except NothingMoves:
             result = examined(
@@ -205,17 +212,15 @@ class ShapeLoop:
     def _compiled(self, point: Point, executions: float) -> CompiledEngine:
         compiled = self._prepared.pop(point, None)
         if compiled is None or compiled.sizes.first > executions:
-            compiled = self.searcher.compiled(self.shapes.seeds(point), executions)
-        if compiled.sizes.hasty_until and executions <= _NEVER_OPTIMISED:
-            compiled.sizes = compiled.sizes._replace(hasty_until=_NEVER_OPTIMISED)
+            seeds, is_brief = self.shapes.seeds(point), executions <= _NEVER_OPTIMISED
+            compiled = self.searcher.compiled(seeds, executions, is_brief)
         return compiled
 
     def _prepare(self, point: Point) -> None:
         """The next shape compiles on another core while this one is searched."""
         with contextlib.suppress(InputError):  # Its own turn deals with that.
-            seeds = self.shapes.seeds(point)
-            self._prepared = {point: self.searcher.compiled(seeds, math.inf)}
-            self._prepared[point].prepare_start(seeds, self.searcher.arrays)
+            self._prepared = {point: self._compiled(point, self._most(point))}
+            self._prepared[point].prepare_start(self.shapes.seeds(point), self.searcher.arrays)
 
     def _visit(self, point: Point, campaign: Campaign, work: Callable[[], object]) -> None:
         """Lets a campaign do some `work`, knowing what all the others have found."""
@@ -307,6 +312,8 @@ class ShapeLoop:
         parts = parts or [self._sample.result(reason)]
         most = max(parts, key=lambda part: len(part.failures.seed_index))
         at_start = np.any([part.failed_at_start for part in parts], 0)
+        is_proved = sum(bool(part.proved_in) for part in parts) == self.shapes.count
+        proved_in = parts[-1].proved_in if is_proved else ""
         return dataclasses.replace(
             self.results.get(self.main, parts[-1]),
             findings=list(self.findings),
@@ -328,7 +335,8 @@ class ShapeLoop:
             compile_seconds=self.clock.compile_seconds + sum(p.compile_seconds for p in earlier),
             warnings=[*self._warnings(parts), *self.saver.warnings],
             unconfirmed=sum(part.unconfirmed for part in parts),
-            stop_reason=reason,
+            stop_reason="proved" if proved_in else reason,
+            proved_in=proved_in,
             domain=repr(self.motion.searched_domain),
             strategy=self.searcher.search.strategy.name,
             shapes=self._tried(),

@@ -61,6 +61,7 @@ class Wishes(NamedTuple):
     most_lanes: float = math.inf
     executions: float | None = None  # Of a search that runs once, and so must start quickly.
     is_pure: bool = False  # As a `Fuzzer` is, which is fused from the start.
+    is_brief: bool = False  # Whether it will end before optimised code has paid for itself.
 
 
 class Sizes(NamedTuple):
@@ -75,7 +76,7 @@ class Sizes(NamedTuple):
     shares: int = 1  # Of a mesh.
     is_default: bool = True
     starts_fused: bool = False
-    hasty_until: int = 0  # Executions, for which `execute` is compiled without optimisation.
+    hasty_until: float = 0  # Executions, for which `execute` is compiled without optimisation.
 
     def stage(self, executions: int) -> tuple[int, bool, float]:
         """The lanes after so many executions, whether they are fused, and until when."""
@@ -142,9 +143,10 @@ def sizes(
     else:
         usual = usual._replace(first=usual.first * parts, last=usual.last * parts)
     usual = usual._replace(shares=parts).at_most(most)
-    if wishes.executions and strategy.is_guided:
-        is_exact = usual.starts_fused or strategy.needs_last_bits
-        usual = usual._replace(hasty_until=0 if is_exact else _hasty_executions(probe, usual.chunk))
+    may_hurry = wishes.is_brief or (wishes.executions and strategy.is_guided)
+    if may_hurry and not (usual.starts_fused or strategy.needs_last_bits):
+        until = _hasty_executions(probe, usual.chunk)
+        usual = usual._replace(hasty_until=math.inf if until and wishes.is_brief else until)
 
     share = usual.first // parts if wishes.batch_size else 1
     own_seeds = seeds / parts if seeds > usual.first else seeds

@@ -59,6 +59,7 @@ class Space:
                 self.constraints.setdefault(chart.constraint, []).append(number)
         if self.layout.size == 0:
             raise NothingMoves(_NOTHING_MOVES)
+        self._compiled_regions = compiling.jit(self._regions, compiling.HASTY)
 
     def check(self, seeds: PyTree) -> None:
         """Raises `InputError` for a seed outside the domain. Traced seeds pass unread."""
@@ -78,6 +79,13 @@ class Space:
 
     def regions(self, seeds: PyTree) -> Region:
         """The codes of all seeds. The bounds have one row if all seeds share them."""
+        return self._regions(seeds)[0]
+
+    def regions_on_host(self, seeds: PyTree) -> tuple[Region, list[Region]]:
+        """`regions`, and that of each leaf. The prover and the search share this compilation."""
+        return jax.tree.map(np.array, self._compiled_regions(seeds))
+
+    def _regions(self, seeds: PyTree) -> tuple[Region, list[Region]]:
         parts = [
             chart.region(jnp.asarray(leaf)) if chart.moves else Region(None, None, None)
             for chart, leaf in zip(self.charts, jax.tree.leaves(seeds))
@@ -88,7 +96,7 @@ class Space:
             full = jax.tree.map(lambda a: jnp.broadcast_to(a, (rows, *a.shape[1:])), list(leaves))
             return jax.vmap(self.layout.pack)(full)
 
-        return Region(*map(pack, zip(*parts)))
+        return Region(*map(pack, zip(*parts))), parts
 
     def decode(self, code: Code, seed: PyTree) -> PyTree:
         return self.decode_leaves(self.layout.unpack(code), seed)

@@ -17,6 +17,7 @@ from jfuzz._bounds.floats.arrays import ARRAYS
 from jfuzz._bounds.floats.ranges import Range
 from jfuzz._bounds.reals.problem import wide
 from jfuzz._core.types import is_float, is_inexact
+from jfuzz._jaxpr.analyses.errors import may_overflow
 from jfuzz._jaxpr.primitives.facts import FACTS, UNCHANGED, beyond_rules, is_known_dtype, with_casts
 from jfuzz._jaxpr.program import Node, Program, interpret
 
@@ -33,6 +34,7 @@ class Analysis:
     def __init__(self, compiled: bool = False) -> None:
         self.compiled = compiled
         self.without_rule: dict[Node, str] = {}
+        self.may_overflow = False  # Whether any value may, even one that reaches no output.
         self._with_casts = functools.cache(with_casts)
 
     def run(self, program: Program, args: Sequence[Range]) -> list[Range]:
@@ -105,6 +107,7 @@ class Analysis:
         out.wobble, out.shaky = fusing.wobble(node, args, out)
         inherited = frozenset().union(*(a.causes for a in args))
         if not out.is_finite:
+            self.may_overflow |= may_overflow(node) and bool(out.infinite.any())
             out.causes = inherited or frozenset([node] * (not out.constant or bool(out.nan.any())))
         elif not is_float(out):
             out.causes = inherited  # So that the verdict knows why it may be a failure.
