@@ -9,6 +9,7 @@ import itertools
 import pathlib
 import random
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -210,6 +211,7 @@ def main():
         for name, dtype in itertools.product(options.only, options.dtypes):
             result, seconds = compared(KERNELS[name], KERNELS[name].installed, dtype)
             rows.append([name, dtype, result.status, f"{seconds:.0f}"])
+            print(*rows[-1], file=sys.stderr)
             if result.status != "passed":
                 print(result, flush=True)
         common.print_table(["kernel", "dtype", "status", "seconds"], rows)

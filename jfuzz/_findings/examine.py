@@ -105,6 +105,8 @@ class Examiner:
         objective = self.objectives[failure.objective]
         if failure.trial.raised or host_function_in(self.target.fn, [objective]):
             return failure.trial.raised
+        if failure.trial.batch and self.is_finite(failure):  # Alone, no line goes wrong.
+            return None
         return objective.locate(self._case_of(failure))
 
     def is_finite(self, failure: Failure) -> bool:
