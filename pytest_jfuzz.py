@@ -1,7 +1,7 @@
 """jfuzz's options for pytest, which loads this module in every run.
 
-It stands outside the package and imports neither jfuzz nor JAX, so that a run that doesn't use
-them is no slower. `jfuzz.testing` reads `configs`.
+It stands outside the package and imports neither jfuzz nor JAX without `--jfuzz`, so that a run
+that doesn't use them is no slower. `jfuzz.testing` reads `configs`.
 """
 
 import argparse
@@ -25,6 +25,18 @@ def _factor(text: str) -> float:
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("jfuzz")
     group.addoption(
+        "--jfuzz",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="search each public function of this module that the tests call (may be repeated)",
+    )
+    group.addoption(
+        "--jfuzz-accept",
+        action="store_true",
+        help="write the findings of --jfuzz to jfuzz-accepted.json, so that only new ones fail",
+    )
+    group.addoption(
         "--jfuzz-budget",
         type=_factor,
         default=1.0,
@@ -41,3 +53,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     configs.append(config)
     config.add_cleanup(lambda: configs.remove(config))
+
+
+@pytest.hookimpl(tryfirst=True)  # A mistake shows before xdist starts its workers.
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
+    if config.option.jfuzz:
+        from jfuzz._modules import ModuleCheck
+
+        config.pluginmanager.register(ModuleCheck(config))
+    elif config.option.jfuzz_accept:
+        raise pytest.UsageError("--jfuzz-accept needs the module too, as in --jfuzz=mylib.losses.")

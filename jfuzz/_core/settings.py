@@ -18,6 +18,11 @@ def users_errstate() -> Mapping[str, object]:
     return _users_errstate.get({**np.geterr(), "call": np.geterrcall()})
 
 
+def is_own_work() -> bool:
+    """Whether this is inside `own_settings`, where it is jfuzz that calls the user's function."""
+    return _users_errstate.get(None) is not None
+
+
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """NaN and infinity are ordinary values to a fuzzer. This holds for one thread and one block."""
