@@ -39,6 +39,7 @@ RANDOM = "jax._src.random"
 TRACEBACK_FILTER = "jax._src.traceback_util"
 SPECIAL_FUNCTIONS = "jax._src.scipy"
 COMPOSITE_FUNCTIONS = "jax._src.numpy", "jax._src.nn", SPECIAL_FUNCTIONS
+VECTORIZE = "jax._src.numpy.vectorize"
 ARRAY_METHODS = "jax._src.numpy.array_methods"
 CALLBACK_LOGGERS = "jax._src.callback", "jax._src.debugging"
 

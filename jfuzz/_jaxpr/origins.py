@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import dis
 import functools
+import inspect
 import itertools
 import os
 import pathlib
@@ -20,6 +22,7 @@ from jax.extend import source_info_util
 from jfuzz._core.types import Frame, Site
 from jfuzz._jaxpr import internals
 
+UNKNOWN_FILE = "<unknown>"
 _JFUZZ = str(pathlib.Path(__file__).parents[1] / "_")[:-1]
 STATED_MODE_SCOPE = "jfuzz_mode_stated_on_line_"
 _STATED_MODE = re.compile(rf"{STATED_MODE_SCOPE}(\d+)")
@@ -49,13 +52,35 @@ class Origin:
 
     @functools.cached_property
     def user_frames(self) -> tuple[tuple[str, int], ...]:
-        return tuple(frame for frame in self.frames if not is_library(frame[0]))
+        own = [frame for frame in self.frames if not is_library(frame[0])]
+        return tuple(frame for frame in own if frame not in self._forwarding)
 
-    @property
+    @functools.cached_property
+    def _forwarding(self) -> frozenset[tuple[str, int]]:
+        """The lines at which a decorator or a wrapper only passes its arguments on."""
+        traceback = self.info.traceback
+        lines = frozenset(
+            (code.co_filename, traceback.code_addr2line(code, offset))
+            for code, offset in (zip(*traceback.raw_frames()) if traceback else ())
+            if _forwards(code, offset)
+        )
+        return lines | self.parent._forwarding if self.parent else lines
+
+    @functools.cached_property
     def location(self) -> tuple[str, int]:
-        """The innermost line of the user's; failing that, the outermost of a library."""
-        library = [frame for frame in self.frames if framework_module(frame[0])]
-        return (*self.user_frames, *library[-1:], ("<unknown>", 0))[0]
+        """The innermost line of the user's; failing that, the outermost of a library.
+
+        JAX's transformations are passed over, and so is a wrapper unless it calls a bare operation.
+        """
+        if self.user_frames:
+            return self.user_frames[0]
+        library = [frame for frame in reversed(self.frames) if framework_module(frame[0])]
+        working = [frame for frame in library if frame not in self._forwarding]
+        beyond_jax = (frame for frame in working if _is_worth_showing(frame[0]))
+        formulas = (frame for frame in working if _holds_formulas(frame[0]))
+        wrappers = (frame for frame in self.frames if not is_library(frame[0]))
+        called = (frame for frame in library[:1] if frame in working)
+        return next(itertools.chain(beyond_jax, formulas, wrappers, called), (UNKNOWN_FILE, 0))
 
     @functools.cached_property
     def span(self) -> Span | None:
@@ -153,6 +178,20 @@ class Origin:
         packages = [installed_package(file) for file, _ in self.user_frames]
         own = "" if "" in packages or not packages else packages[-1]
         return [frame for frame, package in zip(self.user_frames, packages) if package == own]
+
+
+def _forwards(code: types.CodeType, offset: int) -> bool:
+    """Whether a function of `*args` is at a call like `fn(*args, **kwargs)`."""
+    takes_any = code.co_flags & inspect.CO_VARKEYWORDS or code.co_freevars
+    is_wrapper = code.co_flags & inspect.CO_VARARGS and takes_any
+    return bool(is_wrapper) and dis.opname[code.co_code[offset]] == "CALL_FUNCTION_EX"
+
+
+def _holds_formulas(file: str) -> bool:
+    packages = *internals.COMPOSITE_FUNCTIONS, internals.RANDOM
+    return any(is_in(package, file) for package in packages) and not is_in(
+        internals.VECTORIZE, file
+    )
 
 
 @functools.cache

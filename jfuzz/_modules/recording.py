@@ -44,7 +44,7 @@ class Call:
     """The flattened dict of a call's arguments. `numbers` may be Python's, which `jit` traced."""
 
     structure: jax.tree_util.PyTreeDef
-    leaves: list[object]
+    leaves: list[PyTree]
     numbers: frozenset[int]
     is_x64: bool
 

@@ -15,6 +15,7 @@ import numpy as np
 from jfuzz._core import values
 from jfuzz._core.types import Frame, Operation, Site
 from jfuzz._core.values import counted
+from jfuzz._jaxpr.origins import UNKNOWN_FILE
 from jfuzz._results.fields import Approach, FindingFields, ResultFields
 from jfuzz._results.recipe import Recipe
 from jfuzz.objectives._base import kind_of
@@ -98,16 +99,27 @@ def _outcome(result: ResultFields) -> str:
 
 
 def by_cause(findings: Sequence[FindingFields]) -> list[list[FindingFields]]:
-    """A line that fails several objectives is one cause."""
-    causes: list[list[FindingFields]] = []
+    """A line that fails several objectives is one cause, led by a fault of its value if it has one.
+
+    Two operations of a line that fail the leading objective are two causes.
+    """
+    lines: dict[object, list[FindingFields]] = {}
     for finding in findings:
-        line = finding.site and (finding.site.file, finding.site.line)
-        alike = (c for c in causes if c[0].site and (c[0].site.file, c[0].site.line) == line)
-        if cause := next((c for c in alike if c[0].objective != finding.objective), None):
-            cause.append(finding)
-        else:
-            causes.append([finding])
-    return causes
+        site = finding.site
+        lines.setdefault((site.file, site.line) if site else finding, []).append(finding)
+    causes = []
+    for alike in lines.values():
+        leading = min(alike, key=lambda f: bool(f.site and f.site.backward)).objective
+        own = [[finding] for finding in alike if finding.objective == leading]
+        for other in (finding for finding in alike if finding.objective != leading):
+            same = (c for c in own if _primitive(c[0]) == _primitive(other))
+            next(same, own[0]).append(other)
+        causes += own
+    return sorted(causes, key=lambda cause: min(map(findings.index, cause)))
+
+
+def _primitive(finding: FindingFields) -> str:
+    return finding.site.primitive if finding.site else ""
 
 
 def of_finding(
@@ -149,7 +161,8 @@ def of_finding(
 def title_of(finding: FindingFields) -> str:
     if (site := finding.site) is None:
         return finding.objective
-    parts = [f"{finding.objective}: {site.primitive} at {place(site.file, site.line)}"]
+    at = f" at {place(site.file, site.line)}" if site.file != UNKNOWN_FILE else ""
+    parts = [f"{finding.objective}: {site.primitive}{at}"]
     if site.already:
         read = f", first read at {place(site.file, site.line)}" * bool(site.file)
         parts = [f"{finding.objective}: {site.already.partition(' already')[0]} already{read}"]

@@ -30,7 +30,7 @@ def draw_result(figure: Figure, result: ResultFields) -> None:
         figure.set_size_inches(WIDTH, _LAYERS_HEIGHT)
         draw_layers(figure.subplots(), result.readings)
         return
-    findings = (f for f in result.findings if f.site)
+    findings = (first for first, *_ in outline.by_cause(result.findings) if first.site)
     ways = ((way, outline.title_of(f)) for f in findings if (way := f.site and f.site.readings))
     shown = [*itertools.islice(ways, _MOST_WAYS)]
     search = _search_parts(result, is_all=not shown)

@@ -1,0 +1,82 @@
+"""`pytest --jfuzz` on the tests of three libraries, as their source distributions ship them.
+
+Download and unpack those first, and install what their tests need:
+
+    pip install ".[bench]" pytest absl-py
+    pip download --no-deps --no-binary optax,rlax,distrax optax rlax distrax
+    for archive in *.tar.gz; do tar xf $archive; done
+    python -m benchmarks.modules --sources .
+"""
+
+import pathlib
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from xml.etree import ElementTree
+
+from benchmarks import common
+
+# Distrax's whole suite takes hours. These are its utilities, and every fifth of its other files.
+DISTRAX = "utils/*_test.py", "bijectors/*_test.py", "distributions/*_test.py"
+QUICK = """
+import jax.numpy as jnp
+import optax
+
+def test_cosine():
+    assert optax.losses.cosine_similarity(jnp.array([1.0, -2.0]), jnp.array([2.0, 1.0])) < 0.1
+"""
+
+
+def suite(library, folder):
+    """The module, and the tests that are run."""
+    if library == "optax":
+        return "optax.losses", ["optax/losses"]
+    if library == "rlax":
+        return "rlax", ["rlax"]
+    utilities, *others = (sorted((folder / "distrax/_src").glob(files)) for files in DISTRAX)
+    return "distrax", [*utilities, *(file for files in others for file in files[::5])]
+
+
+def checked(module, tests, folder, reports):
+    """One row of the table. What pytest printed, with each finding, goes to `reports`."""
+    xml = (reports / f"{module}.xml").absolute()
+    command = [sys.executable, "-m", "pytest", "-q", f"--jfuzz={module}", f"--junitxml={xml}"]
+    done = subprocess.run([*command, *tests], cwd=folder, capture_output=True, text=True)
+    (reports / f"{module}.txt").write_text(done.stdout + done.stderr)
+    cases = list(ElementTree.parse(xml).iter("testcase"))
+    called = [case for case in cases if case.get("classname") == "jfuzz"]
+    searched = [case for case in called if case.find("skipped") is None]
+    failures = [failure.text for case in searched for failure in case.iter("failure")]
+    findings = sum(len(re.findall(r"^\d+\. ", failure, re.MULTILINE)) for failure in failures)
+    seconds = statistics.median(float(case.get("time")) for case in searched)
+    share = f"{len(searched)} ({len(searched) / len(called):.0%})"
+    return module, len(cases) - len(called), len(called), share, f"{seconds:.1f}", findings
+
+
+def main():
+    parser = common.parser(__doc__)
+    parser.add_argument("--sources", type=pathlib.Path, help="the folder of the unpacked sources")
+    parser.add_argument("--only", nargs="+", default=["optax", "rlax", "distrax"])
+    parser.add_argument("--reports", type=pathlib.Path, help="a folder to keep the reports in")
+    args = parser.parse_args()
+    if not (args.quick or args.sources):
+        parser.error("give --sources, the folder in which the source distributions are unpacked")
+    common.print_machine()
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        reports = args.reports or pathlib.Path(scratch)
+        reports.mkdir(parents=True, exist_ok=True)
+        if args.quick:
+            pathlib.Path(scratch, "test_quick.py").write_text(QUICK)
+            rows.append(checked("optax.losses", [], scratch, reports))
+        for library in [] if args.quick else args.only:
+            (folder,) = args.sources.absolute().glob(f"{library}-*/")
+            rows.append(checked(*suite(library, folder), folder, reports))
+    header = ["module", "tests", "functions called", "searched", "median seconds", "findings"]
+    common.print_table(header, rows)
+
+
+if __name__ == "__main__":
+    main()
