@@ -26,3 +26,20 @@ def fuzzer(name):
 def run(name, **options):
     given = dict(params=LIMIT, domain=DOMAIN, strategy=STRATEGIES[name], batch_size=16)
     return jfuzz.run(model, SEEDS, **given, **options)
+
+
+FUZZED = """
+import jax.numpy as jnp
+from jfuzz import domains, testing
+
+@testing.fuzz({"x": domains.arrays((2,), domains.box(-1, 1)), "n": domains.box(1, 2)})
+def test_log(x, n, floor):
+    return n * jnp.log(jnp.maximum(jnp.abs(x[0] - 0.25) - 1e-4, floor))
+"""
+CURRENT_TEST = "test_suite.py::test_log[0] (call)"
+
+
+def fuzzed():
+    """It remembers its failure in the working directory, under the name in PYTEST_CURRENT_TEST."""
+    exec(compile(FUZZED, "test_suite.py", "exec"), names := {})
+    return names["test_log"]

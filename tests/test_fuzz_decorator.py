@@ -63,6 +63,32 @@ def test_a_failure_is_tried_first_until_it_is_fixed(tmp_path, monkeypatch):
     assert len(searches) == 3 and not saved.exists()
 
 
+WITH_PARAMS = """
+import jax.numpy as jnp
+from jfuzz import domains, testing
+
+@testing.fuzz(
+    {{"a": domains.box(1, 2)}},
+    params={{"w": jnp.full(2, {weight})}},
+    params_domain=domains.ball(1.0),
+    max_executions=256,
+)
+def test_log(a, params):
+    return a * jnp.log(params["w"])
+"""
+
+
+def test_a_failure_is_forgotten_once_the_params_exclude_it(tmp_path):
+    with pytest.raises(AssertionError, match="tries this input first"):
+        suite_in(tmp_path, WITH_PARAMS.format(weight=0.5))()
+    (saved,) = tmp_path.glob(".jfuzz/*/")
+    assert -0.5 <= jfuzz.load(saved).findings[0].params["w"].min() <= 0
+    with pytest.raises(AssertionError, match="was remembered"):
+        suite_in(tmp_path, WITH_PARAMS.format(weight=0.499))()
+    suite_in(tmp_path, WITH_PARAMS.format(weight=3.0))()  # No weight within 1 of 3 is below 2.
+    assert not saved.exists()
+
+
 def test_a_reader_never_sees_half_a_save(tmp_path):
     memory, result = Memory(tmp_path, "test_a[../b]", "box"), handmade.result()
     memory.keep(result)

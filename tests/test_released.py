@@ -72,3 +72,13 @@ def test_an_upgraded_state_goes_on(name):
     assert fuzzer.metrics(state)["failures"] == before["failures"] + info.failed
     with pytest.raises(jfuzz.InputError, match="not a saved Fuzzer state"):
         fuzzer.upgrade({"model": np.zeros(3)})
+
+
+def test_a_remembered_failure_is_opened_and_replayed(tmp_path, monkeypatch):
+    (saved,) = shutil.copytree(DATA / "0.2.0" / "remembered", tmp_path / ".jfuzz").iterdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTEST_CURRENT_TEST", released.CURRENT_TEST)
+    (finding,) = jfuzz.load(saved).findings
+    assert abs(finding.input["x"][0] - 0.25) <= 1.01e-4
+    with pytest.raises(AssertionError, match="(?s)still fails on 1 .*log at .*was remembered"):
+        released.fuzzed()(floor=0)
