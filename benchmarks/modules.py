@@ -8,17 +8,21 @@ Download and unpack those first, and install what their tests need:
     python -m benchmarks.modules --sources .
 """
 
+import os
 import pathlib
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from xml.etree import ElementTree
+
+import pytest
 
 from benchmarks import common
 
-# Distrax's whole suite takes hours. These are its utilities, and every fifth of its other files.
+# Distrax has many more tests than the others. These are its utilities, and every fifth of its other files.
 DISTRAX = "utils/*_test.py", "bijectors/*_test.py", "distributions/*_test.py"
 QUICK = """
 import jax.numpy as jnp
@@ -27,6 +31,16 @@ import optax
 def test_cosine():
     assert optax.losses.cosine_similarity(jnp.array([1.0, -2.0]), jnp.array([2.0, 1.0])) < 0.1
 """
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """This file is a plugin of the runs that it starts, since a busy machine stretches the clock."""
+    started = time.process_time()
+    try:
+        return (yield)
+    finally:
+        item.user_properties.append(("cpu", time.process_time() - started))
 
 
 def suite(library, folder):
@@ -43,7 +57,9 @@ def checked(module, tests, folder, reports):
     """One row of the table. What pytest printed, with each finding, goes to `reports`."""
     xml = (reports / f"{module}.xml").absolute()
     command = [sys.executable, "-m", "pytest", "-q", f"--jfuzz={module}", f"--junitxml={xml}"]
-    done = subprocess.run([*command, *tests], cwd=folder, capture_output=True, text=True)
+    command += ["-p", "benchmarks.modules", *tests]
+    env = os.environ | {"PYTHONPATH": str(pathlib.Path(__file__).parents[1])}
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     (reports / f"{module}.txt").write_text(done.stdout + done.stderr)
     cases = list(ElementTree.parse(xml).iter("testcase"))
     called = [case for case in cases if case.get("classname") == "jfuzz"]
@@ -51,8 +67,17 @@ def checked(module, tests, folder, reports):
     failures = [failure.text for case in searched for failure in case.iter("failure")]
     findings = sum(len(re.findall(r"^\d+\. ", failure, re.MULTILINE)) for failure in failures)
     seconds = statistics.median(float(case.get("time")) for case in searched)
+    cpu = statistics.median(float(case.find(".//property").get("value")) for case in searched)
     share = f"{len(searched)} ({len(searched) / len(called):.0%})"
-    return module, len(cases) - len(called), len(called), share, f"{seconds:.1f}", findings
+    return (
+        module,
+        len(cases) - len(called),
+        len(called),
+        share,
+        f"{seconds:.1f}",
+        f"{cpu:.1f}",
+        findings,
+    )
 
 
 def main():
@@ -74,7 +99,7 @@ def main():
         for library in [] if args.quick else args.only:
             (folder,) = args.sources.absolute().glob(f"{library}-*/")
             rows.append(checked(*suite(library, folder), folder, reports))
-    header = ["module", "tests", "functions called", "searched", "median seconds", "findings"]
+    header = ["module", "tests", "functions called", "searched", "median s", "of CPU", "findings"]
     common.print_table(header, rows)
 
 

@@ -149,7 +149,7 @@ class Way:
     def _callable(self) -> Callable[[dict[str, PyTree]], PyTree]:
         original, call = self.function.original, self.first
 
-        def called(x: dict[str, PyTree]) -> PyTree:
+        def called(x: dict[str, PyTree], /) -> PyTree:
             leaves = list(call.leaves)
             for n, (name, path) in self.places.items():
                 leaves[n] = x[name][path] if path else x[name]
