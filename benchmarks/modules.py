@@ -2,7 +2,7 @@
 
 Download and unpack those first, and install what their tests need:
 
-    pip install ".[bench]" pytest absl-py
+    pip install ".[bench]" pytest absl-py dm-haiku
     pip download --no-deps --no-binary optax,rlax,distrax optax rlax distrax
     for archive in *.tar.gz; do tar xf $archive; done
     python -m benchmarks.modules --sources .
@@ -22,7 +22,8 @@ import pytest
 
 from benchmarks import common
 
-# Distrax has many more tests than the others. These are its utilities, and every fifth of its other files.
+# Distrax has over 12,000 tests. Every fifth is run, of its utilities and every fifth other file.
+EVERY = 5
 DISTRAX = "utils/*_test.py", "bijectors/*_test.py", "distributions/*_test.py"
 QUICK = """
 import jax.numpy as jnp
@@ -43,14 +44,19 @@ def pytest_runtest_call(item):
         item.user_properties.append(("cpu", time.process_time() - started))
 
 
-def suite(library, folder):
+def pytest_collection_modifyitems(config, items):
+    if config.option.jfuzz == ["distrax"]:
+        items[:] = items[::EVERY]
+
+
+def suite(library, folder, start):
     """The module, and the tests that are run."""
     if library == "optax":
         return "optax.losses", ["optax/losses"]
     if library == "rlax":
         return "rlax", ["rlax"]
     utilities, *others = (sorted((folder / "distrax/_src").glob(files)) for files in DISTRAX)
-    return "distrax", [*utilities, *(file for files in others for file in files[::5])]
+    return "distrax", [*utilities, *(file for files in others for file in files[start::EVERY])]
 
 
 def checked(module, tests, folder, reports):
@@ -64,6 +70,8 @@ def checked(module, tests, folder, reports):
     cases = list(ElementTree.parse(xml).iter("testcase"))
     called = [case for case in cases if case.get("classname") == "jfuzz"]
     searched = [case for case in called if case.find("skipped") is None]
+    if not searched:
+        sys.exit(done.stdout + done.stderr)
     failures = [failure.text for case in searched for failure in case.iter("failure")]
     findings = sum(len(re.findall(r"^\d+\. ", failure, re.MULTILINE)) for failure in failures)
     seconds = statistics.median(float(case.get("time")) for case in searched)
@@ -85,6 +93,7 @@ def main():
     parser.add_argument("--sources", type=pathlib.Path, help="the folder of the unpacked sources")
     parser.add_argument("--only", nargs="+", default=["optax", "rlax", "distrax"])
     parser.add_argument("--reports", type=pathlib.Path, help="a folder to keep the reports in")
+    parser.add_argument("--start", type=int, default=0, help="the first of Distrax's files")
     args = parser.parse_args()
     if not (args.quick or args.sources):
         parser.error("give --sources, the folder in which the source distributions are unpacked")
@@ -98,7 +107,7 @@ def main():
             rows.append(checked("optax.losses", [], scratch, reports))
         for library in [] if args.quick else args.only:
             (folder,) = args.sources.absolute().glob(f"{library}-*/")
-            rows.append(checked(*suite(library, folder), folder, reports))
+            rows.append(checked(*suite(library, folder, args.start), folder, reports))
     header = ["module", "tests", "functions called", "searched", "median s", "of CPU", "findings"]
     common.print_table(header, rows)
 
