@@ -188,22 +188,18 @@ def _memory_of(test: Callable[..., PyTree], seeds: PyTree, options: dict[str, An
 
 
 def _search(fn: Callable[..., PyTree], seeds: PyTree, run_options: dict[str, Any]) -> Result:
-    options = {"progress": False, **run_options}
+    options = {"progress": False, "ends_at_failing_seed": True, **run_options}
     if options.get("max_executions") is None and options.get("max_seconds") is None:
         options |= {"max_executions": _EXECUTIONS, "is_usual_budget": True}
     if (factor := _option("jfuzz_budget") or 1) != 1:
         if isinstance(count := options.get("max_executions"), numbers.Real):
-            options["max_executions"] = _scaled_executions(float(count))
+            options["max_executions"] = max(math.ceil(float(count) * factor), _FEWEST_EXECUTIONS)
         if isinstance(seconds := options.get("max_seconds"), numbers.Real):
             options["max_seconds"] = seconds * factor
-    result = run_campaign(fn, seeds, ends_at_failing_seed=True, **options)
+    result = run_campaign(fn, seeds, **options)
     if result.stop_reason == "interrupted":
         raise KeyboardInterrupt(str(result))
     return result
-
-
-def _scaled_executions(count: float) -> int:
-    return max(math.ceil(count * (_option("jfuzz_budget") or 1)), _FEWEST_EXECUTIONS)
 
 
 def _option(name: str) -> Any:

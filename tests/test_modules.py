@@ -112,7 +112,7 @@ def test_what_was_not_searched_is_listed_with_the_reason(project):
         ("never called", "unused"),
         ("returns no JAX array", "save"),
         ("Python control flow", "positive"),
-        ("pass it no array", "half"),
+        ("passes it no array", "half"),
     ]:
         assert re.search(rf"{reason}.*\n +mylib.{name}\n", run.printed)
     assert "relu" not in run.printed and (folder / "saved").read_text() == "[0 1]"
@@ -162,6 +162,10 @@ def test_method():
     with jax.enable_x64(True):
         mylib.Scale(jnp.array([-2.0, 3.0])).undo(jnp.ones(2))
 
+def test_key():
+    with jax.debug_key_reuse(True):
+        jax.jit(mylib.noise)(jax.random.key(0))
+
 def test_searches_are_not_recorded():
     import jfuzz
     jfuzz.run(mylib.double, x[None], max_executions=64)
@@ -183,6 +187,9 @@ def double(x):
 def step(x):
     return x + 1
 
+def noise(key):
+    return jax.random.uniform(key)
+
 class Scale(NamedTuple):
     factor: jax.Array
 
@@ -195,7 +202,8 @@ class Scale(NamedTuple):
 def test_calls_are_kept_under_transformations(tmp_path):
     run = pytest_in(tmp_path, "--jfuzz=mylib", mylib=TRANSFORMED_LIBRARY, test_it=TRANSFORMED)
     failed = dict.fromkeys(["rows", "Scale.undo"], "failure")
-    assert run.outcomes == {"total": "passed", "step": "passed", **failed} and not run.broken
+    assert run.outcomes == dict.fromkeys(["total", "step", "noise"], "passed") | failed
+    assert not run.broken
     assert "box(-3, 5)" in run.messages["rows"]
     assert "{'factor': domains.box(-2, 3)}" in run.messages["Scale.undo"]
 
@@ -226,6 +234,35 @@ def test_what_held_in_every_call_is_kept(tmp_path):
     )
     run = pytest_in(tmp_path, "--jfuzz=mylib", "--jfuzz-budget=0.25", mylib=library, test_it=tests)
     assert run.outcomes == dict.fromkeys(STRUCTURED, "passed"), run.printed
+
+
+PROBABILISTIC = """
+def divergence(log_p, targets):
+    return (targets * (jnp.where(targets == 0, 0, jnp.log(targets)) - log_p)).sum()
+
+def log_prob(x):
+    return jnp.where(x[0] > 0, -x[0], -jnp.inf)
+
+def log_probs(logits, exact):
+    return jax.nn.log_softmax(logits) if exact else jnp.log(jax.nn.softmax(logits))
+"""
+PROBABILISTIC_TESTS = """
+import mylib
+
+def test_all():
+    mylib.divergence(jnp.array([-1.0, -2.0]), jnp.array([0.25, 0.75]))
+    mylib.log_prob(jnp.array([1.0, -1.0]))
+    for exact in [True, True, False]:
+        mylib.log_probs(jnp.array([-60.0, 0.0]), exact)
+        mylib.log_probs(jnp.array([60.0, 0.0]), exact)
+"""
+
+
+@pytest.mark.slow
+def test_labels_and_impossible_outcomes_are_no_faults_but_underflow_is(tmp_path):
+    run = pytest_in(tmp_path, "--jfuzz=mylib", mylib=PROBABILISTIC, test_it=PROBABILISTIC_TESTS)
+    assert run.outcomes == {"divergence": "passed", "log_prob": "passed", "log_probs": "failure"}
+    assert "# exact is False" in run.messages["log_probs"]
 
 
 ANNOTATED = """
@@ -266,7 +303,7 @@ def test_annotations_settle_arguments_and_let_axes_vary(tmp_path):
     failed = dict.fromkeys(["softplus", "variance", "misfit"], "failure")
     assert run.outcomes == {"inverse": "passed", "pick": "passed", **failed}, run.printed
     assert "non_finite: exp" in run.messages["softplus"]
-    assert "failed at [1]" in run.messages["variance"]
+    assert "failed at n=1" in run.messages["variance"]
     assert "The annotation of x doesn't fit" in run.messages["misfit"]
 
 

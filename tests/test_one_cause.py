@@ -44,6 +44,7 @@ def test_a_function_that_unpacks_its_arguments_is_no_wrapper():
     assert finding.site.source == "return jnp.divide(*pair)"
 
 
+@pytest.mark.filterwarnings("ignore::jfuzz.HealthWarning")
 def test_a_line_is_shown_once_in_every_report():
     def unit(x):
         return x / x.sum()

@@ -20,11 +20,10 @@ import pytest
 from jfuzz._core.types import InputError
 from jfuzz._frontends.imports import import_module
 from jfuzz._modules.recording import Function, Recorder, public_functions
-from jfuzz._modules.searching import EXECUTIONS, Searched, Unsearchable, search
+from jfuzz._modules.searching import Searched, Unsearchable, search
 from jfuzz._results import health
 from jfuzz._results.report import outline, text
 from jfuzz._results.result import Finding
-from jfuzz.testing import _chosen_cache, _scaled_executions
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter  # pytest exports it from 8.4 on.
@@ -45,7 +44,9 @@ class Fault(NamedTuple):
     line: str = ""
 
     @classmethod
-    def of(cls, finding: Finding) -> Fault:
+    def of(cls, finding: Finding | str) -> Fault:
+        if isinstance(finding, str):
+            return cls(finding)
         site = finding.site
         return cls(finding.objective, *(site.primitive, site.source) if site else ())
 
@@ -115,6 +116,8 @@ class ModuleCheck:
             else:
                 called.append(function)
         session.testscollected += len(called)
+        if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.write_line("")  # It has ended its line of progress at 100 %.
         for function in called:
             self._run(session, function.name, functools.partial(self._check, function))
         for module, functions in self.modules.items():
@@ -139,27 +142,21 @@ class ModuleCheck:
         try:
             if not record.calls:
                 raise Unsearchable("; ".join(sorted(record.reasons)))
-            with _chosen_cache():
-                searches = search(function, record.calls, _scaled_executions(EXECUTIONS))
+            searches, left_out = search(function, record.calls)
         except Unsearchable as reason:
-            self._note(f"not searched, as {reason}", name)
-            pytest.skip(f"{name} wasn't searched, as {reason}")
+            self._note(f"not searched: {reason}", name)
+            pytest.skip(f"{name} wasn't searched: {reason}")
         except InputError as error:
             raise pytest.fail.Exception(f"{name}: {error}", pytrace=False) from None
         self.searched.add(id(function.original))
-        findings, unchecked = _distinct(searches), self._unchecked(name, searches)
-        are_new = self._settle(name, [*map(Fault.of, findings), *map(Fault, unchecked)])
-        if new := list(itertools.compress([*findings, *unchecked], are_new)):
+        warnings = [warning for searched in searches for warning in searched.result.warnings]
+        for note in left_out + [w for w in warnings if health.name_of(w) in _ONLY_NOTED]:
+            self._note(f"searched in part: {note}", name)
+        found: list[Finding | str] = [*_distinct(searches)]
+        found += sorted(set(health.unchecked(warnings)) - _ONLY_NOTED)
+        if new := list(itertools.compress(found, self._settle(name, [*map(Fault.of, found)]))):
             reports = [_report(searched, new) for searched in searches]
             pytest.fail("\n\n".join(filter(None, reports)), pytrace=False)
-
-    def _unchecked(self, name: str, searches: list[Searched]) -> list[str]:
-        """The warnings that fail its test. The others are noted."""
-        warnings = [warning for searched in searches for warning in searched.result.warnings]
-        noted = [warning for warning in warnings if health.name_of(warning) in _ONLY_NOTED]
-        for note in [*noted, *(note for searched in searches for note in searched.notes)]:
-            self._note(f"searched in part, as {note}", name)
-        return sorted(set(health.unchecked(warnings)) - _ONLY_NOTED)
 
     def _settle(self, name: str, faults: list[Fault]) -> list[bool]:
         """Whether each is new. An entry accepts one fault, so a copy of its line is new."""

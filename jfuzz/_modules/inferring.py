@@ -6,6 +6,7 @@ searched. That code holds only numbers and names of this file, never a text of t
 
 from __future__ import annotations
 
+import collections
 import decimal
 import inspect
 import re
@@ -20,6 +21,7 @@ import numpy as np
 
 from jfuzz import domains
 from jfuzz._core.types import Array, InputError, PyTree, first_line, is_complex, is_float, is_key
+from jfuzz.domains._arrays import Size
 from jfuzz.domains._resolving import is_domain
 
 FIXED = "domains.fixed()"
@@ -39,7 +41,12 @@ def evaluated(code: str) -> PyTree:
     return eval(code, {"domains": domains})
 
 
-def domain_code(values: Sequence[Array], alike: Sequence[Array], holds_labels: bool) -> str:
+def is_mask(values: Sequence[Array]) -> bool:
+    """One-hot rows count."""
+    return all(not is_key(a) and ((a == 0) | (a == 1)).all() for a in values)
+
+
+def domain_code(values: Sequence[Array], alike: Sequence[Array]) -> str:
     """For a leaf that had these `values`, of which `alike` are from calls of the searched shape."""
     first = alike[0]
     if is_key(first) or (first.dtype == np.uint32 and first.shape[-1:] == (2,)):
@@ -50,11 +57,10 @@ def domain_code(values: Sequence[Array], alike: Sequence[Array], holds_labels: b
     arrays = [a.astype(np.float64) for a in (values if is_float(first) else alike) if a.size]
     numbers = np.concatenate([a.ravel() for a in arrays]) if first.size else np.zeros(1)
     low, high = numbers.min(), numbers.max()
-    is_mask = np.isin(numbers, (0, 1)).all()
-    if low == high or not np.isfinite(numbers).all() or (is_mask and holds_labels):
+    if low == high:
         return FIXED
     if not is_float(first):
-        return f"domains.box({min(a.min() for a in alike):d}, {max(a.max() for a in alike):d})"
+        return f"domains.box({int(min(map(np.min, alike)))}, {int(max(map(np.max, alike)))})"
     slack = max(_SLACK, 2 * float(jnp.finfo(first.dtype).eps))
     box = f"domains.box({_range_code(low, high, first.dtype)})"
     return _structure_code(arrays, box, slack, first.dtype) or box
@@ -105,7 +111,7 @@ def annotations_of(function: Callable[..., PyTree]) -> dict[str, Annotation]:
     """Those that are strings may name jfuzz's domains, so that a library needn't import jfuzz."""
     own = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
     names = {"domains": domains, "Annotated": typing.Annotated, **own}
-    found = {}
+    found: dict[str, Annotation] = collections.defaultdict(Annotation)
     for name, parameter in inspect.signature(function).parameters.items():
         hint = parameter.annotation
         try:
@@ -146,42 +152,43 @@ class Argument(NamedTuple):
     axes: tuple[str, ...] | None
     code: str
 
+    @property
+    def names(self) -> list[str]:
+        """Of each axis; empty for a number, a formula, or one of a `*batch`."""
+        names, axes = [], self.axes or ()
+        for axis in axes:
+            is_several = "*" in axis[:2] or axis == "..."
+            names += [""] * (len(self.shape) - len(axes) + 1) if is_several else [_name_of(axis)]
+        return names if len(names) == len(self.shape) else [""] * len(self.shape)
 
-def varying_axes(arrays: Sequence[Argument], integers: Sequence[Argument]) -> dict[str, range]:
-    """The lengths to try for each named axis. `integers` are the arguments that may be indices."""
-    named = [(a, axis_names(a)) for a in arrays]
-    lengths: dict[str, set[int]] = {}
-    pinned, hidden = set(), set()
-    for array, names in named:
-        for name, length in zip(names, array.shape):
-            lengths.setdefault(name, set()).add(length)
+
+def varying_shapes(
+    arrays: dict[int, Argument], indices: Sequence[Argument]
+) -> dict[int, list[int | Size]]:
+    """Of the arrays that have a named axis which may vary. `indices` are the integer arguments."""
+    lengths = collections.defaultdict(set)
+    pinned, unnamed = {""}, set[int]()
+    for array in arrays.values():
+        for name, length in zip(array.names, array.shape):
+            lengths[name].add(length)
         if array.axes is None:  # It may have to fit another array, and can't follow it.
-            hidden.update(array.shape)
+            unnamed.update(array.shape)
         if array.code in (FIXED, _TRIANGULAR):  # Cutting a one-hot row or a mask would spoil it.
-            pinned.update(names[-1:])
+            pinned.update(array.names[-1:])
         for formula in (axis for axis in array.axes or () if not _name_of(axis)):
             pinned.update(re.findall(r"\w+", formula))
-    ranges = {}
+    sizes = {}
     for name, (length, *others) in lengths.items():
-        if name and name not in pinned and length and length not in hidden and not others:
-            is_summed = any(a.code == _SIMPLEX and names[-1] == name for a, names in named)
-            is_indexed = any(name not in axis_names(a) for a in integers)
-            low = length if is_indexed else 2 if is_summed else 1
-            ranges[name] = range(low, max(2 * length, _LEAST_LONGEST_AXIS) + 1)
-    return ranges
-
-
-def axis_names(array: Argument) -> list[str]:
-    """For each axis its name, or "" if it is a number, a formula, or one of a `*batch`."""
-    names: list[str] = []
-    for axis in array.axes or ():
-        is_several = "*" in axis[:2] or axis == "..."
-        names += (
-            [""] * (len(array.shape) - len(array.axes or ()) + 1)
-            if is_several
-            else [_name_of(axis)]
-        )
-    return names if len(names) == len(array.shape) else [""] * len(array.shape)
+        if length and not (name in pinned or length in unnamed or others):
+            is_summed = any(a.code == _SIMPLEX and a.names[-1] == name for a in arrays.values())
+            may_be_indexed = any(name not in a.names for a in indices)
+            low = length if may_be_indexed else 2 if is_summed else 1
+            sizes[name] = domains.size(low, max(2 * length, _LEAST_LONGEST_AXIS), name=name)
+    return {
+        n: [sizes.get(name, length) for name, length in zip(array.names, array.shape)]
+        for n, array in arrays.items()
+        if sizes.keys() & array.names
+    }
 
 
 def _name_of(axis: str) -> str:

@@ -41,11 +41,13 @@ class Function(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """The flattened dict of a call's arguments. `numbers` may be Python's, which `jit` traced."""
+    """The flattened dict of a call's arguments, by their names."""
 
     structure: jax.tree_util.PyTreeDef
     leaves: list[PyTree]
-    numbers: frozenset[int]
+    places: list[tuple[str, str]]  # For each leaf, its argument and its path inside that.
+    positional: list[str]
+    numbers: list[int]  # The leaves that were Python's numbers until `jit` traced them.
     is_x64: bool
 
 
@@ -82,24 +84,34 @@ def is_numeric(leaf: object) -> bool:
 
 def public_functions(module: types.ModuleType) -> Iterator[Function]:
     """With the public methods that its public classes define."""
-    listed = getattr(module, "__all__", None)
+    package = module.__name__.partition(".")[0]
     for name, value in list(vars(module).items()):
-        if not (name in listed if listed else _is_own(module, name, value)):
+        if not (_is_in(package, value) and _is_public(module, name, value)):
             continue
         path = f"{module.__name__}.{name}"
         if inspect.isclass(value):
             for method, function in vars(value).items():
-                if inspect.isfunction(function) and (method == "__call__" or method[0] != "_"):
+                is_public = method == "__call__" or not method.startswith("_")
+                if is_public and inspect.isfunction(function) and _is_in(package, function):
                     yield Function(f"{path}.{method}", value, function)
         elif _is_function(value):
             yield Function(path, module, value)
 
 
-def _is_own(module: types.ModuleType, name: str, value: object) -> bool:
-    """Whether it is defined in or below the module, or in a private part of the same package."""
-    home = f"{getattr(getattr(value, 'func', value), '__module__', '')}."
-    is_private = home.startswith(module.__name__.partition(".")[0] + ".") and "._" in home
-    return name[0] != "_" and (home.startswith(f"{module.__name__}.") or is_private)
+def _home(value: object) -> str:
+    defined = value.func if isinstance(value, functools.partial) else value
+    return str(getattr(defined, "__module__", ""))
+
+
+def _is_in(module: str, value: object) -> bool:
+    return f"{_home(value)}.".startswith(f"{module}.")
+
+
+def _is_public(module: types.ModuleType, name: str, value: object) -> bool:
+    """Without `__all__`, what it imports from another public module doesn't count."""
+    if hasattr(module, "__all__"):
+        return name in module.__all__
+    return not name.startswith("_") and (_is_in(module.__name__, value) or "._" in _home(value))
 
 
 def _is_function(value: object) -> bool:
@@ -165,7 +177,7 @@ class Recorder:
             call = None
             if self._is_on and not is_own_work() and self._wants(name):
                 with self._guarded(name):
-                    call = _copied(inspect.signature(original).bind_partial(*args, **kwargs))
+                    call = _copied(original, args, kwargs)
             output = original(*args, **kwargs)
             if call:
                 with self._guarded(name):
@@ -192,7 +204,7 @@ class Recorder:
     def _send(self, name: str, call: Call, output: PyTree) -> None:
         self._attempts[name] += 1
         results = [a for a in jax.tree.leaves(output) if isinstance(a, jax.Array)]
-        arrays = [*filter(is_numeric, call.leaves), *results]
+        arrays = [*filter(is_numeric, call.leaves), *filter(is_inexact, results)]
         if not results:  # It may save or print, and must not be called again.
             self.records[name].reasons.add("it returns no JAX array")
         elif sum(a.size for a in arrays) > _MOST_ELEMENTS:
@@ -211,28 +223,39 @@ class Recorder:
     def _keep(self, name: str, call: Call, places: list[int], *arrays: Array) -> None:
         with self._guarded(name), jax.transfer_guard("allow"):
             values = [a if is_key(a) else np.array(a) for a in arrays]
-            given, results = values[: len(places)], values[len(places) :]
-            has_nan = any(np.isnan(a).any() for a in given if is_inexact(a))
-            if has_nan or not all(np.isfinite(a).all() for a in results if is_inexact(a)):
-                self.records[name].reasons.add("the tests expect a NaN or an infinity of it")
+            if not all(np.isfinite(a).all() for a in values if is_inexact(a)):
+                self.records[name].reasons.add("its calls take or give a NaN or an infinity")
                 return
-            by_place = dict(zip(places, given))
+            by_place = {n: a.item() if n in call.numbers else a for n, a in zip(places, values)}
             leaves = [by_place.get(n, leaf) for n, leaf in enumerate(call.leaves)]
             self.records[name].add(self._test, [dataclasses.replace(call, leaves=leaves)])
 
 
-def _copied(bound: inspect.BoundArguments) -> Call:
+def _copied(
+    function: Callable[..., PyTree], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> Call:
     """Before the call, which may donate its arrays or change them."""
-
-    def copy(leaf: Array) -> object:
-        if is_numeric(leaf) and not (is_traced(leaf) or is_key(leaf)):
-            return np.array(leaf) if leaf.size <= _MOST_ELEMENTS else leaf
-        return leaf
-
-    leaves, structure = jax.tree.flatten(dict(bound.arguments))
-    numbers = (n for n, a in enumerate(leaves) if is_traced(a) and a.weak_type and not a.ndim)
+    # A decorator may take other arguments than the signature that it shows.
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL and p.name not in kwargs]
+    names = [*names, *(f"args[{n}]" for n in range(len(names), len(args)))][: len(args)]
+    found, structure = jax.tree.flatten_with_path(dict(zip(names, args), **kwargs))
+    leaves = [leaf for _, leaf in found]
+    places = [(p[0].key, jax.tree_util.keystr(p[1:], simple=True, separator=".")) for p, _ in found]
+    numbers = [n for n, a in enumerate(leaves) if is_traced(a) and a.weak_type and not a.ndim]
+    if len(numbers) == sum(map(is_numeric, leaves)):  # They are the input, as in `grad(f)(1.0)`.
+        numbers = []
     with jax.transfer_guard("allow"):
-        return Call(structure, [*map(copy, leaves)], frozenset(numbers), jax.config.jax_enable_x64)
+        leaves = [_copy(a) for a in leaves]
+    return Call(structure, leaves, places, names, numbers, jax.config.read("jax_enable_x64"))
+
+
+def _copy(leaf: PyTree) -> PyTree:
+    if is_numeric(leaf) and is_key(leaf):
+        return jax.random.clone(leaf)  # Recording it must not count as a reuse.
+    if not is_numeric(leaf) or is_traced(leaf) or leaf.size > _MOST_ELEMENTS:
+        return leaf
+    return np.array(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
 # `jax.debug.callback`, but for a few rows of a `vmap`. That makes a callback for each row, so a
