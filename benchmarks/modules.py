@@ -36,7 +36,7 @@ def test_cosine():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """This file is a plugin of the runs that it starts, since a busy machine stretches the clock."""
+    """This file is a plugin of its own runs. A busy machine stretches the clock, but not this."""
     started = time.process_time()
     try:
         return (yield)

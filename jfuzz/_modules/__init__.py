@@ -210,19 +210,12 @@ def _was_in(module: str, name: str) -> bool:
 
 
 def _distinct(searches: list[Searched]) -> list[Finding]:
-    """Once each, and without the gradient of a line whose value is not finite to begin with."""
+    """One for each cause, though several searches or objectives may have met it."""
     found: dict[tuple[str, object], Finding] = {}
     for searched in searches:
         for finding in searched.result.findings:
             found.setdefault((finding.objective, finding.site and finding.site.identity), finding)
-    lines = {
-        (f.site.file, f.site.line) for f in found.values() if f.site and f.objective == "non_finite"
-    }
-    return [
-        f
-        for f in found.values()
-        if not (f.objective == "non_finite_grad" and f.site and (f.site.file, f.site.line) in lines)
-    ]
+    return [first for first, *_ in outline.by_cause([*found.values()])]
 
 
 def _report(searched: Searched, new: list[Finding | str]) -> str:

@@ -109,7 +109,7 @@ def by_cause(findings: Sequence[FindingFields]) -> list[list[FindingFields]]:
         lines.setdefault((site.file, site.line) if site else finding, []).append(finding)
     causes = []
     for alike in lines.values():
-        leading = min(alike, key=lambda f: bool(f.site and f.site.backward)).objective
+        leading = min((bool(f.site and f.site.backward), f.objective) for f in alike)[1]
         own = [[finding] for finding in alike if finding.objective == leading]
         for other in (finding for finding in alike if finding.objective != leading):
             same = (c for c in own if _primitive(c[0]) == _primitive(other))
