@@ -22,8 +22,8 @@ from jfuzz._frontends.imports import import_module
 from jfuzz._modules.recording import Function, Recorder, public_functions
 from jfuzz._modules.searching import Searched, Unsearchable, search
 from jfuzz._results import health
+from jfuzz._results.fields import FindingFields
 from jfuzz._results.report import outline, text
-from jfuzz._results.result import Finding
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter  # pytest exports it from 8.4 on.
@@ -44,7 +44,7 @@ class Fault(NamedTuple):
     line: str = ""
 
     @classmethod
-    def of(cls, finding: Finding | str) -> Fault:
+    def of(cls, finding: FindingFields | str) -> Fault:
         if isinstance(finding, str):
             return cls(finding)
         site = finding.site
@@ -152,7 +152,7 @@ class ModuleCheck:
         warnings = [warning for searched in searches for warning in searched.result.warnings]
         for note in left_out + [w for w in warnings if health.name_of(w) in _ONLY_NOTED]:
             self._note(f"searched in part: {note}", name)
-        found: list[Finding | str] = [*_distinct(searches)]
+        found: list[FindingFields | str] = [*_distinct(searches)]
         found += sorted(set(health.unchecked(warnings)) - _ONLY_NOTED)
         if new := list(itertools.compress(found, self._settle(name, [*map(Fault.of, found)]))):
             reports = [_report(searched, new) for searched in searches]
@@ -209,16 +209,16 @@ def _was_in(module: str, name: str) -> bool:
     return name.startswith(f"{module}.") and (not dot or first[0].isupper())
 
 
-def _distinct(searches: list[Searched]) -> list[Finding]:
+def _distinct(searches: list[Searched]) -> list[FindingFields]:
     """One for each cause, though several searches or objectives may have met it."""
-    found: dict[tuple[str, object], Finding] = {}
+    found: dict[tuple[str, object], FindingFields] = {}
     for searched in searches:
         for finding in searched.result.findings:
             found.setdefault((finding.objective, finding.site and finding.site.identity), finding)
     return [first for first, *_ in outline.by_cause([*found.values()])]
 
 
-def _report(searched: Searched, new: list[Finding | str]) -> str:
+def _report(searched: Searched, new: list[FindingFields | str]) -> str:
     """Of the `new` findings and names of warnings, those that this search gave."""
     findings = [finding for finding in searched.result.findings if finding in new]
     warnings = [warning for warning in searched.result.warnings if health.name_of(warning) in new]
