@@ -67,8 +67,8 @@ def extend(campaign, executions=math.inf, seconds=math.inf):
     campaign.budget = campaign.budget._replace(executions=before + executions)
     campaign.clock = campaign.log.clock = Clock(seconds)
     with campaign.clock.running(), own_settings():
-        after = campaign.run()
-    return after.executions - before, after.seconds
+        campaign.search()
+    return campaign.executions - before, campaign.clock.seconds
 
 
 class Runner:

@@ -9,8 +9,7 @@ Keyword Args:
     coverage: One from `jfuzz.coverage`, or your own; None keeps no corpus.
     threshold: The distance beyond which coverage is novel. By default it is calibrated.
     corpus_size: Entries on the device. By default 1,024, or fewer for large inputs.
-    archive: Whether the host remembers entries that leave the device. By default it starts
-        to when the device corpus fills; True also indexes them from the start.
+    archive: Whether the host remembers entries that leave the device. By default it does.
 """
 
 from __future__ import annotations

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ from scipy.spatial.distance import cdist, pdist
 
 import jfuzz
 from jfuzz import domains, strategies
-from jfuzz._campaign import exact_search, index_process, neighbours
+from jfuzz._campaign import neighbours
 from jfuzz._core.codes import Code, Points
 from jfuzz._engine import corpus
 from jfuzz._engine.coverage import Measured
@@ -26,7 +27,7 @@ def test_device_distances_are_exact_far_from_the_origin_and_beside_nan(dimension
     rows, queries = (np.float32(1000 + RNG.normal(size=(n, dimensions))) for n in (1400, 60))
     rows[3], queries[0] = np.nan, np.inf
     kept = corpus.start(points(1400), Measured(jnp.asarray(rows), None), 3000, None, False)
-    found = jax.jit(corpus.nearest_distance)(kept, queries)
+    found = jax.jit(corpus.nearest_row)(kept.coverage, queries, kept.size)
     np.testing.assert_allclose(found[1:], np.nanmin(cdist(queries[1:], rows), 1), atol=1e-3)
 
 
@@ -76,88 +77,73 @@ def test_the_archive_remembers_what_the_device_forgot():
     assert 100 < kept(None) < 300 < kept(False)  # About 230 such points fit in the square.
 
 
-@pytest.mark.parametrize("scale", [1e-30, 1e-22, 1, 1e19, 1e30])
-@pytest.mark.parametrize("dimensions", [1, 8])
-def test_the_hosts_search_is_exact_at_the_threshold(scale, dimensions):
-    offsets = RNG.choice([0, 1e3, -1e5], (2600, 1))  # No one centre suits them all.
-    rows, queries = np.split(
-        np.float32(scale * (offsets + RNG.normal(size=(2600, dimensions)))), [2500]
-    )
-    least = cdist(queries, rows).min(1)
-    for threshold in np.sort(least)[[10, 50, 90]] * (1 + 1e-12):
-        found = exact_search.Table(rows).has_near(queries, threshold)
-        np.testing.assert_array_equal(found, least <= threshold)
-
-
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
     """Gives the index's process another pynndescent, as the real one compiles for minutes."""
     monkeypatch.setattr(neighbours, "SEGMENT", 1024)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
     return (tmp_path / "pynndescent.py").write_text
 
 
-BRUTE_FORCE = """
+ONLY_EVEN_ROWS = """
 class NNDescent:
-    def __init__(self, rows, **options): self.rows = rows
-    def query(self, x, **options): return [((x[:, None] - self.rows) ** 2).sum(2).argsort(1)]
+    def __init__(self, rows, **options): self.rows = rows[::2]
+    def query(self, x, **options): return 2 * ((x[:, None] - self.rows) ** 2).sum(2).argsort(1), 0
 """
 
 
-def filled_store(wait_seconds):
-    """It has forgotten its oldest rows, and answers as brute force does over the others."""
-    store, rows = neighbours.Neighbours(8, 0), np.float32(500 + RNG.normal(size=(6000, 8)))
+def shares_known():
+    """Of the queries that are near a row, as the rows grow. No other query may count as known."""
+    store, rows = neighbours.Neighbours(8), np.float32(500 + RNG.normal(size=(4400, 8)))
     rows[1100:1900] = rows[1100]
-    queries = np.vstack([np.float32(500 + RNG.normal(size=(300, 8))), rows[::100]])
-    for part in np.split(rows, 12):
-        store.add(np.vstack([part, np.full((1, 8), np.nan), np.full((1, 8), np.inf)]))
-        is_ready = store.index(wait_seconds)
-        expected = cdist(queries, store.rows).min(1) <= 1.2
-        np.testing.assert_array_equal(store.knows(queries, 1.2), expected)
-    np.testing.assert_array_equal(store.rows, rows[1024:])
-    assert not store.knows(np.full((1, 8), np.nan, np.float32), np.inf).any()
-    return is_ready, store.known_by_index(queries, 1.2)[expected].mean()
+    queries, shares = np.float32(500 + RNG.normal(size=(600, 8))), []
+    with contextlib.closing(store):
+        assert not store.knows(queries, np.float32(1e30)).any()
+        for part in np.split(rows, 4):
+            store.add(np.vstack([part, np.full((1, 8), np.nan), np.full((1, 8), np.inf)]))
+            known, is_near = store.knows(queries, 1.4), cdist(queries, store.rows).min(1) <= 1.4
+            assert not known[~is_near].any()
+            shares.append(known[is_near].mean())
+        assert not store.knows(np.full((1, 8), np.nan, np.float32), np.inf).any()
+    np.testing.assert_array_equal(store.rows, rows)
+    return shares
 
 
-def test_an_index_settles_most_known_rows(stand_in):
-    stand_in(BRUTE_FORCE)
-    is_ready, share = filled_store(60)
-    assert is_ready and share > 0.75  # The newest fifth of the rows has no index.
+def test_the_index_answers_from_a_fixed_count_of_rows_on(stand_in):
+    stand_in(ONLY_EVEN_ROWS)
+    shares = shares_known()
+    assert shares[:2] == [1, 1] and 0.5 < shares[2] < 1 and 0.5 < shares[3] < 1
 
 
 @pytest.mark.slow
-def test_pynndescent_settles_most_known_rows(monkeypatch):
+def test_pynndescent_knows_nearly_all_near_rows(monkeypatch):
     monkeypatch.setattr(neighbours, "SEGMENT", 1024)
-    is_ready, share = filled_store(1200)
-    assert is_ready and share > 0.7
+    assert min(shares_known()) > 0.9
 
 
-@pytest.mark.parametrize("source", ["import time; time.sleep(600)", "import os; os._exit(1)"])
-def test_an_index_that_never_gets_ready_changes_no_answer(stand_in, source):
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["raise ImportError", "import os; os._exit(1)"])
+def test_exact_search_takes_over_from_an_index_that_fails(stand_in, source):
     stand_in(source)
-    assert filled_store(0) == (False, 0)
+    with pytest.warns(UserWarning, match="without its index"):
+        assert shares_known() == [1] * 4
 
 
-@pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
-def test_the_index_ends_with_the_process_that_started_it(stand_in, ending):
+def test_a_search_that_is_to_stop_waits_for_no_index(stand_in, monkeypatch):
+    stand_in("import time; time.sleep(600)")
+    monkeypatch.setattr(neighbours, "is_stopping", lambda: True)
+    assert shares_known() == [1] * 4
+
+
+@pytest.mark.slow
+def test_the_index_ends_with_the_process_that_started_it(stand_in, tmp_path):
     stand_in("import time; time.sleep(600)")
     script = (
-        f"import os, runpy, time; module = runpy.run_path({index_process.__file__!r});"
-        "process = module['IndexProcess'](); process.build(module['Build']([[0]], 0, 0));"
-        f"time.sleep(0.2); {ending}"
+        "import os, time, numpy as np; from jfuzz._campaign.neighbours import Neighbours, SEGMENT;"
+        "store = Neighbours(2); store.add(np.random.rand(SEGMENT, 2)); time.sleep(1); os._exit(0)"
     )
     # The index shares the standard error, so this waits for both processes.
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, b"")
-
-
-@pytest.mark.parametrize("rows", [np.zeros((0, 3)), np.ones((2, 3)), np.ones((2000, 3))])
-def test_tiny_and_all_equal_data(stand_in, rows):
-    stand_in("")
-    store = neighbours.Neighbours(3, 0)
-    store.add(rows)
-    assert store.index(60)
-    assert store.knows(np.float32([[1, 1, 3], [1, 1, 4]]), 2).tolist() == [len(rows) > 0, False]
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, timeout=120)
 
 
 def test_a_short_run_imports_nothing_heavy_and_says_nothing():

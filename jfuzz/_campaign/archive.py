@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
-from jfuzz._campaign import neighbours
+from jfuzz._campaign.neighbours import Neighbours
 from jfuzz._core.types import PyTree, take
 from jfuzz._engine.corpus import Corpus, most_admitted
 
@@ -18,9 +17,8 @@ _HANDED_BACK = 1 / 16  # Of the device corpus, at each exchange.
 
 
 class Archive:
-    def __init__(self, corpus: Corpus, eager: bool) -> None:
-        first_index = 0 if eager else neighbours.SEGMENT
-        self.neighbours = neighbours.Neighbours(corpus.coverage.shape[1], first_index)
+    def __init__(self, corpus: Corpus) -> None:
+        self.neighbours = Neighbours(corpus.coverage.shape[1])
         row_bytes = sum(a.nbytes for a in jax.tree.leaves(corpus[:4])) // corpus.capacity
         room = max(PARENT_BYTES // row_bytes, 1)
         self._shapes = jax.tree.map(
@@ -60,9 +58,6 @@ class Archive:
         self.due_at = self.known_below + self.period
         return corpus
 
-    def close(self) -> None:
-        self.neighbours.close()
-
     def to_arrays(self) -> list[np.ndarray]:
         counts = np.array([self.due_at, self.known_below, self.kept, self.dropped])
         return [
@@ -77,6 +72,6 @@ class Archive:
         _put(jax.tree.leaves(self.parents), slice(len(arrays[2])), arrays[2:])
 
 
-def _put(tree: Any, index: Any, rows: Any) -> None:
+def _put(tree: PyTree, index: np.ndarray | slice, rows: PyTree) -> None:
     for array, new in zip(jax.tree.leaves(tree), jax.tree.leaves(rows)):
         array[index] = new

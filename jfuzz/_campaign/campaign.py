@@ -97,9 +97,9 @@ class Campaign:
         self.log = self.collector.log
         self.log.on_finding = self._on_finding
         self.archive: Archive | None = None
-        wish = self.engine.strategy.archive
-        if state.corpus and state.corpus.covered is None and wish is not False:
-            self.archive = Archive(state.corpus, bool(wish))
+        is_wanted = self.engine.strategy.archive is not False
+        if state.corpus and state.corpus.covered is None and is_wanted:
+            self.archive = Archive(state.corpus)
         self.saver = Saver()
         # What is saved of its result. Only a campaign that is all of a search saves its state too.
         self.whole: Callable[[Result], Result] | None = None
@@ -132,6 +132,18 @@ class Campaign:
 
     def search(self) -> str:
         """Until the budget is used up. With a larger one it can go on. Returns why it stopped."""
+        try:
+            self.stop_reason = self._search()
+        except BaseException:
+            self._close()  # Python would wait for the archive's process when it exits.
+            raise
+        return self.stop_reason
+
+    def _close(self) -> None:
+        if self.archive:
+            self.archive.neighbours.close()
+
+    def _search(self) -> str:
         with catching_interrupts(self.clock):
             if not self._has_started:
                 self.collector.examine_seeds(self.state)
@@ -152,13 +164,11 @@ class Campaign:
                 # Before the last look at the suspects, which a resumed search repeats on time.
                 self._save_checkpoint()
             self.state = self.state._replace(suspects=self.collector.examine_suspects(self.state))
-        self.stop_reason = reason
         return reason
 
     def finish(self) -> Result:
         collector, state = self.collector, self.state
-        if self.archive:
-            self.archive.close()
+        self._close()
         with catching_interrupts(self.clock):
             audit.crown_the_largest(collector, state)
             is_settled = self.proved_in or collector.has_enough or self._has_bad_seed

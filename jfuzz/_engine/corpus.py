@@ -16,6 +16,7 @@ from jfuzz._engine.coverage import Cells, Measured
 BLOCK = 1024  # Rows compared at a time, so that temporary memory doesn't grow with the corpus.
 SHORTLIST = 4096  # A step admits 64 at most, so a larger batch needn't be compared whole.
 _LANDMARKS = 16
+_FARTHEST = np.finfo(np.float32).max  # Stands for infinity in a product.
 _ADMITTED_SHARES = 1 / 100, 1 / 32  # What a calibrated threshold allows for long, and in a burst.
 _DRIFT = 1.005  # In one step. A faster threshold refills old ground.
 _JUMP = 0.3  # After a burst, the share of the way to the threshold that would have avoided it.
@@ -87,26 +88,24 @@ def count_mutants(corpus: Corpus, ancestors: Array) -> Corpus:
     return corpus._replace(fuzzed=corpus.fuzzed + mutants)
 
 
-def nearest_distance(corpus: Corpus, queries: Array) -> Array:
-    """Each query's distance to its nearest entry; infinite if there is none."""
-    xp, block, centre = namespace(queries), min(BLOCK, corpus.capacity), _typical(queries)
+def nearest_row(rows: Array, queries: Array, size: Array | None = None) -> Array:
+    """Each query's distance to the nearest of the first `size` rows; infinite if there is none."""
+    xp, size = namespace(queries), len(rows) if size is None else size
     if xp is np:  # Free of fixed shapes, the host skips the rows that are still empty.
-        block = min(block, max(int(corpus.size), 1))
+        rows = rows[:size]
+    block, centre = min(BLOCK, len(rows)), _typical(queries)
 
     def search(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        first = xp.minimum(carry[0], corpus.capacity - block)
-        rows, filled = (
-            rows_from(corpus.coverage, first, block),
-            first + np.arange(block) < corpus.size,
-        )
-        least = _least_square(rows - centre, filled, queries - centre)
+        first = xp.minimum(carry[0], len(rows) - block)
+        filled = first + np.arange(block) < size
+        least = _least_square(rows_from(rows, first, block) - centre, filled, queries - centre)
         return carry[0] + block, xp.minimum(carry[1], least)
 
     carry = xp.int32(0), xp.full(len(queries), np.inf, np.float32)
-    if corpus.capacity == block:  # A GPU waits for the host at each test of a loop.
+    if 0 < len(rows) <= block:  # A GPU waits for the host at each test of a loop.
         carry = search(carry)
     else:
-        carry = loop(lambda carry: carry[0] < corpus.size, search, carry)
+        carry = loop(lambda carry: carry[0] < size, search, carry)
     return xp.sqrt(xp.maximum(carry[1], 0))
 
 
@@ -124,7 +123,9 @@ def _least_square(rows: Array, filled: Array, queries: Array) -> Array:
     rows, lengths = xp.where(usable[:, None], rows, 0), xp.where(usable, lengths, np.inf)
     if queries.shape[1] <= 2:
         return xp.where(usable[:, None], _squared_gaps(rows, queries), np.inf).min(0)
-    return (product(-2 * rows, queries.T) + lengths[:, None]).min(0) + (queries * queries).sum(1)
+    terms = xp.concatenate([-2 * rows, xp.minimum(lengths, _FARTHEST)[:, None]], 1)
+    least = product(terms, xp.concatenate([queries, xp.ones_like(queries[:, :1])], 1).T).min(0)
+    return xp.where(least < _FARTHEST, least, np.inf) + (queries * queries).sum(1)
 
 
 def _squared_gaps(a: Array, b: Array) -> Array:
@@ -159,7 +160,7 @@ def _by_distance(
     if len(usable) > SHORTLIST:
         rough, listed = _leaders(xp.where(usable, _rough_gap(corpus, coverage), -1), SHORTLIST)
         coverage, usable = pick(coverage, listed), rough >= 0
-    distance = xp.where(usable, nearest_distance(corpus, coverage), -1)
+    distance = xp.where(usable, nearest_row(corpus.coverage, coverage, corpus.size), -1)
     farthest, places = _ranked_leaders(distance, most_admitted(corpus.capacity))
     threshold = corpus.threshold
     if steer:

@@ -18,7 +18,7 @@ class Strategy:
     coverage: Coverage | None = None
     threshold: float | None = None
     corpus_size: int | None = None
-    archive: bool | None = None
+    archive: bool | None = None  # None is as True.
     needs_last_bits: bool = False  # Which unoptimised code rounds otherwise.
 
     @property

@@ -116,7 +116,7 @@ class Server:
         Without a request it only gets ready, and gives its process's id.
         """
         if self.packed:
-            _detach(self.parent)
+            detach(self.parent)
             (modules, callee), self.packed = pickle.loads(self.packed), b""
             _import_like_parent(modules)
             self.callee = Callee(*pickle.loads(callee))
@@ -148,7 +148,7 @@ def _import_like_parent(modules: Globals) -> None:
                 own[name] = pickle.loads(value)
 
 
-def _detach(parent: int) -> None:
+def detach(parent: int) -> None:
     """Keeps a worker from Ctrl-C and from dumping cores, and ends it if its parent is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "win32":
