@@ -82,5 +82,5 @@ def placement(site, path, line, within):
         return "no line"
     if site.file == str(path) and abs(site.line - line) <= within:
         return "placed"
-    is_stretch = "stretch" in site.evidence or "here or further on" in site.evidence
+    is_stretch = any(words in site.evidence for words in ("stretch", "further on", "Or the fault"))
     return "stretch" if is_stretch else "wrong line"

@@ -221,7 +221,10 @@ class Walk:
                     departs |= any_of(each(np.logical_and, left, telling))
         reached = {n: mask for n, mask in enumerate(masks) if mask is not None and any_of(mask)}
         # What is computed from a part of a value says nothing of its other parts.
-        before = [_Flow(None, rejoins and node.name not in _TAKING_PARTS)] * len(node.inputs)
+        is_part = (
+            node.name in _TAKING_PARTS and node.outputs[0].aval.size < node.inputs[0].aval.size
+        )
+        before = [_Flow(None, rejoins and not is_part)] * len(node.inputs)
         for number, mask in reached.items():
             for n, operand in _operand_masks(tape, node, number, mask).items():
                 before[n] = before[n].joined(_Flow(operand))
@@ -276,9 +279,15 @@ _TAKING_PARTS = {*TAKES_A_PART, "dynamic_slice", "gather"}
 
 
 def _hands_on(tape: Tape, node: Node) -> bool:
-    """A product with 1 or a sum with 0 makes nothing, so that it agrees says nothing."""
+    """A product with 1, a sum with 0 or a reciprocal makes nothing new to agree or disagree on."""
     if node.name not in ("mul", "div", "add", "add_any", "sub"):
         return False
+    if (
+        node.name == "div"
+        and node.inputs[0].constant is not None
+        and np.all(tape[node.inputs[0]] == 1)
+    ):
+        return True
     result = tape.summary(node.outputs[0])
     return any(np.array_equal(tape.summary(value), result) for value in node.inputs)
 

@@ -50,7 +50,7 @@ from jfuzz._locate import advice, raised
 from jfuzz._locate.case import Case, Element, site_of, wide_if_inexact
 
 _WORK = 2e9  # For all runs together, in the units of `Cost`: about a second.
-_RUNS = 48, 1500  # The fewest and the most.
+_RUNS = 160, 1500  # The fewest and the most.
 _SPARE = 0.6  # Of a finding's time, what is left for shrinking.
 _MOST_CHANGED = 300  # Changes of single operations. Each costs compile time.
 _MOST_PLACES = 256  # Of one operation's decisions, that are tried singly.
@@ -143,6 +143,12 @@ def _one_reversed(change: Change) -> Array:
     return jnp.where(change.places == change.amount, _other_way(change)[0], change.result)
 
 
+def _turned_round(change: Change) -> Array:
+    """`<` becomes `>`, and `==` becomes `!=`."""
+    keeps_ties = change.node.name not in ("eq", "ne")
+    return ~change.result ^ (_other_way(change)[1] & keeps_ties)
+
+
 def _limits(node: Node, varying: set[Value]) -> bool:
     return node.name in ("max", "min") and bool(_unlimited(node, varying))
 
@@ -197,10 +203,13 @@ def _constant_in_words(node: Node, amount: float) -> str:
 _TIE = Experiment(
     _decides,
     _ties_reversed,
-    lambda candidate: range(candidate.places) if candidate.changes_result(0) else (),
+    lambda candidate: [0],
     lambda node, amount: "if a tie here goes the other way",
     "Check which way a tie should go: < or <=, a limit off by one, or a rule that breaks ties.",
     is_decision=True,
+)
+_LATER_TIES = _TIE._replace(
+    amounts=lambda candidate: range(1, candidate.places) if candidate.changes_result(0) else ()
 )
 _TEST = "Check this test, and what is computed when it goes this way."
 _CONSTANT = Experiment(
@@ -238,12 +247,13 @@ EXPERIMENTS = (
     ),
     Experiment(
         _compares,
-        lambda change: ~change.result ^ _other_way(change)[1],
+        _turned_round,
         lambda candidate: [0],
         lambda node, amount: "if this compares the other way round",
         _TEST,
     ),
     _CONSTANT,
+    _LATER_TIES,
     Experiment(
         _compares,
         _one_reversed,
@@ -451,12 +461,16 @@ class _Trials:
         candidates = [Candidate(self, number) for number in range(len(self.runner.changes))]
         inexact: list[_Cure] = []
         for experiment in EXPERIMENTS:
-            cures = [
-                cure for c in candidates if c.experiment is experiment and (cure := self._cure(c))
-            ]
+            cures: list[_Cure] = []
+            for cure in filter(
+                None, (self._cure(c) for c in candidates if c.experiment is experiment)
+            ):
+                cures.append(cure)
+                if cure.support == _IS_EXACT and self.runner.most_runs == _RUNS[0]:
+                    break  # Runs are dear, and another cure would only be a remark.
             if exact := [cure for cure in cures if cure.support == _IS_EXACT]:
                 return exact
-            if cures and experiment is _TIE:
+            if cures and experiment in (_TIE, _LATER_TIES):
                 return cures
             inexact += cures
         return inexact
@@ -484,7 +498,7 @@ class _Trials:
         if not (seed := run(self.passing)):
             return ""
         is_spared = are_close(seed.outputs, self.usual.outputs)
-        if candidate.experiment is _TIE:
+        if candidate.experiment in (_TIE, _LATER_TIES):
             ties = (self.run(a, candidate.number, 0) for a in (self.passing, self.wanted.args))
             before, now = (found.altered if found else 0 for found in ties)
             return "the seed has no such tie" if is_spared or before < now else ""

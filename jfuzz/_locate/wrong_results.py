@@ -302,6 +302,9 @@ class Comparison:
         """
         departing = [v for v in walk.visits if v.departs]
         departing = [v for v in departing if not v.rejoins] or departing
+        # A running maximum or sum is the reference's only in its last step.
+        latest = {visit.node: visit for visit in walk.visits}
+        departing = [v for v in departing if not latest[v.node].agrees] or departing
         if not departing:  # Every number is right, so one was put in the wrong place.
             placing = [v for v in walk.visits if v.node.name != "convert_element_type"]
             return (placing or walk.visits)[-1], None
@@ -391,6 +394,10 @@ def _stretch_site(visits: list[Visit], first: Visit, last: Visit | None) -> Site
         )
     else:
         evidence = "This is the first value that should be the reference's and isn't."
+    tests = (v.node for v in reversed(visits[:start]) if v.node.name in with_role(Role.COMPARES))
+    steering = dict.fromkeys(n.origin.location for n in tests if not n.outputs[0].aval.shape)
+    if lines := [str(line) for file, line in steering if file == first.site.file][:_MOST_LISTED]:
+        evidence += f" Or the fault is in what steers the run there, as on line {', '.join(lines)}."
     site = _with_cause(None, first.tape, first.node, first.site)
     return dataclasses.replace(site, evidence=evidence)
 

@@ -101,11 +101,11 @@ class _ModuleScopes:
 
 
 def _rule_scope(frame: FrameType) -> Scope | None:
-    """The user's code runs during a backward pass only as a rule."""
+    """While JAX differentiates a jaxpr, the user's code runs only as a rule."""
     if is_library(frame.f_code.co_filename) or is_jfuzzs(frame.f_code.co_filename):
         return None
-    is_backward = "transpose(" in str(source_info_util.current_name_stack())
-    return internals.own_lines() if is_backward else None
+    stack = str(source_info_util.current_name_stack())
+    return internals.own_lines() if "transpose(" in stack or "jvp(" in stack else None
 
 
 def _mode_scope(frame: FrameType) -> Scope | None:
