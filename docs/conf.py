@@ -15,7 +15,7 @@ NAVIGATION = {
     "Notebooks": "notebooks/quickstart notebooks/training notebooks/noise",
     "Searching": "docs/domains docs/objectives docs/programs docs/rollouts docs/training "
     "docs/host docs/devices docs/coverage docs/shell",
-    "Findings": "docs/reports docs/diagnosis docs/saving docs/format",
+    "Findings": "docs/reports docs/diagnosis docs/fixes docs/saving docs/format",
     "Proofs and other models": "docs/proofs docs/ranges docs/noise docs/onnx",
     "Evidence": "docs/figures docs/limits docs/ecosystem-faults docs/library-faults docs/compiler",
     "API": "docs/reference docs/api/jfuzz docs/api/domains docs/api/objectives docs/api/training "

@@ -1,186 +1,250 @@
-"""A checked remedy is written into the source, and judged there without jfuzz."""
+"""A checked fix is written into the source, and judged there by mpmath."""
 
-import re
 import runpy
+import threading
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jfuzz
-from jfuzz import domains, objectives
-from jfuzz._findings.rewrites import trying
-from jfuzz._findings.rewrites.applying import edits_for
-from jfuzz._findings.rewrites.graph import Graph
-from jfuzz._findings.rewrites.patterns import PATTERNS
-from jfuzz._findings.rewrites.source import in_words
-from jfuzz._jaxpr.reading.tracing import trace
+from benchmarks.remedies import judge
+from jfuzz import domains, references
 
-BIG, ZERO, ORDINARY = (
-    [[200, -200, 1], [1, 2, 3]],
-    [[0, 0, 0], [1, 2, 3]],
-    [[0.3, 0.2, 0.6], [0.5, 0.1, 0.9]],
-)
-# The body of a function, an input on which it fails, and a part of the code to write.
-CASES = {
-    "softplus": ("return jnp.log1p(jnp.exp(2 * x))", BIG, "jax.nn.softplus(2 * x)"),
-    "sigmoid": ("return 1 / (1 + jnp.exp(-x))", BIG, "jax.nn.sigmoid(x)"),
-    "softmax": ("e = jnp.exp(x); return e / e.sum(0, keepdims=True)", BIG, "softmax(x, axis=0)"),
-    "log of a softmax": (
-        "p = jax.nn.softmax(x)\n    return jnp.log(p)",
-        BIG,
-        "log_softmax(x, axis=-1)",
+SEEDS = np.float32(np.random.default_rng(0).uniform(0.1, 0.9, (4, 2, 3)))
+IMPORTS = "import jax\nimport jax.numpy as jnp\nfrom jax.scipy.special import ndtr"
+# The body of a function, an element that makes it fail, and a part of the code to write.
+EXACT = {
+    "picked softmax": (
+        "e = jnp.exp(x[0]); p = e / e.sum(); return jnp.log(p.reshape(3, 1)[1])",
+        200,
+        "jax.nn.log_softmax(x[0]).reshape(3, 1)[1]",
     ),
-    "log-sum-exp": (
-        "return jnp.log(jnp.mean(jnp.exp(x), -1))",
-        BIG,
-        "logsumexp(x, axis=-1) - jnp.log(3)",
-    ),
+    "limit": ("return jnp.expm1(2 * x) / x", 0, "t := 2 * x"),
     "cross-entropy": (
-        "p = jax.nn.sigmoid(x)\n    return jnp.log(p) + 2 * jnp.log(1 - p)",
-        BIG,
+        "p = jax.nn.sigmoid(x); return jnp.log(p) + 2 * jnp.log(1 - p)",
+        60,
         "log_sigmoid(-x)",
     ),
-    "norm": (
-        "return x / jnp.linalg.norm(x, axis=1, keepdims=True)",
-        ZERO,
-        "keepdims=True) + 1e-12)",
+    "tail beyond float64": ("return jnp.log(ndtr(x + 1) - ndtr(x))", 20, "log_ndtr"),
+    "stopped gradient": (
+        "old = jax.lax.stop_gradient(jax.nn.softmax(x)); return x * jnp.log(old)",
+        200,
+        "stop_gradient(jax.nn.log_softmax(x))",
     ),
-    "variance": ("return jnp.sqrt((x * x).mean(1) - x.mean(1) ** 2)", ZERO, "jnp.var(x, axis=-1)"),
-    "where": (
-        "y = jnp.log(x)\n    return jnp.where(x > 0, y, 0)",
-        ZERO,
-        "jnp.where(x > 0, x, 1.0)",
+    "in place": ("e = jnp.exp(x); e /= e.sum(0); return e", 200, "e = jax.nn.softmax(x, axis=0)"),
+    "second where": ("y = jnp.sqrt(x); return jnp.where(x > 0, y, 0)", -1, "where(x > 0, x, 1)"),
+    "jitted loop": (
+        "return jax.lax.map(jax.jit(lambda a: jnp.log(1 + jnp.exp(a))), x)",
+        200,
+        "jax.nn.softplus(a)",
     ),
-    "arccos": ("return jnp.arccos(x)", [[1, 0, 0.5]] * 2, "jnp.clip(x, -1 + 1e-6"),
-    "masked row": ("return jax.nn.softmax(jnp.where(x > 0, x, -jnp.inf))", ZERO, "x, -1e9)"),
-    "half precision": (
-        "h = jnp.float16(x)\n    return h / (h.sum(1, keepdims=True) + 1e-8)",
-        ZERO,
-        "0 in float16",
-    ),
-    "shift": ("e = jnp.exp(x)\n    return e[:, 0] / e.sum(1)", BIG, "x - jnp.max(x, axis=-1"),
-    "tanh": (
-        "up, down = jnp.exp(x), jnp.exp(-x)\n    return (up - down) / (down + up)",
-        BIG,
-        "jnp.tanh(x)",
-    ),
-    "tanh of a half": ("e = jnp.exp(x)\n    return (e - 1) / (1 + e)", BIG, "jnp.tanh(x / 2)"),
-    "complex tanh": (
-        "z = x * (1 + 1j)\n    return (jnp.sinh(z) / jnp.cosh(z)).real",
-        BIG,
-        "jnp.tanh(z)",
-    ),
-    "sinc": ("return jnp.sin(x) / x", ZERO, "jnp.where(x == 0, 1.0"),
 }
-SEARCHED = "softplus", "cross-entropy"  # The others are slow for the default suite.
+QUICK = "picked softmax", "limit"
 
 
-def defined(path, body):
-    path.write_text(f"import jax\nimport jax.numpy as jnp\ndef fn(x):\n    {body}\n")
+def defined(path, body, imports=IMPORTS):
+    path.write_text(f"{imports}\ndef fn(x):\n    {body}\n")
     return runpy.run_path(str(path))["fn"]
 
 
-def is_sound(fn, x):
-    return all(np.isfinite(a).all() for a in jax.jit(jax.value_and_grad(lambda x: fn(x).sum()))(x))
+def site_in(fn, element):
+    x = SEEDS[0].copy()
+    x[0, 0] = element
+    return jfuzz.explain(fn, x).findings[0].site, x
+
+
+def written(path, site):
+    text = judge.with_fix(path.read_text(), site.remedy)
+    (fixed := path.with_name("fixed.py")).write_text(text)
+    return runpy.run_path(str(fixed))["fn"]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in SEARCHED)) for n in CASES]
+    "name", [pytest.param(n, marks=[] if n in QUICK else [pytest.mark.slow]) for n in EXACT]
 )
-def test_a_checked_remedy_holds_in_the_source(name, tmp_path):
-    body, x, expected = CASES[name]
-    fn, x, ordinary = defined(tmp_path / "before.py", body), np.float32(x), np.float32(ORDINARY)
-    site = jfuzz.explain(fn, x).findings[0].site
-    assert expected in site.remedy and site.remedy_checked
-    for old, new in re.findall(r"replace\n    (.*)\nwith\n    (.*)", site.remedy):
-        assert old in body
-        body = body.replace(old, new)
-    cured = defined(tmp_path / "after.py", body)
-    assert not is_sound(fn, x) and is_sound(cured, x)
-    np.testing.assert_allclose(cured(ordinary), fn(ordinary), rtol=2e-3)
+def test_an_exact_fix_has_the_true_value_and_slope(name, tmp_path):
+    body, element, expected = EXACT[name]
+    fn = defined(tmp_path / "f.py", body)
+    site, x = site_in(fn, element)
+    assert site.remedy_checked and expected in site.remedy and "guard" not in site.remedy
+    inputs, referee = [x, -x, *SEEDS, *(25 * SEEDS - 12)], judge.Judge(fn, SEEDS)
+    assert referee.wrong_inputs(fn, [x])
+    assert not referee.wrong_inputs(written(tmp_path / "f.py", site), inputs)
 
 
-def spread(x):
-    return jnp.sqrt(jnp.mean(x**2) - jnp.mean(x) ** 2)
+@pytest.mark.slow
+def test_the_same_table_cures_a_loss_of_precision(tmp_path):
+    fn = defined(tmp_path / "f.py", "return 1 - jnp.exp(-x)")
+    options = {"domain": domains.box(1e-8, 1), "measure": "relative", "max_executions": 512}
+    site = jfuzz.worst_error(fn, SEEDS, **options).findings[0].site
+    assert site.remedy_checked and "falls from" in site.remedy
+    assert written(tmp_path / "f.py", site)(np.float32(1e-8)) == pytest.approx(1e-8, rel=1e-6)
 
 
-def test_a_remedy_is_tried_once_when_it_is_read_and_is_saved(tmp_path, monkeypatch):
-    tries, remedy = [], trying.Clinic.remedy
-    monkeypatch.setattr(trying.Clinic, "remedy", lambda self: tries.append(1) or remedy(self))
-    options = {"domain": domains.box(0, 100), "max_findings": 1}
-    seeds = np.linspace(0, 100, 64).reshape(2, 32)
-    site = jfuzz.run(spread, seeds, **options).findings[0].site
-    assert not tries
-    assert "jnp.var(x)" in site.remedy and site.remedy_checked and len(tries) == 1
-    jfuzz.run(spread, seeds, save_to=tmp_path / "saved", **options)
+@pytest.mark.slow
+def test_a_comparison_gets_the_fix_for_its_rounding():
+    def naive(x):
+        return jnp.log(1 + x)
+
+    tiny = np.float32([[1e-6, 3e-7]])
+    finding = jfuzz.compare(naive, jnp.log1p, tiny, atol=0, rtol=1e-3).findings[0]
+    assert finding.site.remedy_checked and "jnp.log1p(x)" in finding.site.remedy
+
+
+def test_a_singular_function_gets_a_guard_as_a_choice(tmp_path):
+    fn = defined(tmp_path / "f.py", "return x[1] / x[0]")
+    site, x = site_in(fn, 0)
+    assert site.remedy_checked and "singular" in site.remedy and "a choice" in site.remedy
+    guarded = written(tmp_path / "f.py", site)
+    assert np.isfinite(guarded(x)).all() and (guarded(SEEDS[1]) == fn(SEEDS[1])).all()
+
+
+@pytest.mark.slow
+def test_a_cast_to_float8_saturates(tmp_path):
+    fn = defined(tmp_path / "f.py", "return jnp.float32(x.astype(jnp.float8_e4m3fn))")
+    site, x = site_in(fn, 500)
+    assert site.remedy_checked and written(tmp_path / "f.py", site)(x)[0, 0] == 448
+
+
+@pytest.mark.parametrize(
+    "body, element, fact",
+    [
+        ("return jnp.log(jnp.exp(-x) @ jnp.eye(3))", 200, "true result is finite"),
+        ("return jnp.log(jnp.cumsum(jnp.exp(-x), 1))", 1e6, ""),  # Beyond any arithmetic.
+        ("return jnp.mean(jnp.exp(x))", 200, "too large for its dtype"),
+        ("x = jax.nn.softmax(x); return jnp.log(x)", 200, "true result is finite"),
+    ],
+)
+def test_a_clamp_never_stands_in_for_a_true_value(body, element, fact, tmp_path):
+    site, _ = site_in(defined(tmp_path / "f.py", body), element)
+    assert not site.remedy_checked and fact in site.remedy
+    assert "maximum" not in site.remedy and "Exact" not in site.remedy
+
+
+def test_a_guard_that_changes_ordinary_results_is_left_out():
+    tiny = lambda x: jnp.sqrt(1e-30 * x)
+    result = jfuzz.run(tiny, np.float32([1, 2]), domain=domains.box(-1, 2), max_findings=1)
+    assert result.findings[0].site.remedy == "Exact arithmetic fails here too."
+
+
+def test_a_name_that_misleads_gets_no_fix(tmp_path):
+    imports = f"{IMPORTS}\nsigmoid = lambda x: jax.nn.sigmoid(1.0001 * x)"
+    site, _ = site_in(defined(tmp_path / "f.py", "return jnp.log(sigmoid(x))", imports), -200)
+    assert not site.remedy_checked
+
+
+def test_a_value_that_depends_on_a_branch_is_not_inlined(tmp_path):
+    body = "p = x\n    if x.ndim == 2:\n        p = jax.nn.softmax(x)\n    return jnp.log(p)"
+    assert not site_in(defined(tmp_path / "f.py", body), 200)[0].remedy_checked
+
+
+@pytest.mark.slow
+def test_a_fix_uses_the_files_own_imports(tmp_path):
+    fn = defined(tmp_path / "f.py", "return xp.log(1 + xp.exp(x))", "import jax.numpy as xp")
+    site, _ = site_in(fn, 200)
+    assert site.remedy_checked and "Add `import jax`" in site.remedy
+    fn = defined(tmp_path / "g.py", "return xp.log(x)", "import jax.numpy as xp")
+    assert "xp.log(xp.maximum(x, 1e-24))" in site_in(fn, 0)[0].remedy
+
+
+def test_checking_leaves_the_function_as_it_was_in_every_thread():
+    elsewhere, x = [], np.float32([200, 1])
+
+    def softplus(x):
+        return jnp.log(1 + jnp.exp(x))
+
+    def watched(traced):
+        thread = threading.Thread(target=lambda: elsewhere.append(float(softplus(x)[0])))
+        thread.start()
+        thread.join()
+        return jitted(traced)
+
+    jitted, code = jax.jit(softplus), softplus.__code__
+    assert jfuzz.explain(watched, x).findings[0].site.remedy_checked
+    assert set(elsewhere) == {np.inf} and jitted(x)[0] == np.inf and softplus.__code__ is code
+
+
+def test_a_fix_is_tried_when_it_is_read_and_is_saved(tmp_path):
+    traces = []
+
+    def fn(x):
+        traces.append(x)
+        return jnp.log(x)
+
+    options = {"domain": domains.box(-1, 1), "max_findings": 1}
+    site, before = jfuzz.run(fn, SEEDS, **options).findings[0].site, len(traces)
+    assert site.remedy_checked and len(traces) > before
+    jfuzz.run(fn, SEEDS, save_to=tmp_path / "saved", **options)
     assert jfuzz.load(tmp_path / "saved").findings[0].site == site
 
 
-def test_a_remedy_that_changes_ordinary_results_is_left_out():
-    tiny = lambda x: jnp.sqrt(1e-20 * x)
-    result = jfuzz.run(tiny, np.float32([1, 2]), domain=domains.box(-1, 2), max_findings=1)
-    assert result.findings[0].site.remedy == ""
-
-
-def test_a_function_that_was_edited_since_gets_no_checked_remedy():
+def test_a_function_that_was_edited_since_gets_no_checked_fix():
     shift = [0.0]
     site = jfuzz.explain(lambda x: jnp.log(x + shift[0]), np.float32([0, 1])).findings[0].site
     shift[0] = 5.0
-    assert site.remedy and not site.remedy_checked
+    assert not site.remedy_checked
 
 
-def test_a_name_that_was_reassigned_is_not_used():
+def test_the_report_says_why_no_fix_could_be_tried():
+    settings = {"shift": 0.0}
+    result = jfuzz.explain(lambda x: jnp.log(x + settings["shift"]), np.float32([0, 1]))
+    settings.clear()
+    with pytest.warns(RuntimeWarning, match="KeyError"):
+        assert "No fix could be tried (KeyError: 'shift')" in str(result)
+
+
+@pytest.mark.slow
+def test_a_large_function_gets_its_fix_unchecked():
     def fn(x):
-        x = jax.nn.softmax(x)
-        return jnp.log(x)
+        return jnp.log(jax.nn.sigmoid(x + jnp.zeros((3000, 3000))))[0, 0]
 
-    x = np.float32([200, 0])
-    site = jfuzz.explain(fn, x, objective=objectives.non_finite()).findings[0].site
-    text = in_words(edits_for(trace(fn, x, merge=False, rules=True)[0], site)[0][0], __file__)
-    assert "jnp.log(jax.nn.softmax(x))" in text
-
-
-def test_a_remedy_leaves_no_line_of_its_own_in_jaxs_caches():
-    def first(x):
-        y = jnp.log(x)
-        return jnp.where(x > 0, y, 0)
-
-    def second(x):
-        return jax.nn.softmax(jnp.where(x > 0, x, -jnp.inf))
-
-    x = np.float32([[0] * 7, range(1, 8)])  # A shape that nothing else has traced.
-    assert "jnp.where(x > 0, x, 1.0)" in jfuzz.explain(first, x).findings[0].site.remedy
-    assert "softmax" in jfuzz.explain(second, x).findings[0].site.source
+    site = jfuzz.explain(fn, np.float32(-200)).findings[0].site
+    assert "log_sigmoid" in site.remedy and not site.remedy_checked
 
 
 def test_advice_needs_its_evidence():
     out_of_range = jfuzz.explain(lambda i: jnp.take(jnp.ones(3), i), np.int32(5)).findings[0]
     assert "out of bounds" in str(out_of_range) and "(Not checked.)" in str(out_of_range)
-    no_where = lambda x: jax.nn.sigmoid(jnp.reciprocal(x) + jax.scipy.special.logit(x))
-    assert "outer where" not in str(jfuzz.explain(no_where, np.float32([1])))
-
-
-def test_a_custom_function_is_not_taken_for_the_softmax_that_it_ends_in():
-    def suggested(inner):
-        ending = jax.custom_jvp(inner)
-        ending.defjvp(lambda x, dx: jax.jvp(inner, x, dx))
-        program = trace(lambda x: jnp.log(ending(x)), np.float32([200, 0]), rules=True)[0]
-        rewrites = (r for p in PATTERNS["log"] for r in p(Graph(program), program.nodes[-1]))
-        return [rewrite.new for rewrite in rewrites]
-
-    # Not in the assertion, where older versions of pytest lose the columns of a call.
-    plain, scaled = lambda x: jax.nn.softmax(x), lambda x: jax.nn.softmax(2 * x)
-    assert suggested(plain) == ["jax.nn.log_softmax(x)"]
-    assert suggested(scaled) == []
+    assert "Rounding" not in jfuzz.explain(jnp.arccos, np.float32([3])).findings[0].site.remedy
 
 
 @pytest.mark.slow
-def test_a_clamp_on_a_mixture_says_that_it_stops_the_gradient():
-    def nll(y):
-        return -jnp.log((0.5 * jnp.exp(-0.5 * (y - jnp.arange(2.0)) ** 2)).sum())
+def test_a_fix_is_checked_in_a_train_step_that_writes_into_its_model():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
 
-    result = jfuzz.run(nll, np.float32([0.5]), domain=domains.box(0, 30), max_findings=1)
-    report = " ".join(str(result).split())
-    assert "stops the gradient" in report and "logsumexp" in report
+    def step(model, x):
+        slopes = nnx.grad(lambda model: -jnp.log(jax.nn.softmax(model(x))).sum())(model)
+        model.bias[...] -= 0.1 * slopes["bias"][...]
+
+    site = jfuzz.explain(step, np.float32([900, -900]), params=model).findings[0].site
+    assert site.remedy_checked and "log_softmax(model(x))" in site.remedy
+    assert not model.bias[...].any()
+
+
+class Norm(nn.Module):
+    def __call__(self, x):
+        return x * jax.lax.rsqrt(jnp.square(x).mean() + 1e-5)
+
+
+def test_the_lines_that_must_stay_in_float32_are_named_with_their_module():
+    model = nn.Sequential([nn.Dense(8), Norm(), nn.Dense(8)])
+    seeds = np.float32([[1600, *range(7)]])
+    params = model.init(jax.random.key(0), seeds[0])
+    half = references.in_dtype(model.apply, "float16")
+    site = jfuzz.explain(half, seeds[0], params=params).findings[0].site
+    assert site.remedy_checked and "layers_1" in site.remedy
+    assert ["jnp.square" in frame.source for frame in site.needs_float32] == [True]
+
+
+def test_a_nan_in_half_precision_gets_those_lines_too():
+    def scores(x):
+        half = jnp.float16(x)
+        products = half[:, None] * half
+        return jax.nn.softmax(jnp.float32(products) / 1000)
+
+    site = jfuzz.explain(scores, np.float32([300, 1])).findings[0].site
+    assert site.remedy_checked and "products = " in site.needs_float32[0].source

@@ -108,7 +108,7 @@ class Site:
         remedy: What to write, or advice, or `""`. It is worked out when it is first read.
         jit_only: Whether the fault vanishes when operations run one by one.
         evidence: For a wrong but finite result, why this line is named; otherwise `""`.
-        remedy_checked: Whether the remedy was applied to the traced program, and cured it.
+        remedy_checked: Whether the remedy was run in its place in the function, and held.
         stack: The user's own frames, outermost first.
         library: The line of Flax, Optax or another installed library that ran it, or None.
         already: Says so if the bad value was in the input or the weights, and else is `""`.
@@ -144,6 +144,10 @@ class Site:
 
     def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def replaced(self, **fields: PyTree) -> Site:
+        """Like `dataclasses.replace`, but what waits to be read goes on waiting."""
+        return Site(**vars(self) | fields)
 
     @property
     def identity(self) -> tuple[str, str, int]:

@@ -8,21 +8,27 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 
 from jfuzz._core import examples
 from jfuzz._core.clock import later
-from jfuzz._core.types import Array, PyTree, Readings, namespace, take
-from jfuzz._findings.rewrites.trying import Clinic, Remedy
+from jfuzz._core.types import Array, PyTree, Readings, Site, namespace, take
+from jfuzz._findings.remedies.trying import Inputs, Trial
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._jaxpr.reading.tracing import trace
-from jfuzz._locate.readings import along_the_way
+from jfuzz._locate import advice
+from jfuzz._locate.case import Case
+from jfuzz._locate.readings import along_the_way, between
+from jfuzz._locate.widening import Widening
 from jfuzz._results.result import Finding, Result
+from jfuzz.domains._space import NothingMoves, draw_around
 from jfuzz.objectives._base import Objective
 
 # A new search gets a few times the executions that the finding took, and at least the first
 # stage of a search, which compiles the soonest.
 _LEAST_EXECUTIONS, _EXECUTIONS_FACTOR, _SECONDS = 4096, 3, 3.0
-_MOST_SEEDS = 16
+_MOST_SEEDS, _MOST_DRAWS = 16, 32
+_MOST_BYTES = 4 << 20  # Of the inputs that are drawn, or searched in one step.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,45 +48,60 @@ class Adviser:
             program, _ = trace(lambda *a: self.target(*a), arrays, finding.input, merge=False)
             return along_the_way(program, arrays, site, finding.seed, finding.input)
 
-        def tried() -> Remedy:
-            seeds = self.seeds(finding)
-            search = functools.partial(self._search, finding, objective, arrays, seeds)
-            return Clinic(
-                self.target, arrays, objective, site, finding.input, seeds, search
-            ).remedy()
+        def tried() -> Site:
+            inputs = functools.partial(self._inputs, finding, arrays)
+            text, is_checked = Trial(self.target, arrays, objective, finding, inputs).remedy()
+            if is_checked or "\n" in text:
+                return site.replaced(remedy=text, remedy_checked=is_checked)
+            if not objective.seeks_non_finite or site.backward:
+                return advice.saying(site, text)
+            case = Case(self.target, arrays, finding.input)  # A wider dtype may cure a NaN too.
+            return advice.saying(Widening(case, case.program(opens=True)).with_lines(site), text)
 
-        fields: dict[str, Callable[[], object]] = {}
+        has_reference = finding.expected is not None and not objective.compares_with_seed
+        has_fixes = objective.seeks_non_finite or (has_reference and finding.difference != "logic")
+        advised = advice.remedied_later(site, tried) if has_fixes else site
         if finding.execution and not site.readings:
-            fields["readings"] = later(readings, lambda error: None)
-        if objective.seeks_non_finite and not site.remedy_checked:
-            remedy = later(tried, lambda error: Remedy(site.remedy))
-            fields |= {"remedy": lambda: remedy().text, "remedy_checked": lambda: remedy().checked}
-        return dataclasses.replace(finding, site=dataclasses.replace(site, **fields))  # type: ignore[arg-type]
+            advised = advised.replaced(readings=later(readings, lambda error: None))
+        return dataclasses.replace(finding, site=advised)
 
-    def _search(
-        self,
-        finding: Finding,
-        objective: Objective,
-        arrays: list[Array],
-        seeds: PyTree,
-        fn: Callable[[list[Array], PyTree], PyTree],
-    ) -> Result | None:
-        if finding.params is not None:  # Only the input would move, which tests too little.
-            return None
-        result = self.run(
-            fn if arrays else functools.partial(fn, []),
-            seeds,
-            params=arrays or None,
-            objective=objective,
-            domain=self.domain,
-            max_executions=max(_LEAST_EXECUTIONS, _EXECUTIONS_FACTOR * finding.execution),
-            max_seconds=_SECONDS,
-            progress=False,
-            audits=False,
-        )
-        if result.stop_reason == "interrupted":
-            raise KeyboardInterrupt
-        return None if result.failed_at_start.all() or not result.executions else result
+    def _inputs(self, finding: Finding, arrays: list[Array]) -> Inputs:
+        stack = self.seeds(finding)
+        seeds = [take(stack, n) for n in range(examples.count(stack))]
+        room = max(_MOST_BYTES // sum(a.nbytes for a in jax.tree.leaves(finding.input)), 2)
+        count = min(room, _MOST_DRAWS)
+        try:
+            drawn = draw_around(self.domain, stack, count)
+        except NothingMoves:  # As where only the params were searched.
+            return Inputs(seeds, [], lambda objectives: [])
+
+        def toward(x: PyTree, share: float) -> PyTree:
+            return jax.tree.map(lambda a, b: between(a, b, share), finding.seed, x)
+
+        # Most draws from a wide box are extreme, so half of them are brought nearer to the seed.
+        shares = np.minimum(np.geomspace(1000, 0.001, count), 1)
+        others = [*map(toward, drawn, shares)]
+        others += [toward(finding.input, 1 - 0.5**n) for n in range(1, count // 2)]
+
+        def search(objectives: list[Objective]) -> Sequence[Finding]:
+            result = self.run(
+                self.target.fn,
+                stack,
+                params=None if self.target.structure is None else self.target.params(arrays),
+                batched=self.target.batched,
+                objective=objectives,
+                domain=self.domain,
+                max_executions=max(_LEAST_EXECUTIONS, _EXECUTIONS_FACTOR * finding.execution),
+                max_seconds=_SECONDS,
+                batch_size=room if room < _MOST_DRAWS else None,
+                progress=False,
+                audits=False,
+            )
+            if result.stop_reason == "interrupted":
+                raise KeyboardInterrupt
+            return result.findings
+
+        return Inputs(seeds, others, search)
 
 
 def with_advice(
@@ -101,7 +122,8 @@ def with_advice(
         others = [take(some, slice(_MOST_SEEDS - 1)) for some in itertools.islice(alike, 1)]
         return jax.tree.map(lambda *a: namespace(*a).concatenate(a), own, *others)
 
-    adviser, named = Adviser(target, run, seeds, domain), {o.name: o for o in objectives}
+    adviser = Adviser(target, run, seeds, domain)
+    named = {each.name: each for o in objectives for each in (*o.follow_ups(), o)}
     findings = [
         adviser.advised(f, named[f.objective], arrays_of(params if f.params is None else f.params))
         if f.objective in named

@@ -1,40 +1,30 @@
-"""The usual advice for each well-known fault. `rewrites` has the remedies that are tried."""
+"""The usual advice for each well-known fault. `_findings/remedies` has the fixes."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
+from jfuzz._core.clock import later
+from jfuzz._core.types import Site
+from jfuzz._jaxpr.program import Node, Program
 from jfuzz._locate.blame import BadStep
 
 _POLE = "The slope is infinite at 0: add a small constant first, or use optax.safe_norm for norms."
 _CLIP = "Rounding can reach or pass ±1: clip the operand to just inside it."
 _HALF = "float16 ends at 65,504: scale down first, or do this step in float32 or bfloat16."
 _COMPLEX_EXP = "The real part is too large: divide by the growing exponential before you take it."
+_EXP = "If only its ratio to a sum or its logarithm is needed, use jax.nn.softmax or logsumexp."
+_MASK = "If this masks with -inf, a fully masked row gives NaN: use a large finite value."
+_INDEFINITE = "If only rounding makes the matrix indefinite, add a small multiple of the identity."
+_TIED = "The derivative divides by the gaps in the spectrum: avoid ties, or the vectors."
+_LOST = "A constant that this line adds is 0 in float16, as any below 3e-8 is. Make it 1e-4."
+_NEAR_ONE = 0.01  # What rounding may add to a cosine, in half precision.
 _GROWS = "This overflows inside a loop: if it grows at each step, limit it or keep its logarithm."
 _INDEX = "An index is out of bounds: clip it, or make the array large enough."
 _UNWRITTEN = "Write it in the first step, or mask it with jnp.where: 0 times garbage isn't 0."
 
-_VALUE = {
-    "flawed": _UNWRITTEN,
-    "exp": "Use jax.nn.log_softmax, softplus or sigmoid, or subtract the maximum first.",
-    "log": "Keep the operand above 0; for probabilities, use jax.nn.log_softmax or log_sigmoid.",
-    "log1p": "Keep the operand above -1.",
-    "sqrt": "Keep the operand above 0, where the slope is finite: jnp.maximum(x, 1e-12).",
-    "rsqrt": "Add a small constant to the operand.",
-    "pow": "A fractional power needs a positive base: jnp.maximum(x, tiny).",
-    "div": "Keep the denominator d from 0: add a small constant, or use jnp.where(d == 0, 1, d).",
-    "select_n": "If this masks with -inf, a fully masked row gives NaN: use a large finite value.",
-    "cholesky": "The matrix is not positive definite: add a small multiple of the identity.",
-    "gather": _INDEX,
-    **dict.fromkeys(["acos", "asin", "atanh", "erf_inv"], _CLIP),
-}
-_SLOPE = {
-    **dict.fromkeys(["sqrt", "pow", "cbrt"], _POLE),
-    **dict.fromkeys(
-        ["eigh", "svd"],
-        "The derivative divides by the gaps in the spectrum: avoid ties, or the vectors.",
-    ),
-}
 BY_KIND = {
     "index": _INDEX + ' If that is meant, say so with mode="clip", "fill" or "drop".',
     "overflow": "Convert to float or a wider integer first, or clip before the cast.",
@@ -63,37 +53,55 @@ _STALL = {
 }
 
 
+def remedied_later(site: Site, work: Callable[[], Site]) -> Site:
+    """Its remedy is that of `work()`, once someone reads it. An error there is reported with it."""
+    done = later(work, lambda error: saying(site, f"No fix could be tried ({error})."))
+    fields = "remedy", "remedy_checked", "needs_float32"
+    return site.replaced(**{name: lambda name=name: getattr(done(), name) for name in fields})
+
+
+def saying(site: Site, fact: str) -> Site:
+    """With `fact` before its advice. A checked remedy needs no more."""
+    return site if site.remedy_checked else site.replaced(remedy=f"{fact} {site.remedy}".strip())
+
+
 def stall(name: str) -> str:
     return _STALL.get(name, "")
 
 
 def for_given(word: str, is_example: bool) -> str:
     """For a NaN, an inf or a -inf that the function was given."""
-    return _VALUE["select_n"] if word == "-inf" else _BAD_DATA if is_example else _BAD_WEIGHTS
+    return _MASK if word == "-inf" else _BAD_DATA if is_example else _BAD_WEIGHTS
 
 
-def remedy(primitive: str, source: BadStep, is_derivative: bool) -> str:
-    overflowed = np.isinf(source.result) and source.result.dtype == np.float16
-    if overflowed and primitive not in ("log", "div", "select_n"):
+def remedy(primitive: str, source: BadStep, is_derivative: bool, program: Program) -> str:
+    """Only what the operands support. A clamp is never advised: it may hide a finite answer."""
+    at_zero = any(np.size(a) == 1 and a == 0 for a in source.operands)
+    overflows = np.isinf(source.result) and not at_zero
+    if at_zero and any(_adds_nothing(node, source.node) for node in program.walk()):
+        return _LOST
+    if primitive in ("gather", "cholesky"):
+        return _INDEX if primitive == "gather" else _INDEFINITE
+    if primitive == "select_n":
+        return _MASK if source.result == -np.inf else ""
+    if primitive in ("acos", "asin", "atanh", "erf_inv") and not np.iscomplexobj(source.result):
+        return _CLIP if is_derivative or abs(source.operands[0]) <= 1 + _NEAR_ONE else ""
+    if is_derivative and primitive in ("eigh", "svd"):
+        return _TIED
+    if is_derivative and at_zero and primitive in ("sqrt", "pow", "cbrt"):
+        return _POLE
+    if overflows and source.result.dtype == np.float16:
         return _HALF
-    if is_derivative and primitive in _SLOPE:
-        return _SLOPE[primitive]
-    if primitive == "exp" and np.iscomplexobj(source.result):
-        return _COMPLEX_EXP
-    usual = "" if _contradicts(source) else _VALUE.get(primitive, "")
-    grows = source.iteration and any(source.iteration) and np.isinf(source.result)
-    return usual or _GROWS * bool(grows and primitive in ("add", "mul", "div", "dot_general"))
+    if primitive == "exp" and (overflows or np.iscomplexobj(source.result)):
+        return _COMPLEX_EXP if np.iscomplexobj(source.result) else _EXP
+    grows = overflows and any(source.iteration)
+    return _GROWS if grows and primitive in ("add", "mul", "div", "dot_general") else ""
 
 
-def _contradicts(source: BadStep) -> bool:
-    """Whether the operands show another cause than the one that the usual advice is for."""
-    if np.iscomplexobj(source.result) and source.node.name != "div":
-        return True
-    match source.node.name:
-        case "div":
-            return bool(np.all(np.abs(source.operands[1]) > 1e-6))
-        case "pow":
-            return bool(np.all(np.real(source.operands[0]) > 0))
-        case "select_n":
-            return bool(source.result != -np.inf)
-    return False
+def _adds_nothing(node: Node, beside: Node) -> bool:
+    """Whether it adds a float16 constant of 0, on the same line."""
+    if node.name != "add" or node.outputs[0].aval.dtype != np.float16:
+        return False
+    constants = (v.constant for v in node.inputs if v.constant is not None)
+    is_zero = any(not np.any(np.float16(constant)) for constant in constants)
+    return is_zero and node.origin.location == beside.origin.location

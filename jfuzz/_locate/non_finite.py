@@ -138,7 +138,7 @@ def site_of_bad_values(
         said = "an array that the function closes over holds NaN already"
         return dataclasses.replace(_site(blame.chain, case, values_fine), already=said)
     site = _site(blame.chain, case, values_fine)
-    remedy = advice.remedy(site.primitive, source, is_derivative(source.node))
+    remedy = advice.remedy(site.primitive, source, is_derivative(source.node), tape.program)
     return dataclasses.replace(site, remedy=remedy, culprits=_culprits(tape, source, case))
 
 

@@ -31,7 +31,7 @@ def along_the_way(
     recorder = Recorder(fused=site.jit_only)
 
     def at(share: float) -> dict[Node, Tape]:
-        leaves = [_between(a, b, share) for a, b in zip(*map(jax.tree.leaves, (seed, x)))]
+        leaves = [between(a, b, share) for a, b in zip(*map(jax.tree.leaves, (seed, x)))]
         varies = [False] * len(arrays) + [True] * len(leaves)
         tape = recorder.record(program, [*arrays, *leaves], varies)
         return dict(_at_site(recorder, tape, site, site.iteration))
@@ -55,7 +55,7 @@ def along_the_way(
     return Readings(tuple(map(curve, values)), stops=_STOPS)
 
 
-def _between(seed: Array, x: Array, share: float) -> Array:
+def between(seed: Array, x: Array, share: float) -> Array:
     if share in (0, 1) or not (is_inexact(x) or is_integer(x)):
         return x if share >= 0.5 else seed
     wide = np.complex128 if jnp.iscomplexobj(x) else np.float64

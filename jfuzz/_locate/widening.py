@@ -1,24 +1,24 @@
 """Finds the fewest lines that, in a wider dtype, cure a loss of precision.
 
-The program is compiled once in the wider dtype, with a switch for each line that rounds its
-operands and results as the narrow dtypes would.
+The program is compiled once in the wider dtype, with a switch for each line of each kind of module.
+It rounds that line's operands and results as the narrow dtypes would.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import os
+import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jfuzz._core import compiling
-from jfuzz._core.clock import later
 from jfuzz._core.types import Array, Frame, Site, is_float, is_inexact
 from jfuzz._core.values import widened
 from jfuzz._jaxpr.analyses.differences import distance
@@ -29,6 +29,7 @@ from jfuzz._jaxpr.running.compact import any_of, non_finite
 from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, Step, evaluate
 from jfuzz._jaxpr.running.precision import cast, may_round, rounded, run_in
 from jfuzz._jaxpr.running.tape import Tape, executed, is_large
+from jfuzz._locate import advice
 from jfuzz._locate.case import Case, site_of
 
 _ORDINARY_ULPS = 8  # Of the largest output: an error that no choice of lines is worth curing.
@@ -37,36 +38,42 @@ _MOST_LINES = 8  # More would be no advice to keep some lines wide, but to widen
 Line = tuple[str, int]
 
 
+class _Part(NamedTuple):
+    """What one switch is for."""
+
+    module: str  # With a star for each number, since the layers of a model share their code.
+    line: Line
+
+    @classmethod
+    def of(cls, node: Node) -> _Part:
+        return cls(re.sub(r"(?<=[./])\d+\b", "*", node.origin.scope), node.origin.location)
+
+
 class _Switches:
     def __init__(self, case: Case, program: Program) -> None:
         self.program = program
-        floats = [
-            n
-            for n in program.walk()
-            if n.outputs and not n.bodies and is_inexact(n.outputs[0].aval)
-        ]
-        self.narrowest = min(
-            (jnp.finfo(n.outputs[0].aval.dtype) for n in floats), key=lambda info: info.nmant
-        )
+        infos = {
+            node: jnp.finfo(node.outputs[0].aval.dtype)
+            for node in program.walk()
+            if node.outputs and not node.bodies and is_inexact(node.outputs[0].aval)
+        }
+        self.narrowest = min(infos.values(), key=lambda info: info.nmant)
         self.dtype = np.dtype(np.float32 if self.narrowest.bits < 32 else np.float64)
-        self.by_line: dict[Line, list[Node]] = {}
-        for node in floats:
-            if jnp.finfo(node.outputs[0].aval.dtype).bits < jnp.finfo(
-                self.dtype
-            ).bits and may_round(node):
-                self.by_line.setdefault(node.origin.location, []).append(node)
-        self._run = compiling.jit(
-            self._outputs, compiling.BRISK if is_large(program) else compiling.HASTY
-        )
+        self.parts: dict[_Part, Node] = {}  # Each with its first operation.
+        for node, info in infos.items():
+            if info.bits < jnp.finfo(self.dtype).bits and may_round(node):
+                self.parts.setdefault(_Part.of(node), node)
+        options = compiling.BRISK if is_large(program) else compiling.HASTY
+        self._run = compiling.jit(self._outputs, options)
 
     def _outputs(self, args: list[Array], are_wide: Array) -> list[Array]:
-        numbers = {line: n for n, line in enumerate(self.by_line)}
+        numbers = {part: n for n, part in enumerate(self.parts)}
 
         def visit(step: Step) -> list[Array]:
             node = step.node
-            if node.origin.location not in numbers or not may_round(node):
+            if not may_round(node) or _Part.of(node) not in numbers:
                 return run_in(self.dtype, node, step.args)
-            is_wide = are_wide[numbers[node.origin.location]]
+            is_wide = are_wide[numbers[_Part.of(node)]]
 
             def held(a: Array, value: Value) -> Array:
                 is_narrow = is_float(value.aval) and value.constant is None
@@ -80,15 +87,36 @@ class _Switches:
             self.program, [*map(lift, args)], MOST_ITERATIONS, visit=visit, lift=lift
         ).outputs
 
-    def run(self, args: list[Array], wide: Collection[Line]) -> list[np.ndarray]:
+    def run(self, args: list[Array], wide: Collection[_Part]) -> list[np.ndarray]:
         with float64.in_float64() if self.dtype == np.float64 else contextlib.nullcontext():
-            return widened(self._run(args, np.array([line in wide for line in self.by_line])))
+            return widened(self._run(args, np.array([part in wide for part in self.parts])))
 
 
 class Cure(NamedTuple):
-    lines: list[Line]  # In the order of execution.
+    parts: list[_Part]  # In the order of execution.
     before: float  # The largest error in an output.
     after: float
+
+    @property
+    def lines(self) -> list[Line]:
+        return [*dict.fromkeys(part.line for part in self.parts)]
+
+    @property
+    def gain(self) -> str:
+        return f"the largest error falls from {self.before:.3g} to {self.after:.3g}"
+
+    def in_words(self) -> str:
+        listed = []
+        for frame in (Frame.at(*line) for line in self.lines):
+            modules = [
+                p.module for p in self.parts if p.module and p.line == (frame.file, frame.line)
+            ]
+            inside = f", in {', '.join(modules)}" if modules else ""
+            listed += [
+                f"    {os.path.basename(frame.file)}:{frame.line}{inside}",
+                f"        {frame.source}",
+            ]
+        return "\n".join(["Compute this in float32:", *listed, f"Then {self.gain}."])
 
 
 class Widening:
@@ -100,28 +128,34 @@ class Widening:
 
     @functools.cached_property
     def cure(self) -> Cure | None:
-        """It narrows whole functions again first, and then single lines, while the cure holds."""
+        """It narrows modules or functions again, and then single lines, while the cure holds."""
         switches, args = self.switches, self.case.args
-        wide = list(switches.by_line)
+        wide = list(switches.parts)
         truth = switches.run(args, wide)
 
-        def error(lines: Collection[Line]) -> float:
-            gaps = map(distance, switches.run(args, lines), truth)
-            return max(float(gap.max(initial=0)) for gap in gaps)
+        def error_in(outputs: list[np.ndarray]) -> float:
+            return max(float(gap.max(initial=0)) for gap in map(distance, outputs, truth))
+
+        def error(parts: Collection[_Part]) -> float:
+            return error_in(switches.run(args, parts))
 
         size = max(np.abs(a[np.isfinite(a)]).max(initial=0) for a in truth)
         before, ordinary = error([]), _ORDINARY_ULPS * float(switches.narrowest.eps) * size
         if not before > 2 * ordinary:
             return None
         allowed = max(min(before / _NARROWED, _NARROWED * ordinary), ordinary)
-        functions = collections.defaultdict(list)
-        for line, (node, *_) in switches.by_line.items():
-            functions[node.origin.span and node.origin.span.code].append(line)
-        for group in (*functions.values(), *([line] for line in reversed(wide))):
-            fewer = [line for line in wide if line not in group]
+        modules = collections.defaultdict(list)
+        for part, node in switches.parts.items():
+            modules[part.module or (node.origin.span and node.origin.span.code)].append(part)
+        for group in (*modules.values(), *([part] for part in reversed(wide))):
+            fewer = [part for part in wide if part not in group]
             if len(fewer) < len(wide) and error(fewer) <= allowed:
                 wide = fewer
-        return Cure(wide, before, error(wide)) if 0 < len(wide) <= _MOST_LINES else None
+        as_run = widened(jax.tree.leaves(self.case.output))  # XLA rounds its sums in its own way.
+        if [a.shape for a in as_run] == [a.shape for a in truth]:
+            before = max(before, error_in(as_run))
+        cure = Cure(wide, before, error(wide))
+        return cure if 0 < len(cure.lines) <= _MOST_LINES else None
 
     def overflow_site(self) -> Site | None:
         """The first operation that overflows, if its line is among those that must be wider."""
@@ -132,53 +166,34 @@ class Widening:
             if node.origin.location in self.cure.lines:
                 dtype = node.outputs[0].aval.dtype
                 cause = f"{node.name} overflows: {dtype} ends at {float(jnp.finfo(dtype).max):,.5g}"
-                evidence = (
-                    f"With {self._lines_in_words()} in {self.switches.dtype}, {self._gain()}."
-                )
-                site = site_of(node, cause, "", iteration=tape.iteration, evidence=evidence)
-                return self.with_lines(site)
+                return self._site(node, cause, self.cure, tape.iteration)
         return None
 
     def first_site(self) -> Site | None:
         """For a program that is too large to follow operation by operation."""
         if not self.cure:
             return None
-        node = self.switches.by_line[self.cure.lines[0]][0]
+        node = self.switches.parts[self.cure.parts[0]]
         cause = f"this line loses precision in {node.outputs[0].aval.dtype}"
-        evidence = f"With {self._lines_in_words()} in {self.switches.dtype}, {self._gain()}."
-        return self.with_lines(site_of(node, cause, "", evidence=evidence))
+        return self._site(node, cause, self.cure, ())
 
-    def _lines_in_words(self) -> str:
-        assert self.cure
-        more = len(self.cure.lines) - 1
-        return f"this line and {more} more" if more else "this line"
-
-    def _gain(self) -> str:
-        assert self.cure
-        return f"the largest error falls from {self.cure.before:.3g} to {self.cure.after:.3g}"
+    def _site(self, node: Node, cause: str, cure: Cure, iteration: tuple[int, ...]) -> Site:
+        more = f" and {len(cure.lines) - 1} more" if len(cure.lines) > 1 else ""
+        evidence = f"With this line{more} in {self.switches.dtype}, {cure.gain}."
+        return self.with_lines(site_of(node, cause, "", iteration=iteration, evidence=evidence))
 
     def with_lines(self, site: Site) -> Site:
         """With `needs_float32` and its remedy, which are worked out when they are first read."""
         if self.switches.dtype != np.float32:
             return site
-        lines = later(lambda: self.cure.lines if self.cure else [], lambda error: [])
 
-        def frames() -> tuple[Frame, ...]:
-            return tuple(Frame.at(*line) for line in lines())
+        def cured() -> Site:
+            if not (cure := self.cure):
+                return site
+            frames = tuple(Frame.at(*line) for line in cure.lines)
+            return site.replaced(needs_float32=frames, remedy=cure.in_words(), remedy_checked=True)
 
-        def remedy() -> str:
-            if not lines():
-                return site.remedy
-            listed = [f"    {os.path.basename(f.file)}:{f.line}  {f.source}" for f in frames()]
-            head = "Compute this in float32, and cast the result back:"
-            return "\n".join([head, *listed, f"Then {self._gain()}."])
-
-        fields = {
-            "needs_float32": frames,
-            "remedy": remedy,
-            "remedy_checked": lambda: bool(lines()),
-        }
-        return dataclasses.replace(site, **fields)  # type: ignore[arg-type]
+        return advice.remedied_later(site, cured)
 
 
 def overflows_in(case: Case, program: Program) -> list[tuple[Tape, Node]]:

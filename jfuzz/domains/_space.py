@@ -177,6 +177,20 @@ def draw_seeds(domain: PyTree, like: PyTree, n: int, key: Any = 0) -> PyTree:
     return jax.tree.map(lambda a: a if is_key(a) else np.asarray(a), drawn)
 
 
+def draw_around(domain: PyTree, seeds: PyTree, n: int) -> list[PyTree]:
+    """Examples from the part of the domain that the first of `seeds` is searched in."""
+    first = take(seeds, 0)
+    space, noise = Space(domain, first), Noise(*jnp.asarray(key_words(0)))
+    regions = compiling.jit(space.regions, compiling.HASTY)(seeds)
+    require_room(regions)
+
+    def draw(regions: Region, first: PyTree, number: Array) -> PyTree:
+        return space.draw(noise.fold(number), take(regions, 0), first)
+
+    drawn = compiling.jit(draw, compiling.HASTY)
+    return [drawn(regions, first, np.int32(number)) for number in range(n)]
+
+
 def _draw(domain: PyTree, like: PyTree, n: int, key: Any, ordinary: bool) -> PyTree:
     def as_array(leaf: Any) -> Array:
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 import contextlib
 import dataclasses
 import os
@@ -22,9 +23,10 @@ from jfuzz.objectives._base import kind_of
 
 MOST_FINDINGS = 10
 _MOST_CULPRITS = 6
+_NOTE_WIDTH = 86  # Of the sentences between the lines of a fix, which keep their indents.
 _CHECKED = (
-    "With this change, the input has a finite value and gradient, ordinary inputs give what they "
-    "gave, and a short search finds nothing here."
+    "jfuzz ran this code in its place. It cures this input, keeps the results of ordinary ones, "
+    "and a short search finds nothing more to fix here."
 )
 _DIFFERENCES = {
     "logic": "A difference in logic: it is there in float64 too.",
@@ -242,11 +244,16 @@ def _culprits(finding: FindingFields) -> list[str]:
 def _remedy(site: Site) -> list[Row]:
     if not site.remedy:
         return []
+    lines = [
+        part
+        for line in site.remedy.splitlines()
+        for part in ([line] if line.startswith(" ") else textwrap.wrap(line, _NOTE_WIDTH))
+    ]
     if site.remedy_checked:
-        checked = [] if site.needs_float32 else [_CHECKED]
-        return [Row("fix", site.remedy.splitlines(), is_code=True), Row("checked", checked)]
+        checked = [_CHECKED] if site.remedy.startswith("On line") else []
+        return [Row("fix", lines, is_code=True), Row("checked", checked)]
     if "\n" in site.remedy:
-        return [Row("advice", [*site.remedy.splitlines(), "(Not checked.)"], is_code=True)]
+        return [Row("advice", [*lines, "(Not checked.)"], is_code=True)]
     return [Row("advice", [f"{site.remedy} (Not checked.)"])]
 
 

@@ -1,1 +1,0 @@
-"""Remedies that are tried: known patterns are rewritten in the traced program, and checked."""
