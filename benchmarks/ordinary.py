@@ -1,8 +1,10 @@
-"""Ten correct functions of different kinds, with 100 to 5,000 input elements.
+"""`guided()` beside the bare value and gradient, on ten functions of 100 to 5,000 input elements.
 
-They were chosen before the engine was tuned for speed. Add others; don't replace these.
+Both sides include their compilation. The functions are correct, and were chosen
+before the engine was tuned for speed. Add others; don't replace these.
 """
 
+import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+import jfuzz
+from benchmarks import common
 
 
 class Case(NamedTuple):
@@ -102,3 +107,38 @@ CASES = [
     Case(gaussian_process, (20, 5), -1, 1),
     Case(adam, (4, 1250), -1, 1),
 ]
+
+
+def bare(fn, inputs, executions):
+    """Compiles `jit(vmap(fn))`, and runs it on `inputs` until it has made so many executions."""
+    batched, batch = jax.jit(jax.vmap(lambda x: fn(x))), jax.device_put(inputs)
+    for _ in range(max(executions // len(inputs), 1)):
+        outputs = batched(batch)
+    jax.block_until_ready(outputs)
+
+
+def with_gradient(fn):
+    return jax.value_and_grad(lambda x: fn(x).sum())
+
+
+def row_of(case, executions):
+    theirs = min(
+        common.timed(bare, with_gradient(case.fn), case.inputs(lanes), executions)
+        for lanes in (256, 1024)
+    )
+    options = {"domain": jfuzz.domains.box(case.low, case.high), "max_executions": executions}
+    ours = common.timed(jfuzz.testing.assert_no_findings, case.fn, case.inputs(4), **options)
+    return case.fn.__name__, round(theirs, 2), round(ours, 2), round(theirs / ours, 2)
+
+
+def main():
+    quick = common.parser(__doc__).parse_args().quick
+    common.print_machine()
+    jfuzz.run(jnp.log, np.float32([[1, 2]]), max_executions=64)  # The imports are not timed.
+    rows = [row_of(CASES[0], 64)] if quick else [row_of(case, 200_000) for case in CASES]
+    common.print_table(["function", "bare, s", "jfuzz, s", "share of bare"], rows)
+    print(f"Geometric mean: {statistics.geometric_mean(row[3] for row in rows):.2f}")
+
+
+if __name__ == "__main__":
+    main()

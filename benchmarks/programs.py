@@ -29,7 +29,13 @@ def over_sizes(name, high):
     domain = domains.arrays((domains.size(1, high), 4), domains.box(-3, 3))
     result = jfuzz.run(SMALL[name], domain=domain)
     assert not result.findings, result
-    return f"{name}, sizes 1 to {high}", result, f"clean at {len(result.shapes)} shapes"
+    return f"{name}, sizes 1 to {high}", result, f"{result.status} at {len(result.shapes)} shapes"
+
+
+def bare_compilation(name, result):
+    batched = jax.jit(jax.vmap(jax.value_and_grad(lambda x: SMALL[name](x).sum())))
+    for tried in result.shapes:
+        batched.lower(np.zeros((64, *json.loads(tried.shape)), np.float32)).compile()
 
 
 def naive_loss(layers, x):
@@ -77,7 +83,8 @@ def measure(kind, *options):
     seconds, use = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF)
     megabytes = use.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     figures = f"{result.executions:,}", f"{seconds:.1f}", f"{time.process_time():.1f}"
-    return name, outcome, *figures, f"{megabytes:,.0f}"
+    bare = f"{common.timed(bare_compilation, options[0], result):.1f}" if kind == "sizes" else ""
+    return name, outcome, *figures, f"{megabytes:,.0f}", bare
 
 
 def main():
@@ -99,7 +106,7 @@ def main():
     ]
     common.print_machine()
     header = "search", "outcome", "executions", "seconds", "CPU seconds, with imports", "peak MB"
-    common.print_table(header, rows)
+    common.print_table([*header, "seconds to compile the shapes, bare"], rows)
 
 
 if __name__ == "__main__":

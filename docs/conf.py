@@ -11,16 +11,16 @@ import jfuzz
 NAVIGATION = {
     "Start here": "docs/guide docs/terms",
     "Tasks": "docs/explaining docs/comparing docs/losses docs/kernels docs/accuracy "
-    "docs/proving docs/testing",
-    "Notebooks": "notebooks/quickstart notebooks/training notebooks/noise",
-    "Searching": "docs/domains docs/objectives docs/programs docs/rollouts docs/training "
-    "docs/host docs/devices docs/coverage docs/shell",
-    "Findings": "docs/reports docs/diagnosis docs/fixes docs/saving docs/format",
-    "Proofs and other models": "docs/proofs docs/ranges docs/noise docs/onnx",
-    "Evidence": "docs/figures docs/limits docs/ecosystem-faults docs/library-faults docs/compiler",
+    "docs/proofs docs/testing",
+    "Notebooks": "notebooks/quickstart notebooks/porting notebooks/training notebooks/noise",
+    "Searching": "docs/domains docs/objectives docs/programs docs/training docs/host "
+    "docs/devices docs/coverage docs/shell",
+    "Findings": "docs/reports docs/fixes docs/saving",
+    "Other analyses and models": "docs/ranges docs/noise docs/onnx",
+    "Evidence": "docs/figures docs/limits docs/library-faults docs/compiler",
     "API": "docs/reference docs/api/jfuzz docs/api/domains docs/api/objectives docs/api/training "
     "docs/api/strategies",
-    "Extending": "docs/own-parts docs/architecture CONTRIBUTING CHANGELOG",
+    "Extending": "docs/architecture CONTRIBUTING CHANGELOG",
 }
 
 project, release = "jfuzz", jfuzz.__version__

@@ -183,3 +183,16 @@ def test_a_gap_that_only_a_batch_has_is_not_called_rounding():
     shaky.def_vmap(lambda size, batched, x: (jnp.cos(x), True))
     (finding,) = compared(shaky, jnp.sin, (2,)).findings
     assert finding.batch and finding.site is None and finding.difference != "rounding"
+
+
+def test_a_fused_pytorch_operation_is_allowed_its_inner_rounding():
+    torch = pytest.importorskip("torch")
+
+    def norm(x):
+        return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+    fused = jfuzz.references.from_torch(lambda x: torch.nn.functional.layer_norm(x, [24]))
+    equal_rows = np.linspace(0.1, 3, 16, dtype=np.float32).reshape(2, 8, 1) * np.ones(24, "f")
+    assert np.abs(jax.jit(norm)(equal_rows)).max() > 1e-5  # PyTorch gives 0.
+    result = jfuzz.compare(norm, fused, equal_rows, max_executions=64)
+    assert result.status == "passed" and not result.warnings, result

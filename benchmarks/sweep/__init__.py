@@ -1,1 +1,1 @@
-"""Fuzzes JAX and its libraries. See docs/library-faults.md and docs/ecosystem-faults.md."""
+"""Fuzzes JAX and its libraries. See docs/library-faults.md."""

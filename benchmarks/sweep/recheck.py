@@ -1,4 +1,4 @@
-"""Runs the reproducers of docs/ecosystem-faults.md as they stand, and says which still hold.
+"""Runs the reproducers of docs/library-faults.md as they stand, and says which still hold.
 
 A section is a library, and a subsection is a fault. Each `print` there ends in a comment, which
 says what the library `gives` or what is `right`.
@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import common
 from benchmarks.sweep.entries import LIBRARIES, version
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "ecosystem-faults.md"
+PAGE = pathlib.Path(__file__).parents[2] / "docs" / "library-faults.md"
 STANDS, CHANGED, BAD_REFERENCE, SKIPPED = "stands", "changed", "bad reference", "not installed"
 _PIECES = re.compile(r"^(#{2,3}) ([^\n]*)|^```py(?:thon)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 _CLAIM = re.compile(r"# (gives|right:) (.*)")

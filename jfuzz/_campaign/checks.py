@@ -87,9 +87,9 @@ def of_setup(engine: Engine, seeds: PyTree) -> Iterator[str]:
             "For a pure_callback, set vmap_method."
         )
     blocking = engine.guide.survey.hiding_slopes() if engine.guide else ()
-    if node := next(
-        (n for n in engine.probe.program.walk() if n in blocking and n.origin.frames), None
-    ):
+    blockers = (n for n in engine.probe.program.walk() if n in blocking)
+    # One with no line is jfuzz's own, such as the call of a PyTorch reference.
+    if node := next((n for n in blockers if n.origin.site(n.name).line), None):
         yield (
             f"no_gradient: {_place(node)} can't be differentiated, so faults behind it are "
             "sought without gradients, which takes longer."

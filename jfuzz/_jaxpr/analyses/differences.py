@@ -69,6 +69,7 @@ class Perturbation(NamedTuple):
     share: Array  # Of each result.
     least: Array  # Added to that, for what underflows.
     scale: Array  # Of what rounded constants and narrow operations move by: 1, or 0 for no noise.
+    for_rounding: Array
 
     @jax.jit  # Every operation calls it, and so its trace is made once for each shape.
     def moved(self, a: Array, share: Array, least: Array = 0.0) -> Array:
@@ -86,7 +87,7 @@ class Perturbation(NamedTuple):
         """A result that float32 holds has come out exact in float64, and ties with its like."""
         if not is_float(a):
             return self.moved(a, self.share)
-        is_exact = (self.least == 0) & (lax.reduce_precision(a, 11, 23) == a)
+        is_exact = ~self.for_rounding & (lax.reduce_precision(a, 11, 23) == a)
         return jnp.where(is_exact, a, self.moved(a, self.share, self.least))
 
     def off_kinks(self, a: Array) -> Array:
@@ -130,7 +131,7 @@ class Side:
                 for a, v in zip(step.args, node.inputs)
             ]
             if call := widenable(node):
-                return call.in_float64(operands, noise.share, noise.salt)
+                return call.in_float64(operands, noise.share, noise.salt, noise.for_rounding)
             if node.name in CALLBACKS:
                 results = guarded_call(node, as_traced(operands, node.inputs), "sequential")[:-1]
             else:
@@ -266,7 +267,8 @@ class Sides:
         underflow = info.smallest_subnormal if info.nexp < np.finfo(np.float32).nexp else info.tiny
         share = jnp.where(for_rounding, float(info.eps), _FLOAT64_NOISE) * scale
         least = jnp.where(for_rounding, float(underflow), 0.0)
-        return Perturbation(jnp.where(number % 2 == 1, salt, -salt), share, least, scale)
+        salt = jnp.where(number % 2 == 1, salt, -salt)
+        return Perturbation(salt, share, least, scale, for_rounding)
 
     def _run(self, args: list[Array], noise: Perturbation) -> tuple[Run, Run]:
         args = [cast(a, np.float64) for a in args]

@@ -41,8 +41,14 @@ def is_opaque(node: Node) -> bool:
 class Widenable(Protocol):
     """A callback that can run in float64 too, as one of `references.from_torch` can."""
 
-    def in_float64(self, args: Sequence[Array], noise: Array, salt: Array) -> list[Array]:
-        """Its traced results, with those of each operation moved by `noise` of their size."""
+    def in_float64(
+        self, args: Sequence[Array], noise: Array, salt: Array, parts_ties: Array
+    ) -> list[Array]:
+        """Its traced results, with those of each operation moved by `noise` of their size.
+
+        With `parts_ties`, equal elements move differently. That stands for the rounding inside a
+        fused operation, such as that of the mean in a layer norm of equal elements.
+        """
 
     def intermediates(self, args: Sequence[Array]) -> Iterator[tuple[Site, np.ndarray]]:
         """The result of each of its operations in float64."""
@@ -126,7 +132,8 @@ def run_in(dtype: DTypeLike, node: Node, args: Sequence[Array]) -> list[Array]:
     if not any(is_inexact(value.aval) for value in (*node.inputs, *node.outputs)):
         return run_node(node, args)
     if dtype == np.float64 and (call := widenable(node)):
-        return call.in_float64([cast(a, dtype) for a in args], np.float64(0), np.uint64(1))
+        wide = [cast(a, dtype) for a in args]
+        return call.in_float64(wide, np.float64(0), np.uint64(1), np.False_)
     if is_opaque(node) or draws_randomly(node):
         return run_node(node, as_traced(args, node.inputs))
     if np.dtype(dtype).itemsize < 4 and _needs_single(node):

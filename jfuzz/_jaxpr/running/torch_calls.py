@@ -94,17 +94,22 @@ class _Callback:
         dtype = next((w.dtype for w in weights if w.is_floating_point()), None)
         return [*map(_array, self.run([_tensor(a, dtype) for a in args]))]
 
-    def in_float64(self, args: Sequence[Array], noise: Array, salt: Array) -> list[Array]:
+    def in_float64(
+        self, args: Sequence[Array], noise: Array, salt: Array, parts_ties: Array
+    ) -> list[Array]:
         """The numbers travel as bits, as JAX narrows what a callback takes and returns."""
-        given = shapes_of([*args, noise, salt])
+        operands = [*args, noise, salt, jnp.uint8(parts_ties)]
+        given = shapes_of(operands)
         wide = [jax.eval_shape(functools.partial(cast, dtype=np.float64), a) for a in self.shapes]
 
         def one_row(*bits: bytes) -> list[np.ndarray]:
-            *arrays, share, seed = map(
+            *arrays, share, seed, apart = map(
                 _from_bits, (np.frombuffer(b, np.uint8) for b in bits), given
             )
-            with _InFloat64(self.weights, float(share), int(seed.view(np.int64))):
-                results = self.run([*map(_tensor, arrays)])
+            mode = _InFloat64(self.weights, float(share), int(seed.view(np.int64)), bool(apart))
+            tensors = [mode.as_given(_tensor(a)) for a in arrays]
+            with mode:
+                results = self.run(tensors)
             return [_bits(_array(a).astype(like.dtype)) for a, like in zip(results, wide)]
 
         def on_host(*bits: Array) -> list[np.ndarray]:
@@ -118,8 +123,8 @@ class _Callback:
             return [np.stack(column).reshape(*lanes, len(column[0])) for column in zip(*rows)]
 
         shapes = [jax.eval_shape(_bits, like) for like in wide]
-        operands = (_bits(jnp.asarray(a)) for a in (*args, noise, salt))
-        results = jax.pure_callback(on_host, shapes, *operands, vmap_method="broadcast_all")
+        packed = (_bits(jnp.asarray(a)) for a in operands)
+        results = jax.pure_callback(on_host, shapes, *packed, vmap_method="broadcast_all")
         return [*map(_from_bits, results, wide)]
 
     def intermediates(self, args: Sequence[Array]) -> Iterator[tuple[Site, np.ndarray]]:
@@ -191,10 +196,15 @@ class _InFloat64(TorchDispatchMode):
         weights: WideWeights,
         noise: float = 0.0,
         salt: int = 1,
+        parts_ties: bool = False,
         observe: Observer | None = None,
     ) -> None:
         super().__init__()
         self.weights, self.noise, self.salt, self.observe = weights, noise, salt, observe
+        self.parts_ties = parts_ties
+
+    def as_given(self, a: torch.Tensor) -> torch.Tensor:
+        return self._moved(a, self.noise) if self.parts_ties and a.is_floating_point() else a
 
     def __torch_dispatch__(
         self, func: PyTree, types: object, args: PyTree = (), kwargs: PyTree = None
@@ -234,6 +244,8 @@ class _InFloat64(TorchDispatchMode):
 
     def _moved(self, a: torch.Tensor, share: float) -> torch.Tensor:
         bits = a.contiguous().view(torch.int64)
+        if self.parts_ties:
+            bits = bits + torch.arange(a.numel()).reshape(a.shape) ** 2
         fraction = ((bits ^ (bits >> 32)) * self.salt).double() * 2.0**-63
         return a * (1 + share * (fraction + fraction.sign()))
 

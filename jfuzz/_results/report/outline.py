@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import textwrap
 import contextlib
 import dataclasses
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 

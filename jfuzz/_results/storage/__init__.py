@@ -1,4 +1,4 @@
-"""Campaigns on disk. docs/format.md describes the files."""
+"""Campaigns on disk. docs/saving.md describes the files."""
 
 from jfuzz._results.storage.store import Store, load, load_checkpoint, load_identity, require_vacant
 
