@@ -254,7 +254,10 @@ def test_the_quick_proof_holds_or_gives_up():
 
     assert quick(jnp.log, domains.box(0.1, 1)) == "float32"
     assert quick(jnp.log, domains.box(0, 1)) == ""
-    assert quick(lambda p: jnp.log((1 - p) * 1.0 + 1e-8), domains.box(0, 1)) == ""
+    guarded = lambda p: jnp.log((1 - p) * 1.0 + 1e-8)  # Some versions of XLA merge the constants.
+    assert (
+        bool(quick(guarded, domains.box(0, 1))) == np.isfinite(jax.jit(guarded)(np.ones(2))).all()
+    )
     assert quick(jnp.sqrt, domains.box(0, 1), objectives.non_finite_grad()) == ""
     assert quick(jnp.exp, domains.box(0, 1), objectives.label_changes()) == ""
     assert quick(jnp.exp, domains.simplex()) == ""

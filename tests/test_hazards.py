@@ -152,7 +152,6 @@ def half(x):
 REACHABLE = {
     "absorbed by exp": (lambda x: jnp.log(1 - jnp.exp(-(x * x + 1e-8))), -1, 1, 0),
     "absorbed by a sum": (lambda x: jnp.log((1 + (x * x + 1e-9)) - 1), -1, 1, 0),
-    "merged by XLA": (lambda x: jnp.log(1 - x + 1e-8), 0, 1, 1),
     "too small for float16": (lambda x: 1 / (half(x) ** 2 + 1e-8), -1, 1, 0),
     "cast away": (lambda x: jnp.log(half(x * x + 1e-9)), -1, 1, 0),
     "cut to 5 bits": (lambda x: jnp.log(lax.reduce_precision(x * x + 1e-9, 5, 10)), -1, 1, 0),
@@ -191,6 +190,12 @@ def test_a_hazard_stays_if_rounding_or_other_axes_reach_it(fn, low, high, witnes
     assert not np.isfinite(jax.jit(fn)(witness)).all()
     events = {watch.hazard.event for watch in survey(fn, witness, low, high)[1].watches}
     assert events & {"reaches zero or less", "divides by zero"}
+
+
+def test_a_hazard_stays_if_xla_may_merge_its_guard_away():
+    """That of JAX 0.10 computes `(1 + 1e-8) - x`."""
+    watches = survey(lambda x: jnp.log(1 - x + 1e-8), np.ones(2, f32), 0, 1)[1].watches
+    assert "reaches zero or less" in {watch.hazard.event for watch in watches}
 
 
 def test_a_softmax_is_cleared_along_any_axis():

@@ -84,7 +84,7 @@ def test_what_is_masked_or_meant_is_no_error():
 
 def happened(fn, x):
     """The kinds of error that happen on `x` and reach an output."""
-    program = checked_program(Target.of(fn, None, False), [], x, False)
+    program = checked_program(Target.of(fn, None, False), [], x, errors.KINDS)
     risks = errors.risks_of(program, errors.KINDS)
     if not risks:
         return set()
@@ -96,7 +96,7 @@ def happened(fn, x):
 def lines_at_fault(functions, x):
     """Where an error happens on `x`, with one compilation for all the functions."""
     together = lambda x: [fn(x) for fn in functions]
-    program = checked_program(Target.of(together, None, False), [], x, False)
+    program = checked_program(Target.of(together, None, False), [], x, errors.KINDS)
     risks = errors.risks_of(program, errors.KINDS)
     none = np.zeros(len(risks), bool)
     seen = jax.jit(lambda x: errors.watch(program, [x], risks, none).happened)(x)
@@ -137,7 +137,7 @@ def test_every_integer_operation_that_wraps_is_seen():
 
 def test_a_power_wraps_only_if_its_result_does():
     power = lambda a: a[0] ** a[1]
-    program = checked_program(Target.of(power, None, False), [], np.int8([0, 0]), False)
+    program = checked_program(Target.of(power, None, False), [], np.int8([0, 0]), errors.KINDS)
     risks = errors.risks_of(program, errors.KINDS)
     changed = lambda a: errors.watch(program, [a], risks, np.ones(len(risks), bool)).changed
     pairs = [(a, n) for a in (-3, -2, -1, 0, 1, 2, 4, 5) for n in (0, 1, 3, 4, 63, 64, 65, 66, 127)]

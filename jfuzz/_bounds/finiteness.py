@@ -21,9 +21,9 @@ from jfuzz._bounds.reals.problem import FEW_DIMENSIONS
 from jfuzz._bounds.subject import Property, Subject, float_names
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import Array, is_inexact, is_key
+from jfuzz._jaxpr.origins import place
 from jfuzz._jaxpr.primitives.facts import is_known_dtype
 from jfuzz._jaxpr.program import Node
-from jfuzz._results.report.outline import place
 from jfuzz.objectives._base import Objective
 
 _MOST_BOXES, _MOST_CUTS = 400, 30

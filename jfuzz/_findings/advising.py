@@ -53,7 +53,7 @@ class Adviser:
             text, is_checked = Trial(self.target, arrays, objective, finding, inputs).remedy()
             if is_checked or "\n" in text:
                 return site.replaced(remedy=text, remedy_checked=is_checked)
-            if not objective.seeks_non_finite or site.backward:
+            if not objective.seeks_non_finite or site.backward or finding.output is None:
                 return advice.saying(site, text)
             case = Case(self.target, arrays, finding.input)  # A wider dtype may cure a NaN too.
             return advice.saying(Widening(case, case.program(opens=True)).with_lines(site), text)

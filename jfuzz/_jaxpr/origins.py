@@ -26,7 +26,8 @@ UNKNOWN_FILE = "<unknown>"
 _JFUZZ = str(pathlib.Path(__file__).parents[1] / "_")[:-1]
 STATED_MODE_SCOPE = "jfuzz_mode_stated_on_line_"
 _STATED_MODE = re.compile(rf"{STATED_MODE_SCOPE}(\d+)")
-_NAMES = {"flawed": "kernel memory"}  # Of jfuzz's own primitives, in reports.
+KERNEL_MEMORY = "kernel memory"
+_NAMES = {"flawed": KERNEL_MEMORY}  # Of jfuzz's own primitives, in reports.
 _TRANSFORM = re.compile(r"(?:jvp|transpose|vmap|jit)\(|\)|\b(?:rematted_computation|checkpoint)\b")
 
 
@@ -262,3 +263,20 @@ _borrowed = jax.make_user_context()
 def borrowing(traceback: Hashable, names: source_info_util.NameStack) -> Iterator[None]:
     with _borrowed(traceback), source_info_util.user_context(traceback, name_stack=names):
         yield
+
+
+def place(file: str, line: int) -> str:
+    """`file:line`, as short as it can be while an editor or a reader still finds it."""
+    if re.search(r"ipykernel_\d+[/\\]|^<ipython-input", file):
+        return f"{_cell_name(file)}, line {line}"
+    if package := re.search(r"(?:site|dist)-packages[/\\](.*)", file):
+        return f"{package[1]}:{line}"
+    with contextlib.suppress(OSError):  # The working directory may be gone.
+        file = file.removeprefix(os.getcwd() + os.sep)
+    return f"{file}:{line}"
+
+
+def _cell_name(file: str) -> str:
+    with contextlib.suppress(KeyError, AttributeError, TypeError):  # Not a cell of this kernel.
+        return sys.modules["IPython"].get_ipython().compile.format_code_name(file)[1]
+    return "a notebook cell"

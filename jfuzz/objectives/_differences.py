@@ -27,6 +27,7 @@ from jfuzz._core.values import leaf_names, widened
 from jfuzz._frontends.rollouts import Rollout
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.analyses.differences import Gaps, Sides, distance
+from jfuzz._jaxpr.origins import KERNEL_MEMORY
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.copies import Copy
 from jfuzz._jaxpr.running.tangents import follow
@@ -288,7 +289,11 @@ class Differs(Objective):
             if site := one_sided_site(case, comparison.own, comparison.reference):
                 # A slip in a mask gives NaN some lines later.
                 is_logic = self._difference(case) == "logic"
-                return (is_logic and comparison.departure_site(case, needs_cure=True)) or site
+                cured = comparison.departure_site(case, needs_cure=True) if is_logic else None
+                if cured and site.primitive == KERNEL_MEMORY:
+                    evidence = f"Or the fault is on line {cured.line}. {cured.evidence}"
+                    return site.replaced(evidence=evidence)
+                return cured or site
         is_copy = isinstance(self.reference, Copy) or isinstance(case.target.fn, Copy)
         if not is_copy and (site := silent_fault_site(case)):
             return site
@@ -303,7 +308,9 @@ class Differs(Objective):
 
     def is_located_once(self, trial: Trial) -> bool:
         """Aligning two runs needs an input with no round numbers in it."""
-        return not is_bad_anywhere(_compared(trial)[:2])
+        got, expected, gaps = _compared(trial)
+        is_logic = _largest(gaps.logic_excess) > 1 if gaps else not isinstance(self.reference, Copy)
+        return bool(is_logic) and not is_bad_anywhere((got, expected))
 
     def plain_size(self, trial: Trial | Case) -> float:
         sizes = (

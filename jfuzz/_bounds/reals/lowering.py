@@ -18,12 +18,12 @@ from jfuzz._bounds.reals.builder import Builder, Fixed, Operand
 from jfuzz._bounds.reals.graph import INFINITY, LARGEST, Precision, Unsupported, call
 from jfuzz._core import compiling
 from jfuzz._core.types import Array, is_bool, is_float
+from jfuzz._jaxpr.origins import place
 from jfuzz._jaxpr.primitives.curves import CURVES
 from jfuzz._jaxpr.primitives.facts import UNCHANGED, Role, beyond_rules, with_casts, with_role
 from jfuzz._jaxpr.primitives.moves import keeps_order
 from jfuzz._jaxpr.program import Node, Program, Value, interpret
 from jfuzz._jaxpr.running.evaluator import evaluate
-from jfuzz._results.report.outline import place
 
 Rule = Callable[..., Operand | list[Operand]]
 RULES: dict[str, Rule] = {}

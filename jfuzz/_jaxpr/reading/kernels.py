@@ -80,7 +80,11 @@ class _Blocks:
     def __init__(self, mapping: PyTree) -> None:
         self.mapping, self.shape = mapping, mapping.array_aval.shape
         kinds = [type(axis).__name__ for axis in mapping.block_shape]
-        if mapping.transforms or not set(kinds) <= {"Blocked", "Squeezed", "Element"}:
+        if getattr(mapping, "transforms", ()) or not set(kinds) <= {
+            "Blocked",
+            "Squeezed",
+            "Element",
+        }:
             raise Stays
         self.sizes = [getattr(axis, "block_size", 1) for axis in mapping.block_shape]
         self.units = [1 if kind == "Element" else size for kind, size in zip(kinds, self.sizes)]
@@ -109,7 +113,7 @@ class _Blocks:
     def cut(self, whole: Cell, starts: list[Array]) -> Cell:
         def block(a: Array) -> Array:
             a = lax.dynamic_slice(a, starts, self.sizes, allow_negative_indices=False)
-            return a.reshape(self.mapping.transformed_block_aval.shape)
+            return a.reshape(self.mapping.block_aval.shape)
 
         return Cell(*jax.tree.map(block, whole.state))
 

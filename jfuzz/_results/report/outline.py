@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import os
-import re
-import sys
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +12,7 @@ import numpy as np
 from jfuzz._core import values
 from jfuzz._core.types import Frame, Operation, Site
 from jfuzz._core.values import counted
-from jfuzz._jaxpr.origins import UNKNOWN_FILE
+from jfuzz._jaxpr.origins import UNKNOWN_FILE, place
 from jfuzz._results.fields import Approach, FindingFields, ResultFields
 from jfuzz._results.recipe import Recipe
 from jfuzz.objectives._base import kind_of
@@ -191,23 +187,6 @@ def approach_in_words(approach: Approach) -> str:
         return f"{approach_title(approach)}: reached, with no failure"
     first, least = f"{known[0]:.3g}", f"{known.min():.3g}"
     return f"{approach_title(approach)}: margin {least}" + f", down from {first}" * (first != least)
-
-
-def place(file: str, line: int) -> str:
-    """`file:line`, as short as it can be while an editor or a reader still finds it."""
-    if re.search(r"ipykernel_\d+[/\\]|^<ipython-input", file):
-        return f"{_cell_name(file)}, line {line}"
-    if package := re.search(r"(?:site|dist)-packages[/\\](.*)", file):
-        return f"{package[1]}:{line}"
-    with contextlib.suppress(OSError):  # The working directory may be gone.
-        file = file.removeprefix(os.getcwd() + os.sep)
-    return f"{file}:{line}"
-
-
-def _cell_name(file: str) -> str:
-    with contextlib.suppress(KeyError, AttributeError, TypeError):  # Not this session's cell.
-        return sys.modules["IPython"].get_ipython().compile.format_code_name(file)[1]
-    return "a notebook cell"
 
 
 def _frame_in_words(frame: Frame) -> str:
