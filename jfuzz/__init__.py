@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from jfuzz._verify.results import Proof, Ranges
     from jfuzz._verify.verification import verify
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Finding",

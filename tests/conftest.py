@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import jax
@@ -36,3 +37,9 @@ def ctrl_c_as_in_a_terminal():
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, inherited)
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage walks all that was imported."""
+    gc.collect()
+    gc.freeze()
