@@ -86,7 +86,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 from jax import P, lax
 import jfuzz
 from jfuzz._jaxpr.running.evaluator import evaluate
-from jfuzz._jaxpr.program import trace
+from jfuzz._jaxpr.reading.tracing import trace
 
 kinds = jax.sharding.AxisType
 mesh, typed = (jax.make_mesh((2, 2), ("i", "j"), (k, k)) for k in (kinds.Auto, kinds.Explicit))

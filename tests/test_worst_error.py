@@ -96,7 +96,7 @@ def test_a_reference_of_ones_own_runs_as_written():
     grid = np.linspace(-8, 8, 100_000, dtype=np.float32)
     worst = np.abs(jax.nn.gelu(grid) - exact(grid)).max()
     assert result.findings[0].error == pytest.approx(worst, rel=0.01)
-    assert result.findings[0].site is None  # No rounding or decision is at fault.
+    assert result.findings[0].site.counterpart.source.startswith("exact =")  # Not rounding.
     with pytest.raises(jfuzz.InputError, match="differs_from"):
         jfuzz.replay(jax.nn.gelu, result)
     assert jfuzz.replay(

@@ -9,8 +9,22 @@ import numpy as np
 
 import jfuzz
 from benchmarks.pretrained import distilgpt2
-from benchmarks.pretrained.__main__ import TOKENS, prompts
-from jfuzz import references
+from jfuzz import domains, references
+
+PROMPTS = (
+    "The committee met on Tuesday morning and agreed that the new bridge would be built by",
+    "When the rain finally stopped, she opened the door and walked out into the",
+    "To install the package, open a terminal window and then type the following",
+    "Water boils at one hundred degrees at sea level, but on a mountain it",
+)
+
+LENGTH = 12
+TOKENS = domains.tokens(distilgpt2.VOCAB_SIZE, max_changes=3)
+
+
+def prompts():
+    encode = distilgpt2.tokenizer().encode
+    return np.int32([encode(prompt).ids[:LENGTH] for prompt in PROMPTS])
 
 
 def in_half_but_for(lines, closed, args, outer=None):

@@ -53,14 +53,15 @@ class Adviser:
             text, is_checked = Trial(self.target, arrays, objective, finding, inputs).remedy()
             if is_checked or "\n" in text:
                 return site.replaced(remedy=text, remedy_checked=is_checked)
-            if not objective.seeks_non_finite or site.backward or finding.output is None:
+            if not objective.seeks_non_finite or site.backward:
                 return advice.saying(site, text)
             case = Case(self.target, arrays, finding.input)  # A wider dtype may cure a NaN too.
             return advice.saying(Widening(case, case.program(opens=True)).with_lines(site), text)
 
         has_reference = finding.expected is not None and not objective.compares_with_seed
         has_fixes = objective.seeks_non_finite or (has_reference and finding.difference != "logic")
-        advised = advice.remedied_later(site, tried) if has_fixes else site
+        can_try = finding.output is not None and not self.target.layout
+        advised = advice.remedied_later(site, tried) if has_fixes and can_try else site
         if finding.execution and not site.readings:
             advised = advised.replaced(readings=later(readings, lambda error: None))
         return dataclasses.replace(finding, site=advised)

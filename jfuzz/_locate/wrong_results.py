@@ -307,7 +307,8 @@ class Comparison:
         departing = [v for v in departing if not latest[v.node].agrees] or departing
         if not departing:  # Every number is right, so one was put in the wrong place.
             placing = [v for v in walk.visits if v.node.name != "convert_element_type"]
-            return (placing or walk.visits)[-1], None
+            last = (placing or walk.visits)[-1].node
+            return next(visit for visit in walk.visits if visit.node is last), None
         if case.passing and not must_hurry():
             args = [*case.arrays, *map(wide_if_inexact, jax.tree.leaves(case.passing.x))]
             tapes = [self.recorder.record(p, args, case.varies) for p in (self.own, self.reference)]
