@@ -261,7 +261,7 @@ def untraceable(name: str, error: Exception) -> InputError:
         f"{name} can't be traced by jax.jit: it uses Python control flow or NumPy on array values "
         f"({first_line(error)}). Use jnp.where or lax.cond for `if`, jax.numpy for numpy, and "
         "jax.pure_callback for code that must stay outside JAX. Or search it as it is, without "
-        "gradients: wrap the function in jfuzz.on_host(fn)."
+        "gradients: wrap it in jfuzz.on_host()."
     )
 
 

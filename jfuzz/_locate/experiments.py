@@ -90,9 +90,10 @@ class Experiment(NamedTuple):
 
     Attributes:
         applies: Whether an operation is a candidate, given the values that depend on the input.
-        changed: The operation's result under the change.
+        changed: The operation's result under the change. It is traced for every candidate.
         amounts: The settings to try, the likeliest first.
         words: The change, to complete "The failure goes away ...".
+        advice: What the report tells the user to check.
         is_decision: Whether a cure that isn't exact may count, with a passing input's support.
     """
 

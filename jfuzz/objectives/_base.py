@@ -33,7 +33,8 @@ class Trial(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """`failed` decides. `margins` only guide: floats that fall to 0, or bools that turn false.
+    """`failed` is one bool, and decides. `margins` is a tuple of arrays of any shape, which only
+    guide: floats that fall to 0, or bools that turn false.
 
     `tested` is false for a pass that says nothing, such as that of NaN compared with NaN. `size`
     says how plainly it failed, for an objective whose findings must stay plain as they shrink.
@@ -74,7 +75,7 @@ class Objective:
     `factory` and `judge` are required. Its constructor takes the options of its public function.
 
     Attributes:
-        factory: The name of that function.
+        factory: The name of that function, which no other objective has.
         reference: The function that the output is compared with, if any.
         compares_with_seed: Whether `of_seed` gives a baseline.
         weight: The share of lanes that its own margin gets, where a hazard gets about 1. Above 1,
@@ -198,6 +199,7 @@ class Objective:
     # Findings.
 
     def locate(self, case: Case) -> Site | None:
+        """The line at fault. By default only a NaN has one; `site_of` makes a site of any node."""
         return nan_site(case)
 
     def is_located_once(self, trial: Trial) -> bool:
@@ -291,6 +293,7 @@ def as_objectives(objective: Any) -> tuple[Objective, ...]:
 
 
 def require_number(name: str, value: Any, least: float = 0.0) -> float:
+    """`value` as a finite float. With `least=-math.inf` it may have any sign."""
     is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     if not (is_number and math.isfinite(value) and value >= least):
         bound = f" of at least {least:g}" if math.isfinite(least) else ""
@@ -299,6 +302,7 @@ def require_number(name: str, value: Any, least: float = 0.0) -> float:
 
 
 def any_of(flags: Iterable[Array]) -> Array:
+    """Whether any element of any of the arrays is true."""
     found = jnp.bool_(False)
     for flag in flags:
         found |= jnp.any(flag)
