@@ -47,7 +47,7 @@ def placed(mesh, style):
 def updated(model, loss, gradient):
     optimizer = nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)
     optimizer.update(model, gradient)
-    return loss, model.up.kernel[...], model.down.kernel[...]
+    return model.up.kernel[...], model.down.kernel[...], loss
 
 
 def step(model, batch, out=None):
@@ -103,6 +103,24 @@ def test_shard_map(slip):
         assert result.status == "passed", result
     else:
         assert result.findings[0].site.source.endswith(f"# {slip}"), result
+
+
+@pytest.mark.parametrize("slip", ["summed", "alone"])
+def test_gradients_that_each_shard_takes(slip):
+    def plain(w, x):
+        return w - 0.1 * jax.grad(lambda w: jnp.mean(jnp.tanh(x @ w) ** 2))(w)
+
+    def on_shard(w, x):
+        gradient = jax.grad(lambda w: jnp.mean(jnp.tanh(x @ w) ** 2))(w)
+        if slip == "summed":
+            gradient = jax.lax.psum(gradient, "d")  # summed
+        return w - 0.1 * gradient  # alone
+
+    specs = {"in_specs": (P(), P("d")), "out_specs": P(), "check_vma": False}
+    sharded = jax.shard_map(on_shard, mesh=mesh_of(AxisType.Auto), **specs)
+    weights = Model().up.kernel[:, :3]
+    site = jfuzz.compare(sharded, plain, SEEDS["x"], params=weights).findings[0].site
+    assert site.source.endswith(f"# {slip}") and "mean" in site.remedy, site
 
 
 def test_run_explain_and_replay_take_a_sharded_batch_on_the_default_mesh():

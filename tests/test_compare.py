@@ -196,3 +196,12 @@ def test_a_fused_pytorch_operation_is_allowed_its_inner_rounding():
     assert np.abs(jax.jit(norm)(equal_rows)).max() > 1e-5  # PyTorch gives 0.
     result = jfuzz.compare(norm, fused, equal_rows, max_executions=64)
     assert result.status == "passed" and not result.warnings, result
+
+
+def test_pytorch_layers_that_check_their_dtypes_run_in_float64():
+    torch = pytest.importorskip("torch")
+    x = np.float32(np.random.default_rng(0).normal(size=(2, 4, 4)))
+    convolution, recurrent = torch.nn.Conv1d(4, 4, 3), torch.nn.GRU(2, 4)
+    both = lambda x: recurrent(convolution(x))[0]
+    wide = jfuzz.references.in_dtype(jfuzz.references.from_torch(both), "float64")
+    np.testing.assert_allclose(wide(x), both(torch.from_numpy(x)).detach(), atol=1e-6)

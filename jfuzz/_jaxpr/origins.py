@@ -115,6 +115,10 @@ class Origin:
         """Whether `package` stands between the operation and the user's line."""
         return any(is_in(package, file) for file, _ in self.frames[: len(self.library_calls)])
 
+    def is_under(self, package: str) -> bool:
+        """Whether `package` is anywhere among its callers."""
+        return any(is_in(package, file) for file, _ in self.frames)
+
     @property
     def states_mode(self) -> bool:
         """Whether `annotating` marked the innermost call from outside JAX, and no outer one."""

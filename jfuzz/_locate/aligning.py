@@ -171,12 +171,14 @@ class Walk:
 
     Attributes:
         matched: The executions, as a node and its iteration, whose whole result the reference has.
+        in_parts: The operations whose rows only together give a value of the reference's.
     """
 
     def __init__(self, recorder: Recorder, sampler: Sampler, reference: Index) -> None:
         self.recorder, self.sampler, self.reference = recorder, sampler, reference
         self.visits: list[Visit] = []
         self.matched: set[tuple[Node, tuple[int, ...]]] = set()
+        self.in_parts: set[Node] = set()
 
     def back_from(self, tape: Tape, wrong: Sequence[np.ndarray | None]) -> Walk:
         self._wrong = wrong
@@ -213,6 +215,7 @@ class Walk:
                 telling, shared = self._shared(tape, value)
                 if not any_of(shared) and self._holds_parts(tape, node):
                     shared = telling
+                    self.in_parts.add(node)
                 if any_of(telling) and not any_of(each(np.greater, telling, shared)):
                     self.matched.add((node, tape.iteration))
                     rejoins = True
@@ -247,12 +250,14 @@ class Walk:
         return filled(bool(found.size), value.aval.shape), filled(is_shared, value.aval.shape)
 
     def _holds_parts(self, tape: Tape, node: Node) -> bool:
-        """Whether its rows add up to the reference's, as the partial sums of shards do."""
+        """Whether the sum or the mean of its rows is the reference's, as it is for shards."""
         parts = _reals(tape.summary(node.outputs[0])) if node.name in _SUMS else np.zeros(())
         if not parts.ndim or parts.shape != node.outputs[0].aval.shape:
             return False
-        totals = parts.sum(0).ravel()
-        return bool(_is_telling(totals).all() and self.reference.has(totals).all())
+        return any(
+            _is_telling(whole).all() and self.reference.has(whole).all()
+            for whole in (parts.sum(0).ravel(), parts.mean(0).ravel())
+        )
 
     def _through_bodies(self, tape: Tape, node: Node, after: list[_Flow]) -> list[_Flow]:
         is_reached = any(flow.wrong is not None for flow in after)

@@ -14,6 +14,7 @@ from jfuzz._core import values
 from jfuzz._core.clock import must_hurry
 from jfuzz._core.types import Array, Frame, Operation, PyTree, Site, is_inexact
 from jfuzz._core.values import brief, widened
+from jfuzz._jaxpr import internals
 from jfuzz._jaxpr.analyses.differences import Sides, distance
 from jfuzz._jaxpr.primitives.facts import Role, with_role
 from jfuzz._jaxpr.program import Node, Program
@@ -44,6 +45,8 @@ _NEIGHBOURS = 8  # On which float64 must cure a loop too, as it cures a chaotic 
 _JITTERS = 1e-3, 1e-7  # Of each element: the first that keeps the gap is taken.
 _SAME_NUMBER = 1e-10, 1e-5  # The relative gap between equal quantities: the least and the most.
 _MOST_LISTED = 4
+
+_COLLECTIVES = "psum", "pmean", "psum_scatter"
 
 
 def silent_fault_site(case: Case) -> Site | None:
@@ -230,7 +233,9 @@ class Comparison:
         if not walk.visits:
             return None
         first, last = self._stretch(case, walk)
-        suspects = _by_suspicion(walk.visits, first)
+        # A learning rate could make up for a wrong collective, and would seem to be the cure.
+        shards = _of_shards(walk, first)
+        suspects = [first] if shards else _by_suspicion(walk.visits, first)
         runner = case.cached(
             _runner, self.own, tuple(dict.fromkeys(v.node for v in suspects)), True
         )
@@ -243,6 +248,7 @@ class Comparison:
             return None
         else:
             site = _resizing_site(walk, tape, first) or _stretch_site(walk.visits, first, last)
+            site = site.replaced(remedy=shards) if shards else site
         other = counterpart(first, own, reference)
         return dataclasses.replace(
             site,
@@ -285,11 +291,12 @@ class Comparison:
         own, reference = (
             Index(computed_values(self.recorder, self.sampler, t), tolerance) for t in tapes
         )
-        # The first output that differs, as the later ones may only follow from it.
+        # The differing output that is computed first, as a gradient may only follow from a loss.
         sizes = [np.nan_to_num(np.abs(a), posinf=0) for a in wanted.expected]
         floors = [max(tolerance * _EXACT * np.median(a) if a.size else 0, 0) for a in sizes]
         differ = [n for n, gap in enumerate(wanted.gaps) if gap.max(initial=0) > floors[n]]
-        leaf = next(iter(differ), wanted.worst.leaf)
+        order = {value: n for n, node in enumerate(self.own.nodes) for value in node.outputs}
+        leaf = min(differ or [wanted.worst.leaf], key=lambda n: order.get(self.own.outputs[n], 0))
         gaps = wanted.gaps[leaf]
         wrong = [gaps >= gaps.max() / _EXACT if n == leaf else None for n in range(len(sizes))]
         walk = Walk(self.recorder, self.sampler, reference).back_from(tapes[0], wrong)
@@ -322,6 +329,19 @@ class Comparison:
         return departing[0], next(
             (v for v in departing if expression_of(v.node) in elsewhere), None
         )
+
+
+def _of_shards(walk: Walk, first: Visit) -> str:
+    """Advice, if all was well until parts that add up to the reference's were put together."""
+    before = [v for v in walk.visits[: walk.visits.index(first)] if v.agrees or v.departs]
+    is_on_shards = first.departs and first.node.origin.is_under(internals.SHARD_MAP)
+    if not (is_on_shards and before and before[-1].node in walk.in_parts):
+        return ""
+    if first.node.origin.called in _COLLECTIVES:
+        return "Each shard has its right part here. Check whether they need a sum or a mean."
+    return (
+        "This takes parts that only together are the reference's. A psum or pmean may be missing."
+    )
 
 
 def _by_suspicion(visits: list[Visit], first: Visit) -> list[Visit]:
@@ -399,6 +419,8 @@ def _stretch_site(visits: list[Visit], first: Visit, last: Visit | None) -> Site
     steering = dict.fromkeys(n.origin.location for n in tests if not n.outputs[0].aval.shape)
     if lines := [str(line) for file, line in steering if file == first.site.file][:_MOST_LISTED]:
         evidence += f" Or the fault is in what steers the run there, as on line {', '.join(lines)}."
+    if first.node.origin.is_under(internals.PALLAS) and not any(v.agrees for v in visits[:start]):
+        evidence += " Or the fault is in an index map, which chooses the blocks that it reads."
     site = _with_cause(None, first.tape, first.node, first.site)
     return dataclasses.replace(site, evidence=evidence)
 

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jfuzz._core.types import (
@@ -108,7 +109,7 @@ class _Callback:
             )
             mode = _InFloat64(self.weights, float(share), int(seed.view(np.int64)), bool(apart))
             tensors = [mode.as_given(_tensor(a)) for a in arrays]
-            with mode:
+            with mode, _WideOperands(mode):
                 results = self.run(tensors)
             return [_bits(_array(a).astype(like.dtype)) for a, like in zip(results, wide)]
 
@@ -135,7 +136,7 @@ class _Callback:
         def observe(operation: str, result: torch.Tensor) -> None:
             found.append((_site(operation, names), _array(result).copy()))
 
-        with _InFloat64(self.weights, observe=observe):
+        with (mode := _InFloat64(self.weights, observe=observe)), _WideOperands(mode):
             self.run([*map(_tensor, args)])
         return iter(found)
 
@@ -201,7 +202,7 @@ class _InFloat64(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.weights, self.noise, self.salt, self.observe = weights, noise, salt, observe
-        self.parts_ties = parts_ties
+        self.parts_ties, self.is_paused = parts_ties, False
 
     def as_given(self, a: torch.Tensor) -> torch.Tensor:
         return self._moved(a, self.noise) if self.parts_ties and a.is_floating_point() else a
@@ -209,7 +210,9 @@ class _InFloat64(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: PyTree, types: object, args: PyTree = (), kwargs: PyTree = None
     ) -> PyTree:
-        args, kwargs = jax.tree.map(self._widened, (args, kwargs or {}))
+        if self.is_paused:
+            return func(*args, **kwargs or {})
+        args, kwargs = jax.tree.map(self.widened, (args, kwargs or {}))
         if (
             not any(isinstance(a, torch.Tensor) for a in jax.tree.leaves(args))
             and kwargs.get("dtype") is None
@@ -217,7 +220,7 @@ class _InFloat64(TorchDispatchMode):
             made = func(*args, **kwargs)
             is_float = isinstance(made, torch.Tensor) and made.is_floating_point()
             return func(*args, **kwargs | {"dtype": torch.float64}) if is_float else made
-        results = jax.tree.map(self._widened, func(*args, **kwargs))
+        results = jax.tree.map(self.widened, func(*args, **kwargs))
         name = func.overloadpacket.__name__
         if name not in _COPYING and not func.is_view:
             for result in filter(_is_inexact, jax.tree.leaves(results)):
@@ -227,19 +230,19 @@ class _InFloat64(TorchDispatchMode):
                     result.copy_(self._moved(result, self.noise))
         return results
 
-    def _widened(self, a: PyTree) -> PyTree:
+    def widened(self, a: PyTree) -> PyTree:
         if isinstance(a, torch.dtype):
             return (
                 torch.promote_types(a, torch.float64) if a.is_floating_point or a.is_complex else a
             )
-        if not _is_inexact(a) or (dtype := self._widened(a.dtype)) == a.dtype:
+        if not _is_inexact(a) or (dtype := self.widened(a.dtype)) == a.dtype:
             return a
         if not isinstance(a, torch.nn.Parameter):  # A table that was computed in its own dtype.
             is_moved = self.noise and a.is_floating_point()
             return self._moved(a.to(dtype), torch.finfo(a.dtype).eps) if is_moved else a.to(dtype)
         version = a._version, a.data_ptr(), float(a.ravel()[:_SAMPLED].abs().sum())
         if self.weights.get(id(a), (a, None))[1] != version:
-            self.weights[id(a)] = a, version, a.to(dtype)
+            self.weights[id(a)] = a, version, a.detach().to(dtype)
         return self.weights[id(a)][2]
 
     def _moved(self, a: torch.Tensor, share: float) -> torch.Tensor:
@@ -248,6 +251,22 @@ class _InFloat64(TorchDispatchMode):
             bits = bits + torch.arange(a.numel()).reshape(a.shape) ** 2
         fraction = ((bits ^ (bits >> 32)) * self.salt).double() * 2.0**-63
         return a * (1 + share * (fraction + fraction.sign()))
+
+
+class _WideOperands(TorchFunctionMode):
+    """Convolutions and recurrent layers compare their operands' dtypes before any dispatch."""
+
+    def __init__(self, mode: _InFloat64) -> None:
+        super().__init__()
+        self.mode = mode
+
+    def __torch_function__(
+        self, func: PyTree, types: object, args: PyTree = (), kwargs: PyTree = None
+    ) -> PyTree:
+        self.mode.is_paused = True
+        args, kwargs = jax.tree.map(self.mode.widened, (args, kwargs or {}))
+        self.mode.is_paused = False
+        return func(*args, **kwargs)
 
 
 def _site(operation: str, names: dict[int, str]) -> Site:

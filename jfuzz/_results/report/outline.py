@@ -330,7 +330,8 @@ def _search(result: ResultFields) -> list[str]:
     ]
     if failed + at_start > len(result.findings):
         as_given = f", and {at_start:,} failed as given" * (at_start > 0)
-        lines.append(f"{failed:,} of {counted(seeds, 'seed')} led to a failure{as_given}")
+        told = f"led to a failure{as_given}" if failed else "failed as given"
+        lines.append(f"{failed or at_start:,} of {counted(seeds, 'seed')} {told}")
     return lines
 
 
