@@ -123,6 +123,17 @@ def test_gradients_that_each_shard_takes(slip):
     assert site.source.endswith(f"# {slip}") and "mean" in site.remedy, site
 
 
+def test_a_jitted_library_function_on_a_shard_has_the_users_line():
+    def on_shard(x):
+        return jnp.where(x > 0, x, 0.3)  # here
+
+    sharded = jax.shard_map(
+        on_shard, mesh=mesh_of(AxisType.Auto), in_specs=P("d"), out_specs=P("d")
+    )
+    site = jfuzz.compare(sharded, jax.nn.relu, SEEDS["x"]).findings[0].site
+    assert site.source.endswith("# here"), site
+
+
 def test_run_explain_and_replay_take_a_sharded_batch_on_the_default_mesh():
     def fn(w, x):
         return jnp.log(jax.sharding.reshard(jnp.dot(x, w, out_sharding=P("d")), P())).sum()

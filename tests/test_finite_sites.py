@@ -274,3 +274,13 @@ def gives_up(x):
 def test_a_silent_error_that_the_seed_lacks_is_evidence(fn, holds, x, seed, told):
     site = locate(fn, objectives.violates(holds), x, seed)
     assert is_marked(site) and told in site.evidence and "not on its seed" in site.evidence
+
+
+def test_a_wrong_constant_is_named_where_it_is_written():
+    def total(x):
+        count, start = len(x), 0.3  # here
+        squares = x**2
+        return (start + squares.sum()) / count
+
+    result = jfuzz.compare(total, lambda x: jnp.mean(x**2), np.float32([[1.3, 2.1, 0.7]]))
+    assert is_marked(result.findings[0].site), result

@@ -13,6 +13,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import dis
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -27,6 +28,7 @@ from jfuzz._core import compiling
 from jfuzz._core.clock import must_hurry
 from jfuzz._core.types import (
     Array,
+    Frame,
     PyTree,
     Site,
     choose,
@@ -53,6 +55,8 @@ _WORK = 2e9  # For all runs together, in the units of `Cost`: about a second.
 _RUNS = 160, 1500  # The fewest and the most.
 _SPARE = 0.6  # Of a finding's time, what is left for shrinking.
 _MOST_CHANGED = 300  # Changes of single operations. Each costs compile time.
+
+_SAME_LITERAL = 2.0**-8  # A constant may have been rounded to bfloat16.
 _MOST_PLACES = 256  # Of one operation's decisions, that are tried singly.
 _FUEL = np.int32(100_000)  # A change may keep a loop from ending.
 _MOST_LINES = 2  # If more lines have a cure that is not exact, none of them stands out.
@@ -528,9 +532,27 @@ def cured_site(
         where = f"line {line}" if file == lines[0][0] else f"{file}:{line}"
         evidence += f" A change on {where} cures it too."
     site = node.origin.site(node.name)
+    if experiment is _CONSTANT and (written := _where_written(node, site)):
+        evidence += f" It is used on line {site.line}."
+        site = site.replaced(line=written.line, source=written.source)
     return node, dataclasses.replace(
         site, remedy=experiment.advice, evidence=evidence, iteration=outcome.iteration
     )
+
+
+def _where_written(node: Node, site: Site) -> Frame | None:
+    """The one earlier line of its function that holds the operation's constant, if any."""
+    span, number = node.origin.span, (constant_of(node) or (0, 0.0))[1]
+    if not span or span.code.co_filename != site.file or number in (0, 1, -1):
+        return None
+    lines = {
+        step.positions.lineno
+        for step in dis.get_instructions(span.code)
+        if step.opname.startswith("LOAD_") and step.positions and step.positions.lineno
+        for literal in (step.argval if isinstance(step.argval, tuple) else [step.argval])
+        if isinstance(literal, int | float) and math.isclose(literal, number, rel_tol=_SAME_LITERAL)
+    }
+    return Frame.at(site.file, min(lines)) if len(lines) == 1 and min(lines) < site.line else None
 
 
 def are_close(outputs: list[np.ndarray], others: list[np.ndarray], share: float = 1e-6) -> bool:

@@ -405,7 +405,10 @@ def _stretch_site(visits: list[Visit], first: Visit, last: Visit | None) -> Site
     places.pop(first.node.origin.location, None)
     later = [f"{line}" if file == first.site.file else f"{file}:{line}" for file, line in places]
     if not first.departs:
-        evidence = "Each number here is one that the reference has too, but in another place."
+        evidence = (
+            "Each number here is one that the reference has too, but in another place. "
+            "Or the fault is a step that is missing before it."
+        )
     elif last is None:
         evidence = "From this line on they never agree again, so the fault is here or further on."
     elif later:

@@ -78,7 +78,14 @@ def _apply(eqn: Any, args: list[Array]) -> Sequence[Array]:
         return lax.all_gather(args, params["axis_name"], **options)
     # A call that stays whole keeps its custom derivative.
     if retracing.has_body(eqn) and (_has_mesh(eqn) or any(map(_is_placed, _inner(eqn)))):
-        return retracing.through(eqn, args, lambda body, args, _: (_run(body, args), None), None)[0]
+
+        def inside(*args: Array) -> list[Array]:
+            return retracing.through(eqn, [*args], lambda body, a, _: (_run(body, a), None), None)[
+                0
+            ]
+
+        # What a jitted function holds knows of the user's line only by way of the call.
+        return (jax.jit(inside) if name == "jit" else inside)(*args)
     return retracing.bind(eqn, args, **{name: None for name in _PLACEMENTS if name in params})
 
 
