@@ -6,6 +6,7 @@ gradients against the original's in mpmath, at the failing input and at others a
 
 import ast
 import collections
+import itertools
 import pathlib
 import statistics
 import sys
@@ -22,6 +23,8 @@ from benchmarks import common, faults
 from benchmarks.faults import unseen
 from benchmarks.remedies import float16, judge, unstable
 from jfuzz import domains, objectives
+
+JUDGING_SECONDS = 30  # For one fix. A long loop takes mpmath a second for each input.
 
 
 class Case(NamedTuple):
@@ -108,7 +111,13 @@ def row_of(case, count, shows):
     is_finite = referee.is_finite(finding.input, case.fault == "non_finite_grad")
     if kind in ("exact", "guard"):
         inputs = [finding.input, *other_inputs(case, finding.input, count)]
-        wrong = len(referee.wrong_inputs(written(case, site), inputs))
+        deadline = time.process_time() + JUDGING_SECONDS
+        in_time = itertools.takewhile(
+            lambda x: time.process_time() < deadline, left := iter(inputs)
+        )
+        wrong = len(referee.wrong_inputs(written(case, site), in_time))
+        if unjudged := len([*left]):
+            print(f"{case.name}: the time ran out after {len(inputs) - unjudged - 1} inputs")
     row = case.name, "finite" if is_finite else "none", kind, wrong, seconds
     if shows:
         print(*row, f"\n{site.remedy}\n", flush=True)
