@@ -101,11 +101,11 @@ class _ModuleScopes:
 
 
 def _rule_scope(frame: FrameType) -> Scope | None:
-    """While JAX differentiates a jaxpr, the user's code runs only as a rule."""
+    """While JAX transforms a jaxpr, it gives one line to all. The user's code then is a rule."""
     if is_library(frame.f_code.co_filename) or is_jfuzzs(frame.f_code.co_filename):
         return None
-    stack = str(source_info_util.current_name_stack())
-    return internals.own_lines() if "transpose(" in stack or "jvp(" in stack else None
+    is_fixed = source_info_util.current().traceback is source_info_util.current().traceback
+    return internals.own_lines() if is_fixed else None
 
 
 def _mode_scope(frame: FrameType) -> Scope | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jfuzz._core import compiling, fingerprints
@@ -38,7 +38,18 @@ def call_in_x64(
     if _opened.get():
         with jax.enable_x64(True):
             return list(fn(*args))
-    return _call.bind(*args, fn=jax.jit(lambda *a: list(fn(*a))), slope_of=slope_of, label=label)
+    return _call.bind(*args, fn=_Traced(fn, args), slope_of=slope_of, label=label)
+
+
+class _Traced:
+    """Traced once. JAX's own cache would miss in each new context, and these programs are long."""
+
+    def __init__(self, fn: Flat, args: Sequence[Array]) -> None:
+        with jax.enable_x64(True):
+            self.closed = jax.make_jaxpr(jax.jit(lambda *a: list(fn(*a))))(*map(jax.typeof, args))
+
+    def __call__(self, *args: Array) -> Sequence[Array]:
+        return jaxpr_as_fun(self.closed)(*args)
 
 
 @contextlib.contextmanager
@@ -67,19 +78,13 @@ def _run(*args: Any, fn: Flat, **_: Any) -> Sequence[Array]:
         return fn(*args)
 
 
-def _shapes(*avals: Any, fn: Flat, **_: Any) -> list[Any]:
-    with jax.enable_x64(True):
-        return [jax.core.ShapedArray(a.shape, a.dtype) for a in jax.eval_shape(fn, *avals)]
+def _shapes(*avals: Any, fn: _Traced, **_: Any) -> list[Any]:
+    return [jax.core.ShapedArray(a.shape, a.dtype) for a in fn.closed.out_avals]
 
 
 def _lower(context: Any, *args: Any, fn: Flat, **_: Any) -> Any:
     with jax.enable_x64(True):
         return mlir.lower_fun(fn, multiple_results=True)(context, *args)
-
-
-def _program(eqn: JaxprEqn) -> ClosedJaxpr:
-    with jax.enable_x64(True):
-        return jax.make_jaxpr(eqn.params["fn"])(*(var.aval for var in eqn.invars))
 
 
 def _batch(args: Any, axes: Any, *, fn: Flat, slope_of: Flat | None, label: str) -> Any:
@@ -101,7 +106,7 @@ _call.def_abstract_eval(_shapes)
 mlir.register_lowering(_call, _lower)
 batching.primitive_batchers[_call] = _batch
 ad.primitive_jvps[_call] = _differentiate
-fingerprints.STAND_INS[NAME] = _program
+fingerprints.STAND_INS[NAME] = lambda eqn: eqn.params["fn"].closed
 
 
 def _lower_without_float64(
