@@ -90,7 +90,10 @@ def jobs(size, folder):
             lambda: bare(with_gradient(fn), seeds[:1], 1),
         ),
         "worst_error": (lambda: jfuzz.worst_error(fn, seeds, **search), lambda: in_both_dtypes(fn)),
-        "verify": (lambda: jfuzz.verify(fn, seeds, domain=domain), lambda: bare(fn, seeds, 4)),
+        "verify": (
+            lambda: jfuzz.verify(fn, seeds, objective=jfuzz.objectives.non_finite(), domain=domain),
+            lambda: bare(fn, seeds, 4),
+        ),
         "Monitor": (watch, lambda: bare(with_gradient(fn), batch, MONITOR_ROUND)),
         "pytest --jfuzz": (process("pytest", f"--jfuzz={__spec__.name}"), bare_process),
         "jfuzz run": (process("jfuzz", *shell, f"--max-executions={EXECUTIONS}"), bare_process),

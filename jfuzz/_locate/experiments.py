@@ -201,6 +201,12 @@ def _constant_in_words(node: Node, amount: float) -> str:
     place, number = constant_of(node) or (0, 0.0)
     if (exact := node.inputs[place].exact) is not None and exact.size == 1:
         number = exact.item()
+    else:  # The fewest digits that round to it, as someone would have typed them.
+        held = node.inputs[place].aval.dtype.type
+        typed = (float(f"{number:.{digits}g}") for digits in range(1, 7))
+        number = next(
+            (a for a in typed if is_float(node.inputs[place].aval) and held(a) == number), number
+        )
     is_zero = abs(amount) < _SOLVED_TO * abs(number) < math.inf
     return f"with {0 if is_zero else amount:.6g} in place of {number:.6g}"
 
