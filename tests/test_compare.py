@@ -205,3 +205,12 @@ def test_pytorch_layers_that_check_their_dtypes_run_in_float64():
     both = lambda x: recurrent(convolution(x))[0]
     wide = jfuzz.references.in_dtype(jfuzz.references.from_torch(both), "float64")
     np.testing.assert_allclose(wide(x), both(torch.from_numpy(x)).detach(), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_constant_that_scales_the_cotangent_is_not_taken_for_rounding():
+    doubled = jax.custom_vjp(lambda x: 2 * x)
+    doubled.defvjp(lambda x: (2 * x, None), lambda _, g: (g * 2.1,))
+    domain = domains.arrays((4,), domains.box(-2, 2), dtype="bfloat16")
+    result = jfuzz.compare(doubled, lambda x: x + x, domain=domain, max_executions=64)
+    assert result.findings[0].difference == "logic"

@@ -440,8 +440,9 @@ def _with_gradients(
             has_aux=True,
         )
         signs = (rng.choice([-1, 1], a.shape) for a in outputs)
-        cotangents = [
-            (rng.integers(4, 16, a.shape) * s / 8).astype(a.dtype) for a, s in zip(outputs, signs)
+        cotangents = [  # As NumPy arrays, a rule would round them where no trace sees it.
+            jnp.asarray(rng.integers(4, 16, a.shape) * s / 8, a.dtype)
+            for a, s in zip(outputs, signs)
         ]
         return y, backward(cotangents)[0]
 
