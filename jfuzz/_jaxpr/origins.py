@@ -165,7 +165,8 @@ class Origin:
     def scope(self) -> str:
         """The named scopes around the operation, which Linen fills with module names."""
         names = "/".join(_TRANSFORM.sub("", stack) for stack in self._stacks()).split("/")
-        return "/".join(name for name in names if name and not _STATED_MODE.match(name))
+        modules = (name for name in names if "->" not in name)  # `einsum` names a scope too.
+        return "/".join(name for name in modules if name and not _STATED_MODE.match(name))
 
     def site(self, primitive: str) -> Site:
         primitive = _NAMES.get(primitive, primitive)

@@ -58,7 +58,8 @@ _MOST_CHANGED = 300  # Changes of single operations. Each costs compile time.
 
 _SAME_LITERAL = 2.0**-8  # A constant may have been rounded to bfloat16.
 _MOST_PLACES = 256  # Of one operation's decisions, that are tried singly.
-_FUEL = np.int32(100_000)  # A change may keep a loop from ending.
+_FUEL = 100_000
+_LONGER, _LEAST_FUEL = 8, 64  # A change may keep a loop from ending, so it gets only so much more.
 _MOST_LINES = 2  # If more lines have a cure that is not exact, none of them stands out.
 _SECANT_STEPS = 8
 _SOLVED_TO = 1e-6  # Of the old constant. A new one that is smaller still is 0.
@@ -302,12 +303,13 @@ class Runner:
             if sum(len(some) for _, some in self.changes) < _MOST_CHANGED:
                 self.changes += [(e, same) for e in experiments if e.applies(same[0], self.varying)]
         work = cost_of(program, program.inputs).work + sum(v.aval.size for v in program.inputs)
+        self._iterations = 0  # Of `while` loops, in the longest unchanged run.
         self.most_runs = int(np.clip(_WORK / max(work, 1), *_RUNS))
         self._run = compiling.jit(
             self._changed, compiling.BRISK if is_large(program) else compiling.HASTY
         )
 
-    def _changed(self, args: list[Array], chosen: Array, amount: Array) -> PyTree:
+    def _changed(self, args: list[Array], chosen: Array, amount: Array, fuel: Array) -> PyTree:
         at = collections.defaultdict(list)
         for number, (experiment, nodes) in enumerate(self.changes):
             for node in nodes:
@@ -338,23 +340,27 @@ class Runner:
         records = {node: (zero, zero, [zero] * len(loops[node])) for node in at}
         lift = functools.partial(cast, dtype=np.float64) if self.widens else lambda a: a
         run = evaluate(
-            self.program, args, _FUEL, visit=visit, records=records, lift=lift, exact=self.widens
+            self.program, args, fuel, visit=visit, records=records, lift=lift, exact=self.widens
         )
         return run.outputs, run.fuel, [run.records[nodes[0]] for _, nodes in self.changes]
 
     def run(self, args: list[Array], number: int = -1, amount: float = 0.0) -> Outcome | None:
         """With change `number`, or none. None if a loop didn't end, or a callback raised."""
+        allowed = _FUEL if number < 0 else min(_LONGER * self._iterations + _LEAST_FUEL, _FUEL)
         with float64.in_float64() if self.widens else contextlib.nullcontext():
             if self.widens:  # One dtype for every input, so that one executable serves.
                 args = [*args[: self._arrays], *map(wide_if_inexact, args[self._arrays :])]
             given = np.int32(number), (np.float64 if self.widens else np.float32)(amount)
             try:
                 with raised.unlogged():
-                    outputs, fuel, records = jax.block_until_ready(self._run(args, *given))
+                    ran = self._run(args, *given, np.int32(allowed))
+                    outputs, fuel, records = jax.block_until_ready(ran)
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if not raised.is_from_callback(error):
                     raise
                 return None
+        if number < 0:
+            self._iterations = max(self._iterations, allowed - int(fuel))
         seen, altered, iteration = records[number] if number >= 0 else (0, 0, ())
         outcome = Outcome(widened(outputs), int(seen), int(altered), tuple(map(int, iteration)))
         return outcome if int(fuel) > 0 else None
@@ -581,12 +587,10 @@ def weak_mask_site(
             else math.inf
         )
 
+    before = leak(-1, 0) if runner.changes else 0
     for number, (_, (node, *_)) in enumerate(runner.changes):
         bias = (constant_of(node) or (0, 0.0))[1]
-        if (
-            not must_hurry()
-            and leak(number, math.copysign(_STRONGEST_BIAS, bias)) <= leak(-1, 0) / 1000
-        ):
+        if not must_hurry() and leak(number, math.copysign(_STRONGEST_BIAS, bias)) <= before / 1000:
             cause = f"this masks with {brief(bias)}, which is too little for these scores"
             evidence = "The leak closes if this constant is far larger in size."
             return site_of(node, cause, advice.STRENGTHEN_MASK, evidence=evidence)

@@ -149,6 +149,9 @@ def is_derivative(node: Node) -> bool:
 
 def _site(chain: tuple[BadStep, ...], case: Case, values_fine: bool) -> Site:
     node = chain[0].node
+    if node.name == "flawed":  # A rule's forward kernel runs under `jvp` too.
+        site = node.origin.site(node.name)
+        return site.replaced(iteration=chain[0].iteration, chain=tuple(map(_operation, chain)))
     derivative = is_derivative(node)
     return dataclasses.replace(
         node.origin.site(_primal(node, case) if derivative else node.name),
