@@ -214,3 +214,18 @@ def test_a_constant_that_scales_the_cotangent_is_not_taken_for_rounding():
     domain = domains.arrays((4,), domains.box(-2, 2), dtype="bfloat16")
     result = jfuzz.compare(doubled, lambda x: x + x, domain=domain, max_executions=64)
     assert result.findings[0].difference == "logic"
+
+
+def test_a_slip_is_placed_behind_a_constant_that_pytorch_holds_rounded():
+    torch = pytest.importorskip("torch")
+
+    def port(x):
+        centred = jnp.tanh(x - jnp.array([0.485, 0.456, 0.406], x.dtype))
+        return jax.nn.silu(centred)
+
+    original = lambda x: torch.nn.functional.gelu(
+        torch.tanh(x - torch.tensor([0.485, 0.456, 0.406]))
+    )
+    seeds = np.float32([[0.13, 0.92, -0.7]])
+    result = jfuzz.compare(port, jfuzz.references.from_torch(original), seeds)
+    assert "silu" in result.findings[0].site.source, result

@@ -57,6 +57,7 @@ RUNS = {
 
 @pytest.mark.parametrize("name", RUNS)
 def test_an_identical_second_run_compiles_nothing(name):
+    compiling._cache.clear()  # Another test may have made the same run.
     with compilations() as first:
         before = RUNS[name]()
     with compilations() as second:

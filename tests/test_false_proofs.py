@@ -197,7 +197,7 @@ def test_bounds_over_the_reals_hold_what_the_function_gives(fn, witness):
     with jax.enable_x64(witness.dtype == np.float64):
         if jax.jit(fn)(witness) > 0:
             pytest.skip("this version of XLA gives a positive value")
-        ends = np.float64(witness) * [[1], [1 + 1e-4]]
+        ends = np.array(witness, float) * [[1], [1 + 1e-4]]
         assert not least_over_the_reals(fn, witness, *ends) > 0
 
 
@@ -212,7 +212,7 @@ def test_bounds_over_the_reals_hold_what_the_function_gives(fn, witness):
 )
 def test_their_likes_with_room_are_still_bounded(fn, x):
     with jax.enable_x64(x.dtype == np.float64):
-        assert least_over_the_reals(fn, x, np.float64(x), np.float64(x) * 1.001) > 0
+        assert least_over_the_reals(fn, x, np.array(x, float), np.array(x, float) * 1.001) > 0
 
 
 def least_over_the_reals(fn, like, low, high):

@@ -21,6 +21,8 @@ from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.precision import draws_randomly
 
 _LARGEST_RESTORED = 1 << 20  # Elements. Larger constants are weights, which no trace rounds.
+
+_TYPED_DECIMALS = 8  # A computed table has more.
 _CUT_SHORT = range(
     7, 13
 )  # Decimal digits, as in 0.7978846. With fewer, a number is meant as it is.
@@ -43,6 +45,15 @@ def wide_constants(fn: Callable[..., PyTree], args: PyTree, dtypes: Collection[n
                 if known is not None and not np.allclose(known.ravel(), exact.ravel(), 1e-7, 0):
                     twins[key] = None
     return twins
+
+
+def without_typed_arrays(twins: Twins) -> Twins:
+    """A PyTorch tensor holds a list such as `[0.485, 0.456]` rounded, and so must the port."""
+    return {
+        key: exact
+        for key, exact in twins.items()
+        if exact is None or exact.size == 1 or (exact != exact.round(_TYPED_DECIMALS)).any()
+    }
 
 
 def _traced_wide(fn: Callable[..., PyTree], args: PyTree) -> Program:

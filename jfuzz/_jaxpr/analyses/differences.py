@@ -32,7 +32,12 @@ from jfuzz._core.types import (
     shapes_of,
 )
 from jfuzz._jaxpr import internals
-from jfuzz._jaxpr.analyses.constants import restore, rounded_constants, wide_constants
+from jfuzz._jaxpr.analyses.constants import (
+    restore,
+    rounded_constants,
+    wide_constants,
+    without_typed_arrays,
+)
 from jfuzz._jaxpr.analyses.cost import cost_of
 from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.reading.callbacks import CALLBACKS
@@ -196,6 +201,8 @@ class Sides:
         dtypes = [_float_dtypes(program) for program in programs]
         self.coarsest = jnp.finfo(min(dtypes[0] or [np.float32], key=lambda d: jnp.finfo(d).nmant))
         twins = [wide_constants(fn, args, dtypes[0] | dtypes[1]) for fn in (own, reference)]
+        if any(widenable(node) for program in programs for node in program.walk()):
+            twins = [*map(without_typed_arrays, twins)]
         for program, order in zip(programs, (twins, twins[::-1])):
             restore(program, *order)
         self.own, self.reference = (

@@ -32,9 +32,10 @@ def _lease(file: pathlib.Path) -> filelock.BaseFileLock:
     try:
         lease.acquire(timeout=1.25 * LEASE_SECONDS)
     except filelock.Timeout:
-        if file.stat().st_size:
+        if file.exists() and file.stat().st_size:
             raise
-        file.unlink()  # Its writer was killed before it could sign, and filelock never clears that.
+        # It expired just now, or its writer was killed before it could sign, which never expires.
+        file.unlink(missing_ok=True)
         lease.acquire(blocking=False)
     return lease
 
