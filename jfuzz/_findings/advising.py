@@ -50,10 +50,12 @@ class Adviser:
 
         def tried() -> Site:
             inputs = functools.partial(self._inputs, finding, arrays)
-            text, is_checked = Trial(self.target, arrays, objective, finding, inputs).remedy()
+            trial = Trial(self.target, arrays, objective, finding, inputs)
+            text, is_checked = trial.remedy()
             if is_checked or "\n" in text:
                 return site.replaced(remedy=text, remedy_checked=is_checked)
-            if not objective.seeks_non_finite or site.backward:
+            has_half = trial.eps > np.finfo(np.float32).eps
+            if not (objective.seeks_non_finite and has_half) or site.backward:
                 return advice.saying(site, text)
             case = Case(self.target, arrays, finding.input)  # A wider dtype may cure a NaN too.
             return advice.saying(Widening(case, case.program(opens=True)).with_lines(site), text)
