@@ -229,3 +229,16 @@ def test_a_slip_is_placed_behind_a_constant_that_pytorch_holds_rounded():
     seeds = np.float32([[0.13, 0.92, -0.7]])
     result = jfuzz.compare(port, jfuzz.references.from_torch(original), seeds)
     assert "silu" in result.findings[0].site.source, result
+
+
+def test_one_huge_output_does_not_hide_the_overflow_that_ruins_the_others():
+    rng = np.random.default_rng(0)
+    up, down = np.float32(rng.normal(size=(16, 32))), np.float32(rng.normal(size=(32, 16)))
+
+    def block(x):
+        normed = x * jax.lax.rsqrt(jnp.square(x).mean() + 1e-5)
+        return x + jax.nn.gelu((normed - 1) @ up) @ down
+
+    half, x = jfuzz.references.in_dtype(block, "float16"), np.float32([1600, *rng.normal(size=15)])
+    result = jfuzz.explain(half, x, objective=jfuzz.objectives.differs_from(block, atol=0.05))
+    assert "jnp.square" in result.findings[0].site.source, result

@@ -32,8 +32,10 @@ from jfuzz._jaxpr.running.tape import Tape, executed, is_large
 from jfuzz._locate import advice
 from jfuzz._locate.case import Case, site_of
 
-_ORDINARY_ULPS = 8  # Of the largest output: an error that no choice of lines is worth curing.
+_ORDINARY_ULPS = 8  # Of the outputs: an error that no choice of lines is worth curing.
 _NARROWED = 8  # How many times a cure must cut the error.
+
+_OUTLYING = 8  # Times the median of the outputs.
 _MOST_LINES = 8  # More would be no advice to keep some lines wide, but to widen everything.
 Line = tuple[str, int]
 
@@ -139,8 +141,14 @@ class Widening:
         def error(parts: Collection[_Part]) -> float:
             return error_in(switches.run(args, parts))
 
-        size = max(np.abs(a[np.isfinite(a)]).max(initial=0) for a in truth)
-        before, ordinary = error([]), _ORDINARY_ULPS * float(switches.narrowest.eps) * size
+        # One huge element, as in a residual stream, must not excuse the errors of the others.
+        sizes = [np.nan_to_num(np.abs(a), posinf=0) for a in truth]
+        usual = max((float(np.median(a)) for a in sizes if a.size), default=0)
+        largest = max(a.max(initial=0) for a in sizes)
+        size = min(largest, _OUTLYING * usual or largest)
+        last_place = float(switches.narrowest.eps) * largest
+        before = error([])
+        ordinary = max(_ORDINARY_ULPS * float(switches.narrowest.eps) * size, last_place)
         if not before > 2 * ordinary:
             return None
         allowed = max(min(before / _NARROWED, _NARROWED * ordinary), ordinary)
