@@ -154,6 +154,11 @@ class Site:
         """Sites that agree in this are one fault."""
         return self.primitive, self.file, self.line
 
+    @property
+    def raises(self) -> bool:
+        """Whether the function raised an error here, and so returned nothing."""
+        return any(step.result.startswith("raises ") for step in self.chain)
+
     def __str__(self) -> str:
         return f"{self.primitive}{' (backward)' * self.backward} at {self.file}:{self.line}"
 

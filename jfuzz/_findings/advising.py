@@ -62,7 +62,7 @@ class Adviser:
 
         has_reference = finding.expected is not None and not objective.compares_with_seed
         has_fixes = objective.seeks_non_finite or (has_reference and finding.difference != "logic")
-        can_try = finding.output is not None and not self.target.layout
+        can_try = not (site.raises or self.target.layout)
         advised = advice.remedied_later(site, tried) if has_fixes and can_try else site
         if finding.execution and not site.readings:
             advised = advised.replaced(readings=later(readings, lambda error: None))

@@ -141,8 +141,7 @@ def _template(finding: FindingFields, recipe: Recipe) -> tuple[str | None, dict[
     """The check and the values that it names. It is "" where only jfuzz can make it."""
     if finding.site and is_fatal(finding.site):
         return "", {}
-    steps = finding.site.chain if finding.site else ()
-    if finding.output is None and any(step.result.startswith("raises ") for step in steps):
+    if finding.output is None and finding.site and finding.site.raises:
         has_functions = recipe.functions and "reference" not in recipe.functions
         check = None if has_functions or finding.expected else kind_of(recipe.factory).test
         is_whole = (
