@@ -190,8 +190,9 @@ class _Inquiry:
                 run_campaign,
                 lambda found: _ordinary(found.input),
                 domains.from_seeds(),
+                arrays,
             )
-            finding = adviser.advised(finding, objective, arrays)
+            finding = adviser.advised(finding, objective)
         self.findings.append(finding)
         return True
 

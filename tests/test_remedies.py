@@ -248,3 +248,26 @@ def test_a_nan_in_half_precision_gets_those_lines_too():
 
     site = jfuzz.explain(scores, np.float32([300, 1])).findings[0].site
     assert site.remedy_checked and "products = " in site.needs_float32[0].source
+
+
+@pytest.mark.parametrize("domain", [domains.fixed(), domains.box(0, 1)], ids=["alone", "with x"])
+def test_a_fix_is_checked_over_the_params_that_moved(tmp_path, domain):
+    path = tmp_path / "head.py"
+    body = "z = w * x\n    return jnp.log(1 + jnp.exp(z)) + jnp.log(1 + jnp.exp(-w - 20))"
+    path.write_text(f"{IMPORTS}\ndef fn(w, x):\n    {body}\n")
+    options = {"domain": domain, "params_domain": domains.box(-200, 200), "max_findings": 1}
+    w, x = np.ones(3, np.float32), np.full((1, 3), 0.9, np.float32)
+    site = jfuzz.run(runpy.run_path(str(path))["fn"], x, params=w, **options).findings[0].site
+    assert site.remedy_checked
+    fixed = written(path, site)
+    for w in np.float32([200, -200]):  # Each sign breaks one of the two terms.
+        true = np.logaddexp(0, w * 0.9) + np.logaddexp(0, -w - 20)
+        np.testing.assert_allclose(fixed(w, x), true, rtol=1e-5)
+
+
+def test_a_fix_is_not_called_checked_if_no_other_input_could_be_tried():
+    def fn(w, is_training):
+        return jnp.log(1 + jnp.exp(w)) * is_training
+
+    site = jfuzz.explain(fn, np.True_, params=np.float32([1, 200])).findings[0].site
+    assert "softplus(w)" in site.remedy and not site.remedy_checked

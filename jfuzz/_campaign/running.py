@@ -168,8 +168,8 @@ def run_campaign(
         if not placement.mesh and not search.host:
             target = Target.of(fn, params, search.batched, search.layout)
             domain = without_sizes(shapes.domain)  # A remedy is tried at its finding's shape.
-            searched = target, params, search.objectives, domain, shapes.own_seeds
-            result = with_advice(result, *searched, run_campaign)
+            searched = target, params, search.objectives, domain, search.params_domain
+            result = with_advice(result, *searched, shapes.own_seeds, run_campaign)
             if result.findings and result.stop_reason != "interrupted":
                 # Saving reads each remedy, and so tries it. The findings are saved already.
                 with contextlib.suppress(KeyboardInterrupt):

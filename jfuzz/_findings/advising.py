@@ -13,7 +13,7 @@ import numpy as np
 from jfuzz._core import examples
 from jfuzz._core.clock import later
 from jfuzz._core.types import Array, PyTree, Readings, Site, namespace, take
-from jfuzz._findings.remedies.trying import Inputs, Trial
+from jfuzz._findings.remedies.trying import Call, Inputs, Trial
 from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._locate import advice
@@ -39,10 +39,13 @@ class Adviser:
     run: Callable[..., Result]
     seeds: Callable[[Finding], PyTree]
     domain: PyTree
+    arrays: list[Array]  # Of the params as they were given.
+    params_domain: PyTree = None
 
-    def advised(self, finding: Finding, objective: Objective, arrays: list[Array]) -> Finding:
+    def advised(self, finding: Finding, objective: Objective) -> Finding:
         if not (site := finding.site) or site.already:
             return finding
+        arrays = self.arrays if finding.params is None else arrays_of(finding.params)
 
         def readings() -> Readings | None:
             program, _ = trace(lambda *a: self.target(*a), arrays, finding.input, merge=False)
@@ -51,8 +54,8 @@ class Adviser:
         def tried() -> Site:
             inputs = functools.partial(self._inputs, finding, arrays)
             trial = Trial(self.target, arrays, objective, finding, inputs)
-            text, is_checked = trial.remedy()
-            if is_checked or "\n" in text:
+            text, is_checked, has_code = trial.remedy()
+            if has_code:
                 return site.replaced(remedy=text, remedy_checked=is_checked)
             has_half = trial.eps > np.finfo(np.float32).eps
             if not (objective.seeks_non_finite and has_half) or site.backward:
@@ -68,18 +71,25 @@ class Adviser:
             advised = advised.replaced(readings=later(readings, lambda error: None))
         return dataclasses.replace(finding, site=advised)
 
-    def _inputs(self, finding: Finding, arrays: list[Array]) -> Inputs:
-        stack = self.seeds(finding)
-        seeds = [take(stack, n) for n in range(examples.count(stack))]
-        room = max(_MOST_BYTES // sum(a.nbytes for a in jax.tree.leaves(finding.input)), 2)
+    def _inputs(self, finding: Finding, failing_arrays: list[Array]) -> Inputs:
+        stack, given = self.seeds(finding), self.arrays
+        seeds = [(given, take(stack, n)) for n in range(examples.count(stack))]
+        moved = [] if finding.params is None else failing_arrays
+        size = sum(a.nbytes for a in jax.tree.leaves((moved, finding.input)))
+        room = max(_MOST_BYTES // size, 2)
         count = min(room, _MOST_DRAWS)
         try:
             drawn = draw_around(self.domain, stack, count)
-        except NothingMoves:  # As where only the params were searched.
-            return Inputs(seeds, [], lambda objectives: [])
+        except NothingMoves:
+            if not moved:
+                raise
+            drawn = []
 
-        def toward(x: PyTree, share: float) -> PyTree:
-            return jax.tree.map(lambda a, b: between(a, b, share), finding.seed, x)
+        def toward(x: PyTree, share: float) -> Call:
+            """From the seed. Params that moved go as far toward those that fail."""
+            step = functools.partial(between, share=share)
+            arrays = [*map(step, given, moved)] if moved else given
+            return arrays, jax.tree.map(step, finding.seed, x)
 
         # Most draws from a wide box are extreme, so half of them are brought nearer to the seed.
         shares = np.minimum(np.geomspace(1000, 0.001, count), 1)
@@ -90,10 +100,11 @@ class Adviser:
             result = self.run(
                 self.target.fn,
                 stack,
-                params=None if self.target.structure is None else self.target.params(arrays),
+                params=None if self.target.structure is None else self.target.params(given),
                 batched=self.target.batched,
                 objective=objectives,
                 domain=self.domain,
+                params_domain=self.params_domain,
                 max_executions=max(_LEAST_EXECUTIONS, _EXECUTIONS_FACTOR * finding.execution),
                 max_seconds=_SECONDS,
                 batch_size=room if room < _MOST_DRAWS else None,
@@ -113,6 +124,7 @@ def with_advice(
     params: PyTree,
     objectives: Sequence[Objective],
     domain: PyTree,
+    params_domain: PyTree,
     stacks: Sequence[PyTree],
     run: Callable[..., Result],
 ) -> Result:
@@ -125,12 +137,10 @@ def with_advice(
         others = [take(some, slice(_MOST_SEEDS - 1)) for some in itertools.islice(alike, 1)]
         return jax.tree.map(lambda *a: namespace(*a).concatenate(a), own, *others)
 
-    adviser = Adviser(target, run, seeds, domain)
+    adviser = Adviser(target, run, seeds, domain, arrays_of(params), params_domain)
     named = {each.name: each for o in objectives for each in (*o.follow_ups(), o)}
     findings = [
-        adviser.advised(f, named[f.objective], arrays_of(params if f.params is None else f.params))
-        if f.objective in named
-        else f
+        adviser.advised(f, named[f.objective]) if f.objective in named else f
         for f in result.findings
     ]
     return dataclasses.replace(result, findings=findings)

@@ -68,7 +68,7 @@ class Exact(NamedTuple):
 
 
 class Truth:
-    """For a program whose first `n_fixed` inputs are the params."""
+    """For a program whose first `n_fixed` inputs are params that don't move."""
 
     def __init__(self, program: Program, n_fixed: int) -> None:
         self.program, self.n_fixed = program, n_fixed

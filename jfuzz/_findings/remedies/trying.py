@@ -17,7 +17,7 @@ from jfuzz._core.values import widened
 from jfuzz._findings.remedies.proposing import proposals
 from jfuzz._findings.remedies.source import Edit, Source, start_of, written
 from jfuzz._findings.remedies.truth import Exact, Truth
-from jfuzz._frontends.target import Target
+from jfuzz._frontends.target import Target, arrays_of
 from jfuzz._jaxpr.analyses.differences import Gaps, Sides, distance
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, evaluate
@@ -25,11 +25,13 @@ from jfuzz._jaxpr.running.tape import is_large
 from jfuzz._locate.case import Case, is_train_step
 from jfuzz._locate.non_finite import is_bad_anywhere, non_finite_site
 from jfuzz._results.result import Finding
+from jfuzz.domains._space import NothingMoves
 from jfuzz.objectives._base import Objective
 from jfuzz.objectives._differentiating import of_chosen, refusing_undifferentiable
 from jfuzz.objectives._finite import non_finite, non_finite_grad
 
 Edits = tuple[Edit, ...]
+Call = tuple[list[Array], PyTree]  # The arrays of the params, and an example.
 Outputs = list[np.ndarray]  # The function's own, and then its gradients.
 
 # Each try compiles the function again, and each search does so several times.
@@ -50,21 +52,23 @@ _NO_SLOPE = "The function has no slope at this input, so its gradient still isn'
 class Remedy(NamedTuple):
     text: str
     checked: bool = False
+    has_code: bool = False
 
 
 class Inputs(NamedTuple):
     """What a fix is tried on, besides the input that fails."""
 
-    seeds: list[PyTree]
-    others: list[PyTree]  # From all over the domain.
+    seeds: list[Call]
+    others: list[Call]  # From all over the domain.
     search: Callable[[list[Objective]], Sequence[Finding]]
 
 
 class _Point:
     """One input, and what is known of the function there."""
 
-    def __init__(self, trial: Trial, x: PyTree) -> None:
-        self.trial, self.x, self.args = trial, x, jax.tree.leaves((trial.arrays, x))
+    def __init__(self, trial: Trial, arrays: list[Array], x: PyTree) -> None:
+        self.trial, self.arrays, self.x = trial, arrays, x
+        self.args = jax.tree.leaves((arrays, x))
 
     @functools.cached_property
     def before(self) -> Outputs | None:
@@ -99,8 +103,8 @@ class _Point:
             shares = 1 - 4 * trial.eps * rng.random(a.shape)
             return (np.asarray(a) * shares).astype(a.dtype) if is_inexact(a) else a
 
-        moved = (jax.tree.leaves(jax.tree.map(nudged, self.x)) for _ in range(_NEIGHBOURS))
-        near = (trial.truth.at([*trial.arrays, *leaves]).outputs for leaves in moved)
+        fixed, free = self.args[: trial.n_fixed], self.args[trial.n_fixed :]
+        near = (trial.truth.at([*fixed, *map(nudged, free)]).outputs for _ in range(_NEIGHBOURS))
         gaps = (abs(np.stack(some) - a) for a, *some in zip(self.truth, *near))
         return [np.nan_to_num(gap, posinf=0).max(0) for gap in gaps]
 
@@ -180,7 +184,8 @@ class Trial:
         self.target, self.arrays, self.objective = target, arrays, objective
         self.site, self.x, self.expected = finding.site, finding.input, finding.expected
         self.inputs, self.source = functools.cache(inputs), functools.cache(Source)
-        self.failing = _Point(self, finding.input)
+        self.failing = _Point(self, arrays, finding.input)
+        self.n_fixed = len(arrays) if finding.params is None else 0  # Leaves that no search moves.
         self.program, shapes = trace(self._values, arrays, self.x, merge=False)
         self.n_values = len(shapes)
         floats = [v.aval for n in self.program.walk() for v in n.outputs if is_inexact(v.aval)]
@@ -188,13 +193,20 @@ class Trial:
 
     def remedy(self) -> Remedy:
         """Without a fix, it says what the evidence shows of the fault, if anything."""
-        too_large = is_large(self.program)  # Each check would compile it again, as a report waits.
-        first = proposals(self.program, self.site, self.source, only_sure=too_large)
-        if too_large:
-            return Remedy(next((self._in_words((e,)) for e in first if self._version((e,))), ""))
+        if is_large(self.program):  # Each check would compile it again, as a report waits.
+            return self._unchecked()
+        first = proposals(self.program, self.site, self.source)
         if not (self._fails(()) if self.objective.seeks_non_finite else first):
             return Remedy("")  # The function has been edited since, or the table has nothing.
-        return self._fix(first) or Remedy(self._diagnosis())
+        try:
+            return self._fix(first) or Remedy(self._diagnosis())
+        except NothingMoves:  # There are no other inputs to check it on.
+            return self._unchecked()
+
+    def _unchecked(self) -> Remedy:
+        sure = proposals(self.program, self.site, self.source, only_sure=True)
+        text = next((self._in_words((edit,)) for edit in sure if self._version((edit,))), "")
+        return Remedy(text, has_code=bool(text))
 
     def _fix(self, first: list[Edit]) -> Remedy | None:
         """Exact edits come before guards. One that has cured an input is built on at once."""
@@ -215,7 +227,8 @@ class Trial:
                 searches -= 1
                 if not (left := self._fault_elsewhere(version)):
                     if self._holds_elsewhere(version):
-                        return Remedy(self._in_words(edits, self._remark(version)), True)
+                        text = self._in_words(edits, self._remark(version))
+                        return Remedy(text, checked=True, has_code=True)
                     continue
             site, point = left
             if not site or len(edits) >= _MOST_EDITS:
@@ -272,7 +285,7 @@ class Trial:
 
     @functools.cached_property
     def truth(self) -> Truth:
-        return Truth(self.original.program, len(self.arrays))
+        return Truth(self.original.program, self.n_fixed)
 
     @functools.cached_property
     def largest(self) -> list[float]:
@@ -281,11 +294,11 @@ class Trial:
 
     @functools.cached_property
     def seeds(self) -> list[_Point]:
-        return [_Point(self, x) for x in self.inputs().seeds]
+        return [_Point(self, *call) for call in self.inputs().seeds]
 
     @functools.cached_property
     def points(self) -> list[_Point]:
-        return [*self.seeds, *(_Point(self, x) for x in self.inputs().others)]
+        return [*self.seeds, *(_Point(self, *call) for call in self.inputs().others)]
 
     @functools.cached_property
     def usual(self) -> np.ndarray:
@@ -343,7 +356,7 @@ class Trial:
                 is_gradient = not is_bad_anywhere(values)
                 fn, bad = (self.observed, outputs) if is_gradient else (self._values, values)
                 with written(version.edits):
-                    case = Case(self.target, self.arrays, point.x)
+                    case = Case(self.target, point.arrays, point.x)
                     return non_finite_site(case, fn, bad, is_gradient), point
         return None
 
@@ -408,7 +421,9 @@ class Trial:
         objectives = [non_finite(), *[non_finite_grad(wrt="input params")] * has_slopes]
         with written(version.edits):
             findings = self.inputs().search(objectives)
-        for site, point in ((found.site, _Point(self, found.input)) for found in findings):
+        for found in findings:
+            arrays = self.arrays if found.params is None else arrays_of(found.params)
+            site, point = found.site, _Point(self, arrays, found.input)
             if not site or (site.file, site.line) in lines:
                 outputs = version.run(point.args)
                 if not outputs or self._is_unfinished(version, point, outputs):
