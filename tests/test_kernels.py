@@ -153,3 +153,57 @@ def test_what_cant_be_opened_still_runs_and_says_so():
     options = {"domain": domains.box(-1, 1), "max_findings": 1}
     with pytest.warns(jfuzz.HealthWarning):
         assert jfuzz.run(fn, np.abs(X)[None] / 9, **options).findings
+
+
+def doubled(x, blocks):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = 2 * x_ref[...]
+
+    spec = pl.BlockSpec((4, 6), lambda i: (i, 0))
+    return pl.pallas_call(kernel, like(x), grid=(blocks,), in_specs=[spec], out_specs=spec)(x)
+
+
+def test_a_grid_that_is_too_small_leaves_the_output_unwritten():
+    (finding,) = jfuzz.explain(lambda x: doubled(x, len(x) // 4), X).findings
+    assert "grid=" in finding.site.source and "output were never written" in str(finding)
+
+
+@pytest.mark.slow
+def test_a_store_that_never_runs_is_blamed_on_its_condition():
+    def total(x):
+        def kernel(x_ref, out_ref):
+            @pl.when(pl.program_id(0) > 0)
+            def _():
+                out_ref[...] = jnp.sin(x_ref[...])
+
+        spec = pl.BlockSpec((5, 6), lambda i: (i, 0))
+        return pl.pallas_call(kernel, like(x), grid=(2,), in_specs=[spec], out_specs=spec)(x)
+
+    assert "pl.when" in jfuzz.compare(total, jnp.sin, X[None]).findings[0].site.source
+
+
+@pytest.mark.slow
+def test_a_value_that_a_right_gradient_uses_block_by_block_is_not_blamed():
+    def by_blocks(body, *arrays):
+        def kernel(*refs):
+            refs[-1][...] = body(*(ref[...] for ref in refs[:-1]))
+
+        spec = pl.BlockSpec((5, 6), lambda i: (i, 0))
+        specs = {"in_specs": [spec] * len(arrays), "out_specs": spec}
+        return pl.pallas_call(kernel, like(X), grid=(2,), **specs)(*arrays)
+
+    def plain(a, b):
+        return jnp.sin(a) * b
+
+    def of_b(shifted, g):
+        return jnp.tanh(shifted - 3) * g  # The slip.
+
+    def backward(saved, g):
+        shifted = saved[0] + 3  # The reference has no such value.
+        of_a = by_blocks(lambda s, b, g: jnp.cos(s - 3) * b * g, shifted, saved[1], g)
+        return of_a, by_blocks(of_b, shifted, g)
+
+    fused = jax.custom_vjp(lambda a, b: plain(a, b))
+    fused.defvjp(lambda a, b: (plain(a, b), (a, b)), backward)
+    site = jfuzz.compare(fused, plain, (X[None], X[None, ::-1])).findings[0].site
+    assert "The slip" in site.source

@@ -23,7 +23,7 @@ _LOST = "A constant that this line adds is 0 in float16, as any below 3e-8 is. M
 _NEAR_ONE = 0.01  # What rounding may add to a cosine, in half precision.
 _GROWS = "This overflows inside a loop: if it grows at each step, limit it or keep its logarithm."
 _INDEX = "An index is out of bounds: clip it, or make the array large enough."
-_UNWRITTEN = "Write it in the first step, or mask it with jnp.where: 0 times garbage isn't 0."
+_UNWRITTEN = "Write all of it first, or mask it with jnp.where: 0 times garbage isn't 0."
 
 BY_KIND = {
     "index": _INDEX + ' If that is meant, say so with mode="clip", "fill" or "drop".',

@@ -206,7 +206,7 @@ class Walk:
         return [flows.get(value, _Flow()) for value in tape.program.inputs]
 
     def _operation(self, tape: Tape, node: Node, after: list[_Flow]) -> list[_Flow]:
-        rejoins, masks = any(flow.rejoins for flow in after), [flow.wrong for flow in after]
+        rejoins, masks = any(flow.all_rejoin for flow in after), [flow.wrong for flow in after]
         is_reached, departs = any(mask is not None for mask in masks), False
         for n, value in enumerate(
             node.outputs if computes(node) and not _hands_on(tape, node) else ()
@@ -223,11 +223,9 @@ class Walk:
                     masks[n] = left = each(np.greater, mask, shared)
                     departs |= any_of(each(np.logical_and, left, telling))
         reached = {n: mask for n, mask in enumerate(masks) if mask is not None and any_of(mask)}
-        # What is computed from a part of a value says nothing of its other parts.
-        is_part = (
-            node.name in _TAKING_PARTS and node.outputs[0].aval.size < node.inputs[0].aval.size
-        )
-        before = [_Flow(None, rejoins and not is_part)] * len(node.inputs)
+        before = [_Flow(None, filled(True, v.aval.shape) if rejoins else None) for v in node.inputs]
+        if node.name in _TAKING_PARTS or not (rejoins or computes(node)):
+            before = _parts_that_rejoin(tape, node, after)
         for number, mask in reached.items():
             for n, operand in _operand_masks(tape, node, number, mask).items():
                 before[n] = before[n].joined(_Flow(operand))
@@ -298,26 +296,45 @@ def _hands_on(tape: Tape, node: Node) -> bool:
 
 
 class _Flow(NamedTuple):
-    """What the walk knows of a value."""
+    """What the walk knows of a value, as masks of its elements.
 
-    wrong: np.ndarray | None = None  # The elements that the wrong ones come from.
-    rejoins: bool = False
+    Attributes:
+        wrong: Those that the wrong ones come from.
+        rejoining: Those from which something is computed that the reference has too.
+    """
+
+    wrong: np.ndarray | None = None
+    rejoining: np.ndarray | None = None
+
+    @property
+    def all_rejoin(self) -> bool:
+        return self.rejoining is not None and bool(core(self.rejoining).all())
 
     def joined(self, other: _Flow) -> _Flow:
-        masks = [mask for mask in (self.wrong, other.wrong) if mask is not None]
-        wrong = each(np.logical_or, *masks) if len(masks) == 2 else next(iter(masks), None)
-        return _Flow(wrong, self.rejoins or other.rejoins)
+        return _Flow(*map(_either, self, other))
 
     def of_row(self, row: int) -> _Flow:
-        is_wrong = self.wrong is not None and any_of(self.wrong[row])
-        return self._replace(wrong=self.wrong[row] if is_wrong else None)  # type: ignore[index]
+        return _Flow(*(a[row] if a is not None and any_of(a[row]) else None for a in self))
 
     def as_row(self, row: int, shape: tuple[int, ...]) -> _Flow:
-        if self.wrong is None:
-            return _Flow()
-        return _Flow(
-            np.broadcast_to(np.multiply.outer(np.arange(shape[0]) == row, core(self.wrong)), shape)
-        )
+        def placed(mask: np.ndarray) -> np.ndarray:
+            return np.broadcast_to(np.multiply.outer(np.arange(shape[0]) == row, core(mask)), shape)
+
+        return _Flow(*(None if mask is None else placed(mask) for mask in self))
+
+
+def _either(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
+    return b if a is None else a if b is None else each(np.logical_or, a, b)
+
+
+def _parts_that_rejoin(tape: Tape, node: Node, after: list[_Flow]) -> list[_Flow]:
+    """What is computed from a part of a value says nothing of its other parts."""
+    before = [_Flow()] * len(node.inputs)
+    for number, flow in enumerate(after):
+        if flow.rejoining is not None:
+            for n, mask in _operand_masks(tape, node, number, flow.rejoining).items():
+                before[n] = before[n].joined(_Flow(rejoining=mask))
+    return before
 
 
 def _join(flows: dict[Value, _Flow], values: Sequence[Value], new: Sequence[_Flow]) -> None:

@@ -9,7 +9,13 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from jfuzz._jaxpr.analyses.element_maps import MOVED_BACK, TAKES_A_PART, axes_in_step, looked_up
+from jfuzz._jaxpr.analyses.element_maps import (
+    MOVED_BACK,
+    TAKES_A_PART,
+    axes_in_step,
+    looked_up,
+    windowed,
+)
 from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.running.compact import any_of, compacted, core, each, filled
 from jfuzz._jaxpr.running.tape import Tape, body_operands
@@ -105,6 +111,9 @@ class Dependence:
                 reached[n] = np.broadcast_to(kept.transpose(order).reshape(shape), value.aval.shape)
         if node.name == "gather" and tape and reached.keys() == {0, 1}:
             reached[0] = looked_up(node, reached[0], tape.summary(node.inputs[1]), reached[1])
+        if node.name in ("dynamic_slice", "dynamic_update_slice") and tape and mask.ndim:
+            starts = [int(tape.summary(value)) for value in node.inputs[-mask.ndim :]]
+            reached.update(enumerate(map(compacted, windowed(node, mask, starts))))
         return reached
 
     def _is_shared(self, mask: np.ndarray, axis: int) -> bool:

@@ -244,6 +244,9 @@ class Comparison:
         ):
             site = _with_cause(self.recorder, tape, *cured)
             first = next((v for v in walk.visits if v.node is cured[0] and v.departs), first)
+            if _is_branch(cured[0]) and not case.passing:  # One branch can make up for another.
+                earlier = walk.visits[: walk.visits.index(first)]
+                site = site.replaced(evidence=site.evidence + _steering(earlier, site))
         elif needs_cure:
             return None
         else:
@@ -418,14 +421,23 @@ def _stretch_site(visits: list[Visit], first: Visit, last: Visit | None) -> Site
         )
     else:
         evidence = "This is the first value that should be the reference's and isn't."
-    tests = (v.node for v in reversed(visits[:start]) if v.node.name in with_role(Role.COMPARES))
-    steering = dict.fromkeys(n.origin.location for n in tests if not n.outputs[0].aval.shape)
-    if lines := [str(line) for file, line in steering if file == first.site.file][:_MOST_LISTED]:
-        evidence += f" Or the fault is in what steers the run there, as on line {', '.join(lines)}."
+    evidence += _steering(visits[:start], first.site)
     if first.node.origin.is_under(internals.PALLAS) and not any(v.agrees for v in visits[:start]):
         evidence += " Or the fault is in an index map, which chooses the blocks that it reads."
     site = _with_cause(None, first.tape, first.node, first.site)
     return dataclasses.replace(site, evidence=evidence)
+
+
+def _is_branch(node: Node) -> bool:
+    return node.name in with_role(Role.COMPARES) and not node.outputs[0].aval.shape
+
+
+def _steering(earlier: list[Visit], site: Site) -> str:
+    """A remark on the other lines whose tests led the run to `site`, the latest first."""
+    places = dict.fromkeys(v.node.origin.location for v in reversed(earlier) if _is_branch(v.node))
+    lines = [str(line) for file, line in places if file == site.file and line != site.line]
+    listed = ", ".join(lines[:_MOST_LISTED])
+    return f" Or the fault is in what steers the run there, as on line {listed}." if lines else ""
 
 
 def _agreement(visits: list[Visit], first: Visit) -> str:

@@ -28,6 +28,7 @@ from jfuzz._frontends.rollouts import Rollout
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.analyses.differences import Gaps, Sides, distance
 from jfuzz._jaxpr.origins import KERNEL_MEMORY
+from jfuzz._jaxpr.reading.flaws import UNWRITTEN_OUTPUT
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.copies import Copy
 from jfuzz._jaxpr.running.tangents import follow
@@ -290,6 +291,10 @@ class Differs(Objective):
                 # A slip in a mask gives NaN some lines later.
                 is_logic = self._difference(case) == "logic"
                 cured = comparison.departure_site(case, needs_cure=True) if is_logic else None
+                is_output = site.chain and site.chain[0].result == UNWRITTEN_OUTPUT
+                if cured and is_output:  # No line reads it, so the cure says more than the call.
+                    evidence = f"On line {site.line}, {UNWRITTEN_OUTPUT}. {cured.evidence}"
+                    return cured.replaced(evidence=evidence)
                 if cured and site.primitive == KERNEL_MEMORY:
                     evidence = f"Or the fault is on line {cured.line}. {cured.evidence}"
                     return site.replaced(evidence=evidence)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -109,6 +109,19 @@ def looked_up(node: Node, mask: np.ndarray, indices: np.ndarray, used: np.ndarra
             hit = np.isin(np.arange(size), places[:, column].clip(0, size - 1))
             mask = each(np.logical_and, mask, hit.reshape(-1, *[1] * (mask.ndim - axis - 1)))
     return mask
+
+
+def windowed(node: Node, mask: np.ndarray, starts: Sequence[int]) -> list[np.ndarray]:
+    """The masks of the arrays that a dynamic slice reads, or that a dynamic update joins."""
+    is_slice = node.name == "dynamic_slice"
+    whole, part = node.inputs[0].aval.shape, mask.shape if is_slice else node.inputs[1].aval.shape
+    firsts = np.clip(starts, 0, np.subtract(whole, part))
+    window = tuple(map(slice, firsts, firsts + part))
+    if is_slice:
+        return _placed(node, mask, window)
+    outside = np.array(mask)
+    outside[window] = False
+    return [outside, mask[window]]
 
 
 def _placed(node: Node, mask: np.ndarray, window: tuple[slice | int, ...]) -> list[np.ndarray]:

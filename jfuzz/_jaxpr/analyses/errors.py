@@ -26,13 +26,7 @@ from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, Step, evaluate
 from jfuzz._jaxpr.running.precision import draws_randomly, may_round
 
-SILENT = (
-    "index",
-    "overflow",
-    "division",
-    "memory",
-    "order",
-)  # They count only if they reach an output.
+SILENT = "index", "overflow", "division", "memory", "order"  # They count if they reach an output.
 ALWAYS = "check", "key"  # They count wherever they run.
 KINDS = (*SILENT, *ALWAYS)
 
@@ -69,7 +63,7 @@ def _kinds_of(node: Node, hashed: set[Value], halved: set[Value]) -> Iterator[st
     if name == "check":
         yield "check"
     if name == "flawed":
-        yield node.params["kind"]
+        yield "order" if node.params["kind"] == "order" else "memory"
     if name.startswith(("gather", "scatter", "dynamic_slice", "dynamic_update_slice")):
         if node.inputs[0].aval.ndim and node.outputs[0].aval.size and not _is_meant(node):
             yield "index"

@@ -14,15 +14,22 @@ from jfuzz._core.types import Array, is_inexact, is_integer
 from jfuzz._jaxpr.program import Node
 
 FLAWED = Primitive("flawed")
+UNWRITTEN_OUTPUT = "some elements of this kernel's output were never written"
+_WORDS = {
+    "memory": "this reads memory that was never written, or that lies past the end of its array",
+    "output": UNWRITTEN_OUTPUT,
+    "order": 'the result changes with the order of the blocks on an axis that is "parallel"',
+}
+Kind = Literal["memory", "output", "order"]
 
 
-def flawed(a: Array, bad: Array, kind: Literal["memory", "order"]) -> Array:
+def flawed(a: Array, bad: Array, kind: Kind) -> Array:
     """`a`, but unwritten memory reads as it does in Pallas's interpret mode."""
     return FLAWED.bind(a, jnp.broadcast_to(bad, jnp.shape(a)), kind=kind)
 
 
 def _value(a: Array, bad: Array, kind: str) -> Array:
-    if kind != "memory" or not (is_inexact(a) or is_integer(a)):
+    if kind == "order" or not (is_inexact(a) or is_integer(a)):
         return a
     return jnp.where(bad, np.array(np.nan if is_inexact(a) else jnp.iinfo(a.dtype).min, a.dtype), a)
 
@@ -44,6 +51,4 @@ ad.defjvp(FLAWED, lambda tangent, a, bad, kind: tangent, None)
 
 
 def flaw_in_words(node: Node) -> str:
-    if node.params["kind"] == "order":
-        return 'the result changes with the order of the blocks on an axis that is "parallel"'
-    return "this reads memory that was never written, or that lies past the end of its array"
+    return _WORDS[node.params["kind"]]

@@ -170,7 +170,8 @@ class _Kernel:
         is_single = isinstance(steps, int) and steps == 1
         states = step(0, states) if is_single else lax.fori_loop(0, steps, step, states)
         ends = zip(self.blocks[inputs:], states[count + inputs :])
-        return [blocks.unpadded(Cell(*state)).read() for blocks, state in ends]
+        states = [blocks.unpadded(Cell(*state)).state for blocks, state in ends]
+        return [a if written is None else flawed(a, ~written, "output") for a, written in states]
 
     def _place(self, number: Array, reversed_axes: Sequence[int]) -> list[Array]:
         place: list[Array] = []

@@ -240,7 +240,7 @@ class _InFloat64(TorchDispatchMode):
         if not isinstance(a, torch.nn.Parameter):  # A table that was computed in its own dtype.
             is_moved = self.noise and a.is_floating_point()
             return self._moved(a.to(dtype), torch.finfo(a.dtype).eps) if is_moved else a.to(dtype)
-        version = a._version, a.data_ptr(), float(a.ravel()[:_SAMPLED].abs().sum())
+        version = a._version, a.data_ptr(), float(a.detach().ravel()[:_SAMPLED].abs().sum())
         if self.weights.get(id(a), (a, None))[1] != version:
             self.weights[id(a)] = a, version, a.detach().to(dtype)
         return self.weights[id(a)][2]
