@@ -154,3 +154,28 @@ def test_a_fault_that_only_the_sharded_function_has_is_found():
     total = jax.shard_map(jnp.sum, mesh=mesh, **specs)
     finding = jfuzz.compare(total, jnp.sum, SEEDS["x"]).findings[0]
     assert finding.output == jax.jit(total)(finding.input) != finding.expected
+
+
+def test_a_shift_that_leaves_one_shard_out():
+    def body(x):
+        return x - jnp.concatenate(
+            [jax.lax.ppermute(x[-1:], "d", [(0, 1), (1, 2), (2, 3)]), x[:-1]]
+        )
+
+    fn = jax.shard_map(body, mesh=mesh_of(AxisType.Auto), in_specs=P("d"), out_specs=P("d"))
+    seeds, plain = SEEDS["x"][:, :, 0], lambda x: jnp.diff(x, prepend=0.0)
+    assert jfuzz.compare(fn, plain, seeds, max_executions=64).status == "passed"
+
+
+def test_a_bias_that_each_shard_adds_on_a_mesh_of_two_axes():
+    def body(w, x):
+        parts = jnp.tanh(x) @ w[0]
+        biased = parts + w[1]
+        return jax.lax.psum(biased, "model")
+
+    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(AxisType.Auto,) * 2)
+    specs = (P("model"), P()), P("data", "model")
+    fn = jax.shard_map(body, mesh=mesh, in_specs=specs, out_specs=P("data"))
+    w = np.float32(rng.normal(size=(4, 3))), np.float32(rng.normal(size=3))
+    result = jfuzz.compare(fn, lambda w, x: jnp.tanh(x) @ w[0] + w[1], SEEDS["x"], params=w)
+    assert "biased =" in result.findings[0].site.source

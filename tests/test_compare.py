@@ -242,3 +242,24 @@ def test_one_huge_output_does_not_hide_the_overflow_that_ruins_the_others():
     half, x = jfuzz.references.in_dtype(block, "float16"), np.float32([1600, *rng.normal(size=15)])
     result = jfuzz.explain(half, x, objective=jfuzz.objectives.differs_from(block, atol=0.05))
     assert "jnp.square" in result.findings[0].site.source, result
+
+
+def test_an_fft_may_leave_its_rounding_where_the_reference_has_zeros():
+    def by_fft(x):
+        return jnp.fft.irfft(jnp.fft.rfft(x[0], 16) * jnp.fft.rfft(x[1], 16), 16)[:15]
+
+    spikes = 3 * np.eye(8, dtype=np.float32)[np.random.default_rng(0).integers(0, 8, (16, 2))]
+    result = jfuzz.compare(by_fft, lambda x: jnp.convolve(*x), spikes, max_executions=256)
+    assert result.status == "passed"
+
+
+def test_a_pass_says_if_it_allowed_for_a_cast_that_only_the_function_has():
+    narrow = lambda x: jnp.tanh(x).astype(jnp.bfloat16).astype(np.float32)
+    with pytest.warns(jfuzz.HealthWarning, match="narrow_inside.*bfloat16"):
+        jfuzz.compare(narrow, jnp.tanh, np.float32([[0.1], [0.7]]), max_executions=64)
+
+
+def test_the_element_that_is_shown_is_one_that_fails():
+    fn = lambda x: (jnp.sin(x) * 1.5, jnp.cos(x) * 100)
+    result = jfuzz.compare(fn, lambda x: (jnp.sin(x), jnp.cos(x)), np.float32([[0.5], [1]]))
+    assert f"y[0][0] = {1.5 * np.sin(0.5):.4g}, the reference gives" in str(result)

@@ -207,3 +207,42 @@ def test_a_value_that_a_right_gradient_uses_block_by_block_is_not_blamed():
     fused.defvjp(lambda a, b: (plain(a, b), (a, b)), backward)
     site = jfuzz.compare(fused, plain, (X[None], X[None, ::-1])).findings[0].site
     assert "The slip" in site.source
+
+
+def sums_in_the_wrong_order(x):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = jnp.where(pl.program_id(0) > 0, out_ref[...], 0) + x_ref[...]
+
+    return pl.pallas_call(
+        kernel,
+        like(x[:5]),
+        grid=(2, 2),
+        in_specs=[pl.BlockSpec((5, 3), lambda k, i: (k, i))],
+        out_specs=pl.BlockSpec((5, 3), lambda k, i: (0, i)),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary", "arbitrary")),
+    )(x)
+
+
+def counts_the_overhang(x):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = (x_ref[...] > 0).sum(0, keepdims=True, dtype=x.dtype)
+
+    specs = [pl.BlockSpec((rows, 6), lambda i: (i, 0)) for rows in (4, 1)]
+    call = pl.pallas_call(kernel, like(x[:3]), grid=(3,), in_specs=specs[:1], out_specs=specs[1])
+    return call(x).sum(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fn, reference, words",
+    [
+        (sums_in_the_wrong_order, lambda x: x[:5] + x[5:], "comes back to a block"),
+        (counts_the_overhang, lambda x: (x > 0).sum(0, dtype=x.dtype), "past the end"),
+    ],
+)
+def test_a_kernel_that_is_right_only_in_interpret_mode_fails(fn, reference, words):
+    with pltpu.force_tpu_interpret_mode(True):
+        np.testing.assert_allclose(fn(X), reference(X))
+    result = jfuzz.compare(fn, reference, X[None], max_executions=64)
+    assert words in str(result.findings[0])
+    assert jfuzz.replay(fn, result, objective=objectives.differs_from(reference)).status == "failed"

@@ -271,3 +271,16 @@ def test_a_fix_is_not_called_checked_if_no_other_input_could_be_tried():
 
     site = jfuzz.explain(fn, np.True_, params=np.float32([1, 200])).findings[0].site
     assert "softplus(w)" in site.remedy and not site.remedy_checked
+
+
+@pytest.mark.parametrize(
+    "fn, x, words",
+    [
+        (lambda x: x / (x.sum() + 1e-9), np.zeros(3, np.float16), "is 0 in float16"),
+        (lambda x: jnp.sqrt(jnp.abs(x - 57) * 1.0), np.int8([-71, 3]), "doesn't fit int8"),
+    ],
+    ids=["a constant that vanishes", "an integer that wraps"],
+)
+def test_a_fault_of_the_dtype_is_no_singularity_to_guard(fn, x, words):
+    site = jfuzz.explain(fn, x).findings[0].site
+    assert words in site.remedy and "singular" not in site.remedy and not site.remedy_checked

@@ -11,6 +11,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental import io_callback
 
 import jfuzz
 from jfuzz import domains, objectives
@@ -70,6 +71,7 @@ def test_a_callback_that_logs_is_left_out_and_named():
 
     def fn(x):
         jax.debug.callback(lambda v: written.append(v), x)
+        io_callback(lambda v: written.append(v), None, x, ordered=True)
         return x
 
     result = jfuzz.run(fn, ONES, domain=UNIT, **SHORT)

@@ -189,10 +189,10 @@ def follow_up(collector: Collector, state: State) -> None:
     log, searched = collector.log, len(collector.engine.objectives)
     executions = collector.timeline.executions(int(state.step))
     for number, objective in list(enumerate(log.examiner.objectives))[searched:]:
-        points = (
-            point for watch, point in _crossed(collector, state) if objective.leads_to(watch.hazard)
-        )
-        for point in itertools.islice(points, _MOST_FOLLOWED_UP):
+        points = [p for watch, p in _crossed(collector, state) if objective.leads_to(watch.hazard)]
+        if objective.concerns(collector.engine.probe.as_traced):
+            points.append(take(_homes(collector), 0))
+        for point in points[:_MOST_FOLLOWED_UP]:
             if all(finding.objective != objective.name for finding in log.findings):
                 home = collector.suspect(take(_homes(collector), int(point.seed_index)), number, 0)
                 _ = _examine(collector, home) or _examine(

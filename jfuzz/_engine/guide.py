@@ -280,7 +280,7 @@ class Guide:
 
 def _margin_name(objective: Objective, part: int, parts: int) -> str:
     """For reports."""
-    name = f"{objective.name} fails" + (f" at element {part}" if parts > 1 else "")
+    name = f"a failure of {objective.name}" + (f" at element {part}" if parts > 1 else "")
     return name if objective.reports_margin else ""
 
 

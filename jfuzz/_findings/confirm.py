@@ -126,8 +126,15 @@ class Confirmer:
         self._judge_of_rows(number, arrays, x).prepare(arrays, *rows)
 
     def _over_rows(self, arrays: list[Array], xs: PyTree) -> PyTree:
-        work = lapack.work_of(self.program(arrays, take(xs, 0)))
-        return lapack.over_rows(functools.partial(self.target, arrays), work, xs)
+        return self._mapped(functools.partial(self.target, arrays), arrays, xs)
+
+    def _mapped(
+        self, fn: Callable[..., PyTree], arrays: list[Array], xs: PyTree, *known: PyTree
+    ) -> PyTree:
+        """Callbacks that log are left out first, as `vmap` refuses an ordered one."""
+        program = self.program(arrays, take(xs, 0))
+        quiet = functools.partial(reevaluated, fn) if program.left_out else fn
+        return lapack.over_rows(quiet, lapack.work_of(program), xs, *known)
 
     def judge_rows(self, number: int, arrays: list[Array], xs: PyTree, *known: PyTree) -> PyTree:
         """For inputs with `known` outputs and baselines: what is observed, and each verdict."""
@@ -138,13 +145,13 @@ class Confirmer:
         return self._runner(self._judge_rows, arrays, x, number, is_light=is_light)
 
     def _judge_rows(self, number: int, arrays: list[Array], xs: PyTree, *known: PyTree) -> PyTree:
-        objective, program = self.objectives[number], self.program(arrays, take(xs, 0))
+        objective = self.objectives[number]
 
         def one(x: PyTree, y: PyTree, baseline: PyTree) -> PyTree:
             observed = objective.observe(self.target, arrays, x, y)
             return observed, verdict_of(objective, Trial(x, y, observed, baseline))
 
-        return lapack.over_rows(one, lapack.work_of(program), xs, *known)
+        return self._mapped(one, arrays, xs, *known)
 
     def _jitted(
         self,

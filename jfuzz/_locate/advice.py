@@ -19,7 +19,7 @@ _EXP = "If only its ratio to a sum or its logarithm is needed, use jax.nn.softma
 _MASK = "If this masks with -inf, a fully masked row gives NaN: use a large finite value."
 _INDEFINITE = "If only rounding makes the matrix indefinite, add a small multiple of the identity."
 _TIED = "The derivative divides by the gaps in the spectrum: avoid ties, or the vectors."
-_LOST = "A constant that this line adds is 0 in float16, as any below 3e-8 is. Make it 1e-4."
+_LOST = "A constant that this line adds is 0 in float16, as any below 3e-8 is. Use float32."
 _NEAR_ONE = 0.01  # What rounding may add to a cosine, in half precision.
 _GROWS = "This overflows inside a loop: if it grows at each step, limit it or keep its logarithm."
 _INDEX = "An index is out of bounds: clip it, or make the array large enough."
@@ -33,6 +33,11 @@ BY_KIND = {
     "key": "Give each draw a key of its own, from jax.random.split or fold_in.",
     "memory": _UNWRITTEN,
     "order": 'Mark an axis as "arbitrary" if one of its blocks reads what another wrote.',
+}
+IN_A_KERNEL = {
+    "index": "Check the grid, the index maps and the indices: a device doesn't clamp them.",
+    "output": "Check the grid, the output's index map, and the conditions of its stores.",
+    "revisit": "Put the axes that it sums over last in the grid.",
 }
 _BAD_DATA = "Find where it got into the data. To mask it, use jnp.where first, as 0 * NaN is NaN."
 _BAD_WEIGHTS = "Restart from a good checkpoint, and explain the first step that spoils a weight."

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jfuzz._core.types import Array, Curve, Readings, Site, is_inexact
+from jfuzz._jaxpr import internals
 from jfuzz._jaxpr.analyses.element_maps import TAKES_A_PART
 from jfuzz._jaxpr.primitives.facts import MOVES, Role, with_role
 from jfuzz._jaxpr.program import Node, Program, Value
@@ -252,10 +253,12 @@ class Walk:
         parts = _reals(tape.summary(node.outputs[0])) if node.name in _SUMS else np.zeros(())
         if not parts.ndim or parts.shape != node.outputs[0].aval.shape:
             return False
-        return any(
-            _is_telling(whole).all() and self.reference.has(whole).all()
-            for whole in (parts.sum(0).ravel(), parts.mean(0).ravel())
-        )
+        axes: list[tuple[int, ...]] = [(0,)]
+        if node.origin.is_under(internals.SHARD_MAP):  # The mesh's axes are among the array's.
+            pairs = itertools.combinations(range(parts.ndim), 2)
+            axes = [*zip(range(parts.ndim)), *pairs]
+        wholes = (join(parts, some).ravel() for some in axes for join in (np.sum, np.mean))
+        return any(_is_telling(a).all() and self.reference.has(a).all() for a in wholes)
 
     def _through_bodies(self, tape: Tape, node: Node, after: list[_Flow]) -> list[_Flow]:
         is_reached = any(flow.wrong is not None for flow in after)

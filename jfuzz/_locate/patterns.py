@@ -8,9 +8,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from jfuzz._core import values
+from jfuzz._core.types import Array
+from jfuzz._jaxpr.analyses.differences import distance
 
 _SAME = 1e-4  # The relative gap within which a relation holds.
 _FEWEST = 3  # Elements. Any one or two are some multiple of the others.
+
+
+def first_wrong_element(
+    names: Sequence[str], own: Sequence[Array], other: Sequence[Array], wrong: Sequence[np.ndarray]
+) -> list[str]:
+    """The widest gap among the failing elements of the first output that has any."""
+    for name, *sides, mask in zip(names, own, other, wrong):
+        if mask.any():
+            a, b = map(values.to_numpy, sides)
+            at = int(np.where(mask, distance(*values.widened([a, b])), -1).argmax())
+            expected, got = values.told_apart(b.flat[at], a.flat[at])
+            element = values.element_name(name, mask.shape, at)
+            return [f"{element} = {got}, the reference gives {expected}"]
+    return []
 
 
 def pattern_of(
@@ -64,10 +80,12 @@ def _relation(own: np.ndarray, other: np.ndarray) -> str:
     gap, factor = np.abs(own - other).max(), (own * other).sum() / np.square(other).sum()
     if _holds(own, -other, gap):
         return "the reference's with the opposite sign"
+    shift = (own - other).mean()
+    if np.abs(own - other - shift).max() <= _SAME * gap:  # Among large numbers a factor fits too.
+        return f"the reference's plus {shift:.4g}"
     if _holds(own, factor * other, gap):
         digits = 4 + max(0, int(-np.log10(abs(factor - 1) + 1e-15)))
         return f"{factor:.{digits}g} times the reference's"
-    shift = (own - other).mean()
     return f"the reference's plus {shift:.4g}" if _holds(own, other + shift, gap) else ""
 
 

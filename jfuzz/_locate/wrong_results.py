@@ -242,16 +242,21 @@ class Comparison:
         if cured := cured_site(
             case, runner, wanted, _choosing_among_right_values(walk.visits, first)
         ):
-            site = _with_cause(self.recorder, tape, *cured)
-            first = next((v for v in walk.visits if v.node is cured[0] and v.departs), first)
-            if _is_branch(cured[0]) and not case.passing:  # One branch can make up for another.
+            node, site = cured
+            first = next((v for v in walk.visits if v.node is node and v.departs), first)
+            if _is_branch(node) and not case.passing:  # One branch can make up for another.
                 earlier = walk.visits[: walk.visits.index(first)]
                 site = site.replaced(evidence=site.evidence + _steering(earlier, site))
         elif needs_cure:
             return None
         else:
+            node = first.node
             site = _resizing_site(walk, tape, first) or _stretch_site(walk.visits, first, last)
             site = site.replaced(remedy=shards) if shards else site
+        if not (site.chain or tape.summaries or must_hurry()):  # With the input as it is shown.
+            shown = [*case.arrays, *map(wide_if_inexact, jax.tree.leaves(case.x))]
+            tape = self.recorder.record(self.own, shown, case.varies)
+            site = _with_cause(self.recorder, tape, node, site)
         other = counterpart(first, own, reference)
         return dataclasses.replace(
             site,
@@ -409,8 +414,8 @@ def _stretch_site(visits: list[Visit], first: Visit, last: Visit | None) -> Site
     later = [f"{line}" if file == first.site.file else f"{file}:{line}" for file, line in places]
     if not first.departs:
         evidence = (
-            "Each number here is one that the reference has too, but in another place. "
-            "Or the fault is a step that is missing before it."
+            "No step up to this one makes a number that tells the two apart. So this line may "
+            "choose or place the wrong ones. Or the fault is before it."
         )
     elif last is None:
         evidence = "From this line on they never agree again, so the fault is here or further on."
@@ -424,8 +429,7 @@ def _stretch_site(visits: list[Visit], first: Visit, last: Visit | None) -> Site
     evidence += _steering(visits[:start], first.site)
     if first.node.origin.is_under(internals.PALLAS) and not any(v.agrees for v in visits[:start]):
         evidence += " Or the fault is in an index map, which chooses the blocks that it reads."
-    site = _with_cause(None, first.tape, first.node, first.site)
-    return dataclasses.replace(site, evidence=evidence)
+    return first.site.replaced(evidence=evidence)
 
 
 def _is_branch(node: Node) -> bool:
@@ -451,16 +455,15 @@ def _agreement(visits: list[Visit], first: Visit) -> str:
 
 
 def _in_module(counterpart: Site | None) -> str:
-    if counterpart and counterpart.module_path:
-        return f"There the reference runs {counterpart.primitive} in {counterpart.module_path}."
+    if counterpart and (path := counterpart.module_path):
+        return f"There the reference runs {counterpart.primitive} in its module {path}."
     return ""
 
 
-def _with_cause(recorder: Recorder | None, tape: Tape, node: Node, site: Site) -> Site:
-    """With the operation and its values. Without a `recorder`, the tape holds them itself."""
-    if recorder:
-        found = executed(recorder, tape, lambda other: other is node)
-        tape = next((body for body, _ in found if body.iteration == site.iteration), tape)
+def _with_cause(recorder: Recorder, tape: Tape, node: Node, site: Site) -> Site:
+    """With the operation and its values."""
+    found = executed(recorder, tape, lambda other: other is node)
+    tape = next((body for body, _ in found if body.iteration == site.iteration), tape)
     if node not in tape.program.nodes or tape.summaries:
         return site
     *operands, result = (tape[value] for value in (*node.inputs, node.outputs[0]))

@@ -17,6 +17,7 @@ from jfuzz._core import values
 from jfuzz._core.types import Array, InputError, PyTree, Site, is_inexact
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.primitives.hazards import Hazard
+from jfuzz._jaxpr.program import Program
 from jfuzz._locate.case import Case
 from jfuzz._locate.non_finite import nan_site
 
@@ -57,6 +58,9 @@ class Shown(Protocol):
 
     @property
     def error(self) -> float | None: ...
+
+    @property
+    def remarks(self) -> tuple[str, ...]: ...
 
 
 Options = Mapping[str, PyTree]
@@ -190,6 +194,10 @@ class Objective:
 
     def leads_to(self, hazard: Hazard) -> bool:
         """As a follow-up: whether an input that crossed the hazard is worth checking."""
+        return False
+
+    def concerns(self, program: Program) -> bool:
+        """As a follow-up: whether the first seed is worth checking, whatever it crossed."""
         return False
 
     def unchecked(self, target: Target) -> list[str]:

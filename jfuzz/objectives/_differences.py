@@ -34,7 +34,7 @@ from jfuzz._jaxpr.running.copies import Copy
 from jfuzz._jaxpr.running.tangents import follow
 from jfuzz._locate.case import Case, array_names, step_site
 from jfuzz._locate.non_finite import is_bad_anywhere, one_sided_site
-from jfuzz._locate.patterns import pattern_of
+from jfuzz._locate.patterns import first_wrong_element, pattern_of
 from jfuzz._locate.wrong_results import (
     Comparison,
     lost_precision_site,
@@ -55,6 +55,7 @@ from jfuzz.objectives._base import (
     widest_gap,
 )
 from jfuzz.objectives._differentiating import of_chosen, refusing_undifferentiable
+from jfuzz.objectives._runtime import KernelErrors
 
 _ATOL, _RTOL = 1e-5, 1e-3
 _KEPT_SHARE = 0.5  # Of the gap. Shrinking it to the tolerance would make a bug look like rounding.
@@ -213,15 +214,25 @@ class Differs(Objective):
             return None
         return _OnHost(**self.options).replaced(name=self.name)
 
+    def follow_ups(self) -> tuple[Objective, ...]:
+        return (KernelErrors(),)
+
     def unchecked(self, target: Target) -> list[str]:
         sides = target.made_by(self._sides)
         nodes = [
             node for both in sides for side in (both.own, both.reference) for node in side.unwidened
         ]
-        return [
+        warnings = [
             f"not_widened: {node.origin.site(node.name)} can't run in float64, so its rounding is "
             "allowed for, and a smaller difference in logic would be missed."
             for node in nodes[:1]
+        ]
+        narrowing = [node for both in sides if (node := both.hidden_narrowing)]
+        return warnings + [
+            f"narrow_inside: {node.origin.site(node.name)} rounds to {node.outputs[0].aval.dtype}, "
+            "which no argument, output or step of the reference has. That much rounding is allowed "
+            "for. If it isn't meant, pass atol= and rtol=."
+            for node in narrowing[:1]
         ]
 
     def expected(self, trial: Trial) -> PyTree:
@@ -342,9 +353,11 @@ class Differs(Objective):
         if gaps and difference == "logic":  # As the code runs, rounding may hide the pattern.
             comparison = case.cached(self._comparison)
             own, other = comparison.exact_own(case.args), comparison.truth(case.args)
+        wrong = self._wrong(case)
         remarks = [
+            *first_wrong_element(names, *map(jax.tree.leaves, (got, expected)), wrong),
             *(f"the widest gap is {size}" for size in sizes),
-            *pattern_of(names, own, other, self._wrong(case)),
+            *pattern_of(names, own, other, wrong),
         ]
         if self._is_miscompiled(case):
             return {"remarks": (*remarks, _MISCOMPILED)}
@@ -352,7 +365,8 @@ class Differs(Objective):
 
     @classmethod
     def describe(cls, finding: Shown, options: Options) -> list[str]:
-        return widest_gap(finding, "reference")
+        """The remarks have it all, but for a host function there are none."""
+        return [] if finding.remarks else widest_gap(finding, "reference")
 
     @classmethod
     def test_for(cls, finding: Shown, options: Options) -> tuple[str | None, dict[str, PyTree]]:

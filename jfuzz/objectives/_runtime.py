@@ -12,6 +12,7 @@ from jfuzz._core.types import Array, InputError, PyTree, Site, require_count
 from jfuzz._frontends.host.function import HostFunction, needs_tracing
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.analyses import decisions, errors
+from jfuzz._jaxpr.internals import PALLAS
 from jfuzz._jaxpr.program import Node, Program
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, evaluate
@@ -78,7 +79,7 @@ def runtime_error(*, ignore: str | Iterable[str] = ()) -> Objective:
     The kinds are `"index"` (out of bounds, so clamped, filled or dropped), `"overflow"` of an
     integer, integer `"division"` by zero, a failed `"check"` of `checkify`, and a random `"key"`
     that is used twice. In a Pallas kernel there are also `"memory"` that was never written, and
-    the `"order"` of blocks on a parallel axis.
+    the `"order"` of blocks: on a parallel axis, or where the grid comes back to an output's block.
 
     A bad value that reaches no output doesn't count. Neither does indexing that states its `mode`,
     nor a sum, product or shift of uint32 or uint64, which hashes wrap around on purpose.
@@ -119,6 +120,17 @@ class RuntimeErrors(Objective):
 
     def locate(self, case: Case) -> Site | None:
         return error_site(case, self.kinds, *case.observed)
+
+
+class KernelErrors(RuntimeErrors):
+    """What a kernel gets away with on the CPU, and not on its own device."""
+
+    def __init__(self) -> None:
+        super().__init__(" ".join(kind for kind in errors.KINDS if kind not in ("memory", "order")))
+        self.name = "kernel_error"
+
+    def concerns(self, program: Program) -> bool:
+        return any(node.origin.is_under(PALLAS) for node in program.walk())
 
 
 def too_many_iterations(limit: int) -> Objective:

@@ -19,6 +19,7 @@ import numpy as np
 from jfuzz._core import compiling
 from jfuzz._core.types import Array, is_float, is_inexact
 from jfuzz._jaxpr import internals
+from jfuzz._jaxpr.analyses import errors
 from jfuzz._jaxpr.primitives.facts import MOVES, UNCHANGED, Role, with_role
 from jfuzz._jaxpr.primitives.moves import NUMPY_MOVES
 from jfuzz._jaxpr.program import Node, Program, interpret
@@ -63,7 +64,7 @@ _SATURATING: dict[str, Callable[[Array], Array]] = {
 
 class Exact(NamedTuple):
     outputs: list[np.ndarray]  # In float64.
-    is_sure: bool  # False if the arithmetic came near its end, so that a NaN may be its own.
+    is_sure: bool  # False if the arithmetic came to its end, so that a NaN may be its own.
     failing_lines: set[tuple[str, int]]  # Those with a result that isn't finite.
 
 
@@ -83,7 +84,7 @@ class Truth:
                 inputs[n] = np.asarray((_wide(a) if a.size <= _MOST_ELEMENTS else a) + moves)
         run = _Run(self._compiled, is_limit=bool(step))
         with float64.in_float64():
-            outputs = interpret(self.program, inputs, run.apply, _held)
+            outputs = interpret(self.program, inputs, run.apply, _held, exact=True)
         return Exact([*map(_narrow, outputs)], run.is_sure, run.failing_lines)
 
     def limits(self, args: Sequence[Array]) -> list[np.ndarray]:
@@ -224,6 +225,8 @@ def _is_a_code(node: Node) -> bool:
 def _in_float64(node: Node) -> compiling.Jitted:
     """The node's results, and whether float64 came near its end on the way."""
     program = Program([*dict.fromkeys(node.inputs)], [node], node.outputs)
+    risks = errors.risks_of(program, ["overflow"])
+    wrapping = {risk.node for risk in risks if not errors.halves_exponent(risk.node)}
 
     def visit(step: Step) -> list[Array]:
         if _is_a_code(step.node):
@@ -233,6 +236,8 @@ def _in_float64(node: Node) -> compiling.Jitted:
         flags = [_near_the_end(cast(a, np.float64)).any() for a in results if is_float(a)]
         if step.node.name in _SATURATING and is_float(step.args[0]):
             flags.append(_saturates(step.node.name, step.args[0], np.finfo(float).nmant).any())
+        if step.node in wrapping:  # Exact integers would go on, so what follows isn't the truth.
+            flags.append(errors.overflows(step.node, step.args, results[0]).any())
         step.record(functools.reduce(jnp.logical_or, flags, step.recorded))
         return results
 
@@ -240,7 +245,9 @@ def _in_float64(node: Node) -> compiling.Jitted:
         records = {inner: np.False_ for inner in program.walk() if not inner.bodies}
         given = [*dict(zip(node.inputs, args)).values()]
         lift = functools.partial(cast, dtype=np.float64)
-        done = evaluate(program, given, MOST_ITERATIONS, visit=visit, records=records, lift=lift)
+        done = evaluate(
+            program, given, MOST_ITERATIONS, visit=visit, records=records, lift=lift, exact=True
+        )
         return done.outputs, jnp.array([*done.records.values()], bool).any()
 
     return compiling.jit(run, compiling.HASTY)

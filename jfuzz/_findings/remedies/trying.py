@@ -18,11 +18,13 @@ from jfuzz._findings.remedies.proposing import proposals
 from jfuzz._findings.remedies.source import Edit, Source, start_of, written
 from jfuzz._findings.remedies.truth import Exact, Truth
 from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._jaxpr.analyses.constants import restore_vanished
 from jfuzz._jaxpr.analyses.differences import Gaps, Sides, distance
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, evaluate
 from jfuzz._jaxpr.running.tape import is_large
 from jfuzz._locate.case import Case, is_train_step
+from jfuzz._locate.errors import error_behind_wrong_result
 from jfuzz._locate.non_finite import is_bad_anywhere, non_finite_site
 from jfuzz._results.result import Finding
 from jfuzz.domains._space import NothingMoves
@@ -285,6 +287,7 @@ class Trial:
 
     @functools.cached_property
     def truth(self) -> Truth:
+        restore_vanished(self.original.program, self.original.observed, (self.arrays, self.x))
         return Truth(self.original.program, self.n_fixed)
 
     @functools.cached_property
@@ -457,6 +460,8 @@ class Trial:
             return f"The true {what} is finite here, so the fault is one of range or rounding."
         if not is_bad_anywhere(point.exact.outputs[:end]):
             return f"The true {what} is too large for its dtype here."
+        if error := error_behind_wrong_result(Case(self.target, self.arrays, self.x)):
+            return f"At {error.file}:{error.line}, {error.chain[0].result}."
         return ""
 
 

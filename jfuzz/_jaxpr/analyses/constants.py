@@ -93,6 +93,13 @@ def restore(program: Program, own: Twins, others: Twins) -> None:
             node.inputs[:] = [restored if v is value else v for v in node.inputs]
 
 
+def restore_vanished(program: Program, fn: Callable[..., PyTree], args: PyTree) -> None:
+    """Only the constants that float16 rounds to 0. The others keep a singularity where it is."""
+    if any(value.aval.dtype == np.float16 for _, value in _float_constants(program)):
+        twins = wide_constants(fn, args, [np.dtype(np.float16)])
+        restore(program, {key: exact for key, exact in twins.items() if not any(key[1])}, {})
+
+
 def rounded_constants(program: Program, other: Program) -> dict[Value, float]:
     """Those that may have been rounded, each with the epsilon of the dtype that did so.
 

@@ -212,6 +212,16 @@ class Sides:
         work = sum(cost_of(program, program.inputs).work for program in programs)
         self.samples = _SAMPLES[work > _COSTLY]
 
+    @property
+    def hidden_narrowing(self) -> Node | None:
+        """Where the function first uses its coarsest dtype, if nothing else shows that it does."""
+        own, dtype = self.own.program, self.coarsest.dtype
+        shown = {value.aval.dtype for value in (*own.inputs, *own.outputs)}
+        if dtype.itemsize >= 4 or dtype in shown | _float_dtypes(self.reference.program):
+            return None
+        nodes = (node for node in own.walk() if node.outputs and not node.bodies)
+        return next((node for node in nodes if node.outputs[0].aval.dtype == dtype), None)
+
     def gaps(self, args: Sequence[Array], own: Sequence[Array], reference: Sequence[Array]) -> Gaps:
         """`own` and `reference` are the outputs as the two run. The results are in float32."""
         flat, structure = jax.tree.flatten(([*args], [*own], [*reference]))
@@ -315,7 +325,10 @@ class Sides:
         last_place = float(self.coarsest.eps) * size + float(info.tiny) * float(info.eps) ** (
             info.nexp < 8
         )
-        allowed = _ORDINARY_ULPS * last_place + _SAFETY * (lost + _usual(lost, size))
+        # An FFT spreads the rounding of its largest result over all others, zeros too.
+        eps = min(float(self.coarsest.eps), float(np.finfo(np.float32).eps))
+        shared = eps * jnp.where(size < _FILLER, size, 0).max(initial=0)
+        allowed = _ORDINARY_ULPS * last_place + _SAFETY * (lost + _usual(lost, size) + shared)
         is_at_limit = jnp.abs(size - float(info.max)) <= allowed  # Rounding may tip it to infinity.
         allowed = jnp.where(is_at_limit, np.inf, allowed)
         return logic, _excess(logic, logic_allowed), rounding, _excess(rounding, allowed)

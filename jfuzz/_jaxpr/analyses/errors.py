@@ -23,6 +23,7 @@ from jfuzz._jaxpr.internals import EXPONENT_BITS
 from jfuzz._jaxpr.primitives.facts import COMBINING_SCATTERS, WRAPPING
 from jfuzz._jaxpr.primitives.hazards import BY_PRIMITIVE, Op, index_room
 from jfuzz._jaxpr.program import Node, Program, Value
+from jfuzz._jaxpr.reading.flaws import UNWRITTEN
 from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, Step, evaluate
 from jfuzz._jaxpr.running.precision import draws_randomly, may_round
 
@@ -63,7 +64,7 @@ def _kinds_of(node: Node, hashed: set[Value], halved: set[Value]) -> Iterator[st
     if name == "check":
         yield "check"
     if name == "flawed":
-        yield "order" if node.params["kind"] == "order" else "memory"
+        yield "memory" if node.params["kind"] in UNWRITTEN else "order"
     if name.startswith(("gather", "scatter", "dynamic_slice", "dynamic_update_slice")):
         if node.inputs[0].aval.ndim and node.outputs[0].aval.size and not _is_meant(node):
             yield "index"

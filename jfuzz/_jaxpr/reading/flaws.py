@@ -19,8 +19,10 @@ _WORDS = {
     "memory": "this reads memory that was never written, or that lies past the end of its array",
     "output": UNWRITTEN_OUTPUT,
     "order": 'the result changes with the order of the blocks on an axis that is "parallel"',
+    "revisit": "the grid comes back to a block of the output, which a TPU doesn't load again",
 }
-Kind = Literal["memory", "output", "order"]
+Kind = Literal["memory", "output", "order", "revisit"]
+UNWRITTEN = "memory", "output"  # The other kinds depend on the order of the blocks.
 
 
 def flawed(a: Array, bad: Array, kind: Kind) -> Array:
@@ -29,7 +31,7 @@ def flawed(a: Array, bad: Array, kind: Kind) -> Array:
 
 
 def _value(a: Array, bad: Array, kind: str) -> Array:
-    if kind == "order" or not (is_inexact(a) or is_integer(a)):
+    if kind not in UNWRITTEN or not (is_inexact(a) or is_integer(a)):
         return a
     return jnp.where(bad, np.array(np.nan if is_inexact(a) else jnp.iinfo(a.dtype).min, a.dtype), a)
 

@@ -45,11 +45,11 @@ def opened_kernel(call: JaxprEqn, checks_order: bool) -> ClosedJaxpr | None:
     """The jaxpr of a `pallas_call`; None if it uses what has no rule here.
 
     With `checks_order`, the axes that it calls parallel also run backward, and results that then
-    change are `flawed`.
+    change are `flawed`. So is a block of an output that a TPU kernel leaves and comes back to.
     """
 
     def run(*args: Array) -> list[Array]:
-        kernel = _Kernel(call, args)
+        kernel = _Kernel(call, args, checks_order)
         outputs = kernel.outputs(())
         if not (checks_order and kernel.parallel_axes):
             return outputs
@@ -127,7 +127,7 @@ class _Blocks:
 
 
 class _Kernel:
-    def __init__(self, call: JaxprEqn, args: Sequence[Array]) -> None:
+    def __init__(self, call: JaxprEqn, args: Sequence[Array], checks_order: bool) -> None:
         self.params, mapping = call.params, call.params["grid_mapping"]
         names = {eqn.primitive.name for eqn in retracing.equations(self.params["jaxpr"])}
         if self.params["mesh"] is not None or not all(map(self._knows, names)):
@@ -142,6 +142,8 @@ class _Kernel:
         self.parallel_axes = [
             n for n, kind in zip(self.own_axes, semantics) if "parallel" in str(kind).lower()
         ]
+        is_for_tpu = semantics or mapping.scratch_avals or mapping.num_index_operands
+        self.checks_revisits = bool(checks_order and is_for_tpu)
 
     def _knows(self, primitive: str) -> bool:
         return primitive in self._rules(()) or primitive in _ORDINARY
@@ -163,7 +165,7 @@ class _Kernel:
 
         def step(number: Array, states: list[PyTree]) -> list[PyTree]:
             cells = [Cell(*state) for state in states]
-            self._step(self._place(number, reversed_axes), cells)
+            self._step(number, reversed_axes, cells)
             return [cell.state for cell in cells]
 
         steps, states = math.prod(self.grid), [cell.state for cell in cells]
@@ -181,8 +183,8 @@ class _Kernel:
             place.insert(0, divisor - 1 - index if axis in reversed_axes else index)
         return place
 
-    def _step(self, place: list[Array], cells: list[Cell]) -> None:
-        count = self.mapping.num_index_operands
+    def _step(self, number: Array, reversed_axes: Sequence[int], cells: list[Cell]) -> None:
+        count, place = self.mapping.num_index_operands, self._place(number, reversed_axes)
         scalars, wholes, scratch = (
             cells[:count],
             cells[count:][: len(self.blocks)],
@@ -190,6 +192,12 @@ class _Kernel:
         )
         starts = [blocks.starts(place, scalars) for blocks in self.blocks]
         parts = [*map(_Blocks.cut, self.blocks, wholes, starts)]
+        if self.checks_revisits and not reversed_axes:
+            before = self._place(jnp.maximum(number - 1, 0), ())
+            for blocks, part, own in [*zip(self.blocks, parts, starts)][self.mapping.num_inputs :]:
+                if part.written is not None:
+                    has_moved = (jnp.array(own) != jnp.array(blocks.starts(before, scalars))).any()
+                    part.array = flawed(part.array, part.written & has_moved, "revisit")
         given = [part.array for part in parts]
         run_on_cells(self.params["jaxpr"], [*scalars, *parts, *scratch], self._rules(place))
         for blocks, whole, part, old, own in zip(self.blocks, wholes, parts, given, starts):

@@ -76,6 +76,8 @@ def _apply(eqn: Any, args: list[Array]) -> Sequence[Array]:
     if name == "all_gather_invariant":
         options = {"axis": params["all_gather_dimension"], "tiled": params["tiled"]}
         return lax.all_gather(args, params["axis_name"], **options)
+    if name == "ppermute":
+        return [_permuted(a, params["axis_name"], params["perm"]) for a in args]
     # A call that stays whole keeps its custom derivative.
     if retracing.has_body(eqn) and (_has_mesh(eqn) or any(map(_is_placed, _inner(eqn)))):
 
@@ -87,6 +89,16 @@ def _apply(eqn: Any, args: list[Array]) -> Sequence[Array]:
         # What a jitted function holds knows of the user's line only by way of the call.
         return (jax.jit(inside) if name == "jit" else inside)(*args)
     return retracing.bind(eqn, args, **{name: None for name in _PLACEMENTS if name in params})
+
+
+def _permuted(a: Array, axes: tuple[str, ...], pairs: Sequence[tuple[int, int]]) -> Array:
+    """`vmap` has only whole permutations. A shard that nothing is sent to gets zeros."""
+    shards = lax.all_gather(a, axes)
+    sources = np.full(len(shards), len(shards))
+    for source, target in pairs:
+        sources[target] = source
+    padded = jnp.concatenate([shards, jnp.zeros_like(shards[:1])])
+    return padded[sources][lax.axis_index(axes)]
 
 
 def _inner(eqn: JaxprEqn) -> list[Any]:
