@@ -158,9 +158,8 @@ def test_a_fault_that_only_the_sharded_function_has_is_found():
 
 def test_a_shift_that_leaves_one_shard_out():
     def body(x):
-        return x - jnp.concatenate(
-            [jax.lax.ppermute(x[-1:], "d", [(0, 1), (1, 2), (2, 3)]), x[:-1]]
-        )
+        left = jax.lax.ppermute(x[-1:], "d", [(0, 1), (1, 2), (2, 3)])
+        return x - jnp.concatenate([left, x[:-1]])
 
     fn = jax.shard_map(body, mesh=mesh_of(AxisType.Auto), in_specs=P("d"), out_specs=P("d"))
     seeds, plain = SEEDS["x"][:, :, 0], lambda x: jnp.diff(x, prepend=0.0)

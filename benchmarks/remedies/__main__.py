@@ -21,7 +21,7 @@ import numpy as np
 import jfuzz
 from benchmarks import common, faults
 from benchmarks.faults import unseen
-from benchmarks.remedies import float16, judge, unstable
+from benchmarks.remedies import float16, further, judge, unstable
 from jfuzz import domains, objectives
 
 JUDGING_SECONDS = 30  # For one fix. A long loop takes mpmath a second for each input.
@@ -37,8 +37,8 @@ class Case(NamedTuple):
     witness: object = None
 
 
-def unstable_cases():
-    for name, (fn, limits, usual, fault) in unstable.CASES.items():
+def formulas(module):
+    for name, (fn, limits, usual, fault) in module.CASES.items():
         seeds = np.float32(np.random.default_rng(0).uniform(*usual, (8, 4)))
         yield Case(name, fn, seeds, *limits, fault)
 
@@ -50,7 +50,8 @@ def suite_cases(cases):
 
 
 SETS = {
-    "unstable": unstable_cases,
+    "unstable": lambda: formulas(unstable),
+    "further": lambda: formulas(further),
     "suite": lambda: suite_cases(faults.CASES),
     "unseen": lambda: suite_cases(unseen.CASES),
 }

@@ -7,19 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.scipy import special, stats
 
+from benchmarks.remedies import adding_to
+
 CASES = {}
+case = adding_to(CASES)
 LABELS = jnp.array([1.0, 0.0, 0.0, 1.0])
 WEIGHTS = jnp.array([0.1, 0.2, 0.3, 0.4])
-
-
-def case(low, high, usual=(-2, 2), fault="non_finite"):
-    """Valid inputs lie from `low` to `high`, and ordinary ones in the range `usual`."""
-
-    def register(fn):
-        CASES[fn.__name__] = fn, (low, high), usual, fault
-        return fn
-
-    return register
 
 
 @case(-200, 200)

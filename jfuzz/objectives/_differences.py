@@ -355,7 +355,7 @@ class Differs(Objective):
             own, other = comparison.exact_own(case.args), comparison.truth(case.args)
         wrong = self._wrong(case)
         remarks = [
-            *first_wrong_element(names, *map(jax.tree.leaves, (got, expected)), wrong),
+            *first_wrong_element(names, jax.tree.leaves(got), jax.tree.leaves(expected), wrong),
             *(f"the widest gap is {size}" for size in sizes),
             *pattern_of(names, own, other, wrong),
         ]
