@@ -35,6 +35,8 @@ EXACT = {
         200,
         "stop_gradient(jax.nn.log_softmax(x))",
     ),
+    "mixture": ("return jnp.log(jnp.exp(-x) @ jnp.array([0.2, 0.3, 0.5]))", -200, "axis=-1, b="),
+    "power": ("return (3.0**x - 1) / x", 0, "expm1"),
     "in place": ("e = jnp.exp(x); e /= e.sum(0); return e", 200, "e = jax.nn.softmax(x, axis=0)"),
     "second where": ("y = jnp.sqrt(x); return jnp.where(x > 0, y, 0)", -1, "where(x > 0, x, 1)"),
     "jitted loop": (

@@ -150,7 +150,8 @@ def _spelled_out(term: Term, definitions: _Rewriter) -> Term:
 
 def _binding(node: ast.expr) -> int:
     """How tightly it holds together beside an operator."""
-    ranks = {ast.Add: 1, ast.Sub: 1, ast.Mult: 2, ast.Div: 2, ast.USub: 3, ast.Pow: 4}
+    ranks = {ast.Add: 1, ast.Sub: 1, ast.USub: 3, ast.Pow: 4}
+    ranks |= dict.fromkeys([ast.Mult, ast.Div, ast.MatMult], 2)
     return ranks.get(type(node.op), 0) if isinstance(node, ast.BinOp | ast.UnaryOp) else 5
 
 

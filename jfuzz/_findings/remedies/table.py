@@ -21,6 +21,8 @@ IDENTITIES = """
     a * b -> exp(log(a) + log(b))
     a / b -> exp(log(a) - log(b))
     a ** p -> exp(p * log(a))
+    exp(x) ** 2 -> exp(2 * x)
+    i0(x) -> exp(abs(x) + log_of(i0e(x)))
     1 + exp(x) -> exp(softplus(x))
     exp(a) + exp(b) -> exp(logaddexp(a, b))
     exp(a) - exp(b) -> exp(a + log(-expm1(b - a)))
@@ -28,6 +30,7 @@ IDENTITIES = """
     prod(x, **k) -> exp(sum(log(x), **k))
     sum(exp(x), **k) -> exp(logsumexp(x, **k))
     sum(w * exp(x), **k) -> exp(weighted_logsumexp(x, w, **k))
+    exp(x) @ w -> exp(matmul_of_exp(x, w))
     mean(exp(x), **k) -> exp(logsumexp(x, **k) - log(count(x, **k)))
 
     # Ratios of exponentials.
@@ -46,6 +49,7 @@ IDENTITIES = """
     log(1 - x) -> log1p(-x)
     exp(x) - 1 -> expm1(x)
     1 - exp(x) -> -expm1(x)
+    a**p - 1 -> expm1(p * log_of(a))
     log1p(exp(x)) -> softplus(x)
     log1p(-sigmoid(x)) -> log_sigmoid(-x)
     log1p(-tanh(x) ** 2) -> 2 * (log(2) - x - softplus(-2 * x))
@@ -61,6 +65,8 @@ IDENTITIES = """
     # Roots, squares and inverses.
     mean(x**2, **k) - mean(x, **k) ** 2 -> var(x, **k)
     sqrt(var(x, **k)) -> std(x, **k)
+    sum(a**2) + sum(b**2) - 2 * (a @ b) -> sum((a - b) ** 2)
+    sum(a**2) - 2 * (a @ b) + sum(b**2) -> sum((a - b) ** 2)
     a**2 - b**2 -> (a - b) * (a + b)
     sqrt(a**2 + b**2) -> hypot(a, b)
     sqrt(a**2 + b**2) -> scaled_hypot(a, b)
@@ -70,6 +76,8 @@ IDENTITIES = """
     sqrt(a) - sqrt(b) -> quotient(a - b, sqrt(a) + sqrt(b))
     sqrt(a) - b -> quotient(a - b**2, sqrt(a) + b)
     sqrt(x) ** 2 -> x
+    sqrt(x**2) -> abs(x)
+    sqrt(a * x**2) -> a**0.5 * abs(x)
     norm(x, **k) ** 2 -> sum(x**2, **k)
     log(x + sqrt(x**2 + 1)) -> arcsinh(x)
     log(x + sqrt(x**2 - 1)) -> arccosh(x)
@@ -112,6 +120,7 @@ def _over_x(function: str, radius: float, series: str) -> str:
 # The stable functions that JAX lacks. They are spelled out last, so no row takes them apart.
 DEFINITIONS = f"""
     quotient(a, b) -> a / b
+    log_of(x) -> log(x)
     scaled_hypot(a, b) -> hypot_by(a, b, stop_gradient(abs(a) + abs(b) + 1e-30))
     hypot_by(a, b, s) -> s * sqrt((a / s) ** 2 + (b / s) ** 2)
     scaled_norm(x, **k) -> norm_by(x, stop_gradient(max(abs(x), **k) + 1e-30), **k)
@@ -155,6 +164,7 @@ GUARDS = [
 RISKS = {
     "log": 40,
     **dict.fromkeys("exp softmax sigmoid tanh ndtr pdf pmf cdf sf gamma det cosh prod".split(), 30),
+    "i0": 30,
     **dict.fromkeys("log_sigmoid log_ndtr logcdf logsf".split(), 25),
     "div": 20,
     **dict.fromkeys("sub pow cos erf norm log_softmax".split(), 10),

@@ -17,12 +17,12 @@ from jfuzz._findings.remedies.source import Source, module_with, names_in
 _MOST_INLINED = 6  # Named temporaries, one inside another. No formula is deeper.
 _OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"},
-    **{ast.USub: "neg", ast.Lt: "less", ast.Eq: "equal"},
+    **{ast.USub: "neg", ast.Lt: "less", ast.Eq: "equal", ast.MatMult: "matmul"},
 }
 _SYNONYMS = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow", "negative": "neg"},
     **{"expit": "sigmoid", "logistic": "sigmoid", "acos": "arccos", "asin": "arcsin"},
-    **{"atanh": "arctanh", "atan2": "arctan2"},
+    **{"atanh": "arctanh", "atan2": "arctan2", "dot": "matmul"},
 }
 _FOLDED: dict[str, Callable[..., float]] = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")
@@ -37,6 +37,8 @@ _MOVES = re.compile(
 _FORMS = {
     **{"add": "_0 + _1", "sub": "_0 - _1", "mul": "_0 * _1", "div": "_0 / _1", "neg": "-_0"},
     **{"pow": "_0 ** _1", "square": "_0 ** 2", "less": "_0 < _1", "equal": "_0 == _1"},
+    "matmul": "_0 @ _1",
+    "matmul_of_exp": "{logsumexp}(_0, axis=-1, b=_1)",
     "logdet": "{slogdet}(_0)[1]",
     "weighted_logsumexp": "{logsumexp}(_0, b=_1{options})",
     **{name: f"_0.{name}(_1{{options}})" for name in _OF_DISTRIBUTIONS},

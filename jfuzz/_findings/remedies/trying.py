@@ -186,6 +186,7 @@ class Trial:
         self.target, self.arrays, self.objective = target, arrays, objective
         self.site, self.x, self.expected = finding.site, finding.input, finding.expected
         self.inputs, self.source = functools.cache(inputs), functools.cache(Source)
+        self.output = finding.output  # As `jax.jit` rounds it, which may be what makes it wrong.
         self.failing = _Point(self, arrays, finding.input)
         self.n_fixed = len(arrays) if finding.params is None else 0  # Leaves that no search moves.
         self.program, shapes = trace(self._values, arrays, self.x, merge=False)
@@ -383,7 +384,10 @@ class Trial:
 
     def _gain(self, version: _Version) -> str:
         """Says how far a loss of precision falls, if that is far enough."""
-        expected = widened([a for a in jax.tree.leaves(self.expected) if not is_key(a)])
+        expected, output = (
+            widened([a for a in jax.tree.leaves(tree) if not is_key(a)])
+            for tree in (self.expected, self.output)
+        )
         sizes = [np.nan_to_num(abs(a), posinf=0) for a in expected]
         largest = max(a.max(initial=0) for a in sizes)
         for name, is_relative in (("error", False), ("relative error", True)):
@@ -392,7 +396,7 @@ class Trial:
                     (distance(a, b) / np.where(is_relative & (size > 0), size, 1)).max(initial=0)
                     for a, b, size in zip(outputs or [], expected, sizes)
                 )
-                for outputs in (self.failing.before, version.run(self.failing.args))
+                for outputs in (output, version.run(self.failing.args))
             )
             ordinary = _ORDINARY_ULPS * self.eps * (1 if is_relative else largest)
             if before > ordinary and after < before / _NARROWED:
