@@ -88,7 +88,8 @@ class Confirmer:
                 output = self._output(arrays, x) if observed["ended"] else None
             else:
                 output = self._output(arrays, x)
-                observed = self._observed(number, arrays, x, output)
+                is_settled = objective.observes(self.target) and objective.is_settled_by(output)
+                observed = None if is_settled else self._observed(number, arrays, x, output)
             trial = Trial(x, output, observed, baseline)
             failed, tested, size = self._jitted(verdict_of, objective)(trial)
             return Judged(trial, bool(failed), bool(tested), float(size))

@@ -151,6 +151,10 @@ class Objective:
     def observes(self, target: Target) -> bool:
         return self.reference is not None or type(self).observe is not Objective.observe
 
+    def is_settled_by(self, output: PyTree) -> bool:
+        """Whether this real output fails by itself, so that `observe` needn't be compiled."""
+        return False
+
     def sketch(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
         """What the search observes."""
         return self.observe(target, arrays, x, y)

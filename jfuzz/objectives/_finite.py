@@ -80,6 +80,9 @@ for leaf in numbers({fn}({args})):
     def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
         return target.with_writes(arrays, x)[1] if self.observes(target) else None
 
+    def is_settled_by(self, output: PyTree) -> bool:
+        return is_bad_anywhere(output)
+
     def judge(self, trial: Trial) -> Verdict:
         floats = inexact_leaves((trial.output, trial.observed))
         if not floats:
