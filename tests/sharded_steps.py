@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.experimental import pallas as pl
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -178,3 +179,23 @@ def test_a_bias_that_each_shard_adds_on_a_mesh_of_two_axes():
     w = np.float32(rng.normal(size=(4, 3))), np.float32(rng.normal(size=3))
     result = jfuzz.compare(fn, lambda w, x: jnp.tanh(x) @ w[0] + w[1], SEEDS["x"], params=w)
     assert "biased =" in result.findings[0].site.source
+
+
+def test_a_kernel_on_each_shard():
+    def kernel(x_ref, out_ref):
+        out_ref[...] = jnp.exp(x_ref[...])
+
+    def body(x):
+        return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+    specs = {"in_specs": P("d"), "out_specs": P("d"), "check_vma": False}
+    fn = jax.shard_map(body, mesh=mesh_of(AxisType.Auto), **specs)
+    assert jfuzz.compare(fn, jnp.exp, SEEDS["x"], max_executions=64).status == "passed"
+
+
+def test_a_saved_finding_is_replayed_with_the_sharding_that_it_had(tmp_path):
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        fn = jax.shard_map(jnp.log, in_specs=P("d"), out_specs=P("d"))
+        seeds = jax.device_put(SEEDS["weight"], P(None, "d"))
+        jfuzz.run(fn, seeds, domain=domains.box(-1, 1), max_findings=1, save_to=tmp_path / "run")
+        assert jfuzz.replay(fn, tmp_path / "run").findings[0].site.primitive == "log"

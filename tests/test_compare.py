@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 
 import jfuzz
@@ -263,3 +264,72 @@ def test_the_element_that_is_shown_is_one_that_fails():
     fn = lambda x: (jnp.sin(x) * 1.5, jnp.cos(x) * 100)
     result = jfuzz.compare(fn, lambda x: (jnp.sin(x), jnp.cos(x)), np.float32([[0.5], [1]]))
     assert f"y[0][0] = {1.5 * np.sin(0.5):.4g}, the reference gives" in str(result)
+
+
+@pytest.mark.parametrize(
+    "fn, reference",
+    [
+        (jnp.zeros_like, jfuzz.on_host(lambda x: 1e-8 * np.tanh(x))),
+        (lambda x: (x, x * np.nan), lambda x: (x, x + np.nan)),
+    ],
+    ids=["within the tolerance of 0", "an output that is always NaN"],
+)
+def test_a_comparison_that_could_not_fail_is_inconclusive(fn, reference):
+    with pytest.warns(jfuzz.HealthWarning, match="tested_nothing"):
+        result = jfuzz.compare(fn, reference, np.float32([[0.1], [0.7]]), max_executions=64)
+    assert result.status == "inconclusive"
+
+
+def test_a_bitcast_is_allowed_the_rounding_of_its_operand():
+    fn = lambda x: (x * 1.1).view(np.int32).view(np.float32)
+    result = jfuzz.compare(fn, lambda x: x * 1.1, np.float32([[0.1], [0.7]]), max_executions=64)
+    assert result.status == "passed"
+
+
+def test_a_comparison_of_integers_has_a_report_with_plots():
+    result = jfuzz.compare(lambda i: i // 2, lambda i: (i + 1) // 2, np.int32([[0, 5]]))
+    assert "the reference gives 3" in result.to_html()
+
+
+class Counting(nnx.Linear):
+    def __init__(self):
+        super().__init__(3, 2, rngs=nnx.Rngs(0))
+        self.last = nnx.Cache(jnp.zeros(3))
+
+
+def train_step(model, x, rate=0.1, caches=False):
+    loss, slopes = nnx.value_and_grad(lambda model: (model(x) ** 2).sum())(model)
+    if rate:
+        model.bias[...] -= rate * slopes["bias"][...]
+    if caches:
+        model.last[...] = x
+    return loss
+
+
+@pytest.mark.parametrize(
+    "options, status",
+    [
+        ({"rate": 0.4}, "failed"),
+        pytest.param({"rate": 0}, "failed", marks=pytest.mark.slow),
+        pytest.param({"caches": True}, "passed", marks=pytest.mark.slow),
+    ],
+)
+def test_what_a_step_writes_into_its_weights_is_compared(options, status):
+    step, seeds = lambda model, x: train_step(model, x, **options), np.eye(3, dtype=np.float32)
+    plain = lambda model, x: train_step(model, x)
+    result = jfuzz.compare(step, plain, seeds, params=Counting(), max_executions=64)
+    assert result.status == status
+    assert status == "passed" or "the new params.bias" in str(result)
+
+
+def test_pytorch_modules_that_change_their_state_or_input_are_left_as_they_were():
+    torch = pytest.importorskip("torch")
+    table, norm = torch.nn.Embedding(5, 4, max_norm=0.1), torch.nn.BatchNorm1d(4)
+    weights = table.weight.detach().clone()
+    reference = references.from_torch(lambda ids: norm(table(ids)))
+    result = jfuzz.compare(lambda ids: jnp.ones((3, 4)), reference, np.int32([[1, 2, 4]]))
+    assert result.findings and (table.weight == weights).all()
+    assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
+    in_place = references.from_torch(torch.nn.LeakyReLU(0.01, inplace=True))
+    options = {"gradient": True, "max_executions": 64}
+    assert not jfuzz.compare(jax.nn.leaky_relu, in_place, np.float32([[-1, 2]]), **options).findings

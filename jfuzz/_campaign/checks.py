@@ -34,9 +34,9 @@ def tested_nothing(
         if executions and not tested and objective.name not in with_findings:
             yield (
                 f"{TESTED_NOTHING}: none of the {executions:,} inputs could have failed "
-                f"{objective.name}. On each, the output was NaN, the output or the property was "
-                "empty, or a loop was cut off. Run the function on a seed and look at its output; "
-                "if that is NaN, objectives.non_finite() names the line."
+                f"{objective.name}. On each, an output was NaN or within the tolerance of 0, "
+                "there was nothing to check, or a loop was cut off. Run the function on a seed and "
+                "look at its output; if that is NaN, objectives.non_finite() names the line."
             )
 
 

@@ -181,7 +181,7 @@ class HostedEngine(CompiledEngine):
         """For the rows that the judge had to be given stand-ins for."""
         failed, tested, fuel = map(np.array, (reading.failed, reading.tested, reading.fuel))
         faults, checks = np.zeros(len(rows), np.uint32), self.asker.objectives
-        tested[:, [*self._called, self.asker.crashes]] = True
+        tested |= [n in self._called or takes_crashes(check) for n, check in enumerate(checks)]
         for n, row in enumerate(rows):
             if not row or row.fault:
                 failed[n], tested[n], fuel[n] = False, False, fuel[n] * bool(row)

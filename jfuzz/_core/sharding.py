@@ -162,6 +162,11 @@ class UserLayout:
             specs(leaves, is_stacked) if any(map(_is_spread, leaves)) else (),
         )
 
+    def spreading(self, specs: Sequence[Sequence[PyTree]]) -> UserLayout:
+        """With the example spread as it was in an earlier search, if this mesh has those axes."""
+        fits = {*jax.tree.leaves(specs)} <= {*self.mesh.axis_names}
+        return dataclasses.replace(self, example=tuple(P(*a) for a in specs)) if fits else self
+
     def call(
         self, fn: Callable[[list[Array], PyTree], PyTree], arrays: list[Array], x: PyTree
     ) -> PyTree:

@@ -76,6 +76,8 @@ def replay(
             f"to, not a {type(result).__name__}."
         )
     layout = UserLayout.of(arrays_of(params), None, False)
+    for finding in result.findings[:1]:
+        layout = layout and layout.spreading(finding.recipe.spread if finding.recipe else ())
     with without_mesh(layout), hosting(fn, params, _given_dtypes(result)):
         again = _replayed(fn, result, objective, unsharded(params, layout), batched, layout)
     return dataclasses.replace(with_usable_examples(again), seconds=time.perf_counter() - started)

@@ -106,10 +106,13 @@ class Target:
             self, fn=fn, is_reference=self.is_reference or getattr(fn, "func", fn) is not self.fn
         )
 
-    def params(self, arrays: list[Any]) -> PyTree:
+    def _state(self, arrays: list[Array]) -> PyTree:
         rest = iter(arrays)
         leaves = [next(rest) if leaf is None else leaf for leaf in self.static_leaves]
-        state = self.structure.unflatten(leaves)
+        return self.structure.unflatten(leaves)
+
+    def params(self, arrays: list[Any]) -> PyTree:
+        state = self._state(arrays)
         return state if self.graph is None else sys.modules["flax.nnx"].merge(self.graph, state)[0]
 
     def __call__(self, arrays: list[Any], x: PyTree) -> PyTree:
@@ -168,11 +171,30 @@ class Target:
         return self._placed(self._with_writes, arrays, x)
 
     def _with_writes(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
-        x = jax.tree.map(lambda a: a, x)
         before = {id(a): a for a in (*arrays, *jax.tree.leaves(x))}
-        y = self._one_example(arrays, x)
-        after = *arrays_of(self._latest.pop() if self._latest else None), *jax.tree.leaves(x)
+        y, after = self._with_state(arrays, x)
         return y, [a for a in after if id(a) not in before]
+
+    def with_state(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
+        """The output, and all the arrays of its arguments as it leaves them."""
+        return self._placed(self._with_state, arrays, x)
+
+    def _with_state(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
+        x = jax.tree.map(lambda a: a, x)
+        y = self._one_example(arrays, x)
+        return y, [*arrays_of(self._latest.pop() if self._latest else None), *jax.tree.leaves(x)]
+
+    def are_weights(self, arrays: list[Array], x: PyTree) -> list[bool]:
+        """For each array of its arguments, whether an `nnx.Param` holds it."""
+        nnx = sys.modules["flax.nnx"]
+        state = [None if self.structure is None else self._state(arrays), x]
+        parts = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        return [
+            isinstance(part, nnx.Param)
+            for part in parts
+            for leaf in jax.tree.leaves(part)
+            if is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+        ]
 
     def learn(self, x: PyTree, still_leaves: Iterable[int] | None = None) -> None:
         """Takes note of what its examples are like."""

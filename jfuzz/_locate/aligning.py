@@ -372,7 +372,7 @@ def counterpart(departure: Visit, own: Index, reference: Index) -> Site | None:
     return next((value.site() for value in (*alike, *few)), None)
 
 
-def gaps_by_layer(own: Index, reference: Index) -> Readings:
+def gaps_by_layer(own: Index, reference: Index) -> Readings | None:
     """For each module, or each line outside any, how near its last value is to the reference's."""
     gaps = {}
     for value in own.values:
@@ -381,4 +381,4 @@ def gaps_by_layer(own: Index, reference: Index) -> Readings:
             name = site.module_path or f"line {site.line}"
             gaps[name + "".join(f" [{n}]" for n in site.iteration)] = max(gap, np.finfo(float).eps)
     curve = Curve("gap to the reference", tuple(gaps.values()), tuple(range(len(gaps))))
-    return Readings((curve,), layers=tuple(gaps))
+    return Readings((curve,), layers=tuple(gaps)) if gaps else None

@@ -47,6 +47,7 @@ _SAME_NUMBER = 1e-10, 1e-5  # The relative gap between equal quantities: the lea
 _MOST_LISTED = 4
 
 _COLLECTIVES = "psum", "pmean", "psum_scatter"
+_WHICH_COLLECTIVE = "Check whether the shards need a sum, a mean or neither."
 
 
 def silent_fault_site(case: Case) -> Site | None:
@@ -244,6 +245,8 @@ class Comparison:
         ):
             node, site = cured
             first = next((v for v in walk.visits if v.node is node and v.departs), first)
+            if node.origin.called in _COLLECTIVES:
+                site = site.replaced(remedy=_WHICH_COLLECTIVE)
             if _is_branch(node) and not case.passing:  # One branch can make up for another.
                 earlier = walk.visits[: walk.visits.index(first)]
                 site = site.replaced(evidence=site.evidence + _steering(earlier, site))
@@ -263,7 +266,9 @@ class Comparison:
             evidence=" ".join(
                 filter(None, [_agreement(walk.visits, first), site.evidence, _in_module(other)])
             ),
-            counterpart=Frame(other.file, other.line, other.source) if other else None,
+            counterpart=Frame(other.file, other.line, other.source)
+            if other and other.line
+            else None,
             readings=gaps_by_layer(own, reference),
         )
 
@@ -346,7 +351,7 @@ def _of_shards(walk: Walk, first: Visit) -> str:
     if not (is_on_shards and before and before[-1].node in walk.in_parts):
         return ""
     if first.node.origin.called in _COLLECTIVES:
-        return "Each shard has its right part here. Check whether they need a sum or a mean."
+        return f"Each shard has its right part here. {_WHICH_COLLECTIVE}"
     return (
         "This takes parts that only together are the reference's. A psum or pmean may be missing."
     )
@@ -418,7 +423,10 @@ def _stretch_site(visits: list[Visit], first: Visit, last: Visit | None) -> Site
             "choose or place the wrong ones. Or the fault is before it."
         )
     elif last is None:
-        evidence = "From this line on they never agree again, so the fault is here or further on."
+        evidence = (
+            "From this line on they never agree again, so the fault is here or further on, or it "
+            "is a step that is missing just before."
+        )
     elif later:
         listed = ", ".join(later[:_MOST_LISTED]) + (", ..." if len(later) > _MOST_LISTED else "")
         evidence = (
@@ -456,7 +464,7 @@ def _agreement(visits: list[Visit], first: Visit) -> str:
 
 def _in_module(counterpart: Site | None) -> str:
     if counterpart and (path := counterpart.module_path):
-        return f"There the reference runs {counterpart.primitive} in its module {path}."
+        return f"There the reference runs {counterpart.primitive} in {path}."
     return ""
 
 

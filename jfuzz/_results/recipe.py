@@ -33,6 +33,7 @@ class Recipe:
         writes: Whether what the function writes into NNX objects was judged.
         differentiated: The leaves of the params' arrays and the example that had a gradient taken.
         still_leaves: Those of the example that the domain couldn't move.
+        spread: For each leaf of an example that was sharded, the mesh's axes along each of its own.
         widened: The dtype in which those got each leaf of the example, if JAX's was narrower.
     """
 
@@ -50,6 +51,7 @@ class Recipe:
     writes: bool = False
     differentiated: tuple[int, ...] | None = None
     still_leaves: tuple[int, ...] = ()
+    spread: tuple[tuple[str | tuple[str, ...] | None, ...], ...] = ()
 
     @property
     def options(self) -> dict[str, PyTree]:
@@ -92,6 +94,7 @@ class Recipe:
             writes=bool(objective.options.get("state")) and target.may_write,
             differentiated=target.differentiated.get(objective.factory),
             still_leaves=tuple(sorted(target.still_leaves)),
+            spread=tuple(map(tuple, target.layout.example)) if target.layout else (),
         )
 
 

@@ -162,12 +162,35 @@ class Differs(Objective):
     def _functions(
         self, target: Target, arrays: list[Array], x: PyTree
     ) -> list[Callable[..., PyTree]]:
-        """Of `(arrays, x)`. Each gives its output, and its gradients for each of the two."""
+        """Of `(arrays, x)`. Each gives its output, and `_Besides` or None."""
         both = target, target.with_fn(self.reference)
-        if self._with_gradient(target, arrays, x):
-            of_params = not getattr(self.reference, "takes_no_params", False)
-            return [functools.partial(_with_gradients, fn, of_params) for fn in both]
-        return [lambda arrays, x, fn=fn: (fn(arrays, x), None) for fn in both]
+        has_slopes = self._with_gradient(target, arrays, x)
+        of_params = not getattr(self.reference, "takes_no_params", False)
+        written = target.cached(self._written, arrays, x)
+
+        def call(fn: Target, arrays: list[Array], x: PyTree) -> tuple[PyTree, _Besides | None]:
+            if not (has_slopes or written):
+                return fn(arrays, x), None
+            y, slopes = _with_gradients(fn, of_params, arrays, x) if has_slopes else (None, [])
+            y, state = fn.with_state(arrays, x) if written else (y, [])
+            return y, _Besides(slopes, [state[n] for n in written])
+
+        return [functools.partial(call, fn) for fn in both]
+
+    def _written(self, target: Target, arrays: list[Array], x: PyTree) -> list[int]:
+        """The floats in NNX objects that both change, and the weights that either does.
+
+        Other state that only one of them keeps, such as a cache, is its own affair.
+        """
+        if not target.may_write or getattr(self.reference, "takes_no_params", False):
+            return []
+        own, other = (_changes(fn, arrays, x) for fn in (target, target.with_fn(self.reference)))
+        if not (own and other):
+            return []
+        flags = zip(own, other, target.are_weights(arrays, x), strict=True)
+        return [
+            n for n, (a, b, is_weight) in enumerate(flags) if (a or b if is_weight else a and b)
+        ]
 
     def _sides(self, target: Target, arrays: list[Array], x: PyTree) -> Sides:
         has_kinks = self._with_gradient(target, arrays, x)
@@ -201,7 +224,7 @@ class Differs(Objective):
 
     def may_fail(self, trial: Trial) -> Array:
         assert self.tolerance
-        return _any_apart(trial.output, trial.observed, *self.tolerance)
+        return _any_apart(*_compared(trial)[:2], *self.tolerance)
 
     def for_proofs(self) -> Objective:
         """Over the reals there is no rounding to allow for, so a claim needs a tolerance."""
@@ -339,8 +362,12 @@ class Differs(Objective):
         names = leaf_names(got[0], "y")
         if got[1] is not None:
             inputs = [*array_names(case.target, case.arrays), *leaf_names(case.x, "x")]
-            floats = itertools.compress(inputs, map(is_inexact, case.args))
-            names += [f"the gradient of {name}" for name in floats][-len(got[1]) :]
+            floats = [*itertools.compress(inputs, map(is_inexact, case.args))]
+            names += [
+                f"the gradient of {name}" for name in floats[len(floats) - len(got[1].slopes) :]
+            ]
+            written = case.target.cached(self._written, case.arrays, case.x)
+            names += [f"the new {inputs[n]}" for n in written]
         own, other = (widened(jax.tree.leaves(side)) for side in (got, expected))
         difference, sizes = self._difference(case), []
         if gaps:
@@ -371,6 +398,9 @@ class Differs(Objective):
     @classmethod
     def test_for(cls, finding: Shown, options: Options) -> tuple[str | None, dict[str, PyTree]]:
         is_plain = options["atol"] is not None and options.get("gradient", False) is False
+        if is_plain and finding.output is not None and finding.expected is not None:
+            tolerance = options["atol"], options["rtol"]  # What differs may be what a step writes.
+            is_plain = bool(within_tolerance(finding.output, finding.expected, *tolerance).failed)
         return WITH_REFERENCE + _CLOSE if is_plain else "", {}
 
 
@@ -398,7 +428,10 @@ class _OnHost(Objective):
             for a in inexact_leaves((trial.observed, trial.input))
         ]
         atol = jnp.maximum(_ATOL, self._ULPS * eps * _largest(sizes) if eps > 1e-6 else 0)
-        return within_tolerance(trial.output, trial.observed, atol, max(_RTOL, self._ULPS * eps))
+        verdict = within_tolerance(trial.output, trial.observed, atol, max(_RTOL, self._ULPS * eps))
+        outputs = inexact_leaves(trial.observed)  # Zeros would pass for outputs within `atol`.
+        is_telling = any_of(jnp.abs(a) > _ATOL for a in outputs) | (not outputs)
+        return verdict._replace(tested=verdict.tested & is_telling)
 
     def unchecked(self, target: Target) -> list[str]:
         if self.options["atol"] is not None:
@@ -410,8 +443,15 @@ class _OnHost(Objective):
         ]
 
 
+class _Besides(NamedTuple):
+    """What is compared besides the output."""
+
+    slopes: list[Array]
+    state: list[Array]
+
+
 class _Compared(NamedTuple):
-    got: tuple[PyTree, PyTree]  # The output, and its gradients or None.
+    got: tuple[PyTree, PyTree]  # The output, and `_Besides` or None.
     expected: tuple[PyTree, PyTree]
     gaps: Gaps | None
 
@@ -439,6 +479,15 @@ def _has_backward_rule(target: Target, arrays: list[Array], x: PyTree) -> bool:
     return program.uses("custom_vjp_call") and any(
         is_inexact(a) for a in jax.tree.leaves((arrays, x))
     )
+
+
+def _changes(target: Target, arrays: list[Array], x: PyTree) -> list[bool]:
+    """Which arrays of its arguments get new floats. Empty if it adds or removes some."""
+    program, _ = trace(lambda *args: target.with_state(*args)[1], arrays, x)
+    if len(program.inputs) != len(program.outputs):
+        return []
+    pairs = zip(program.inputs, program.outputs)
+    return [is_inexact(after.aval) and after is not before for before, after in pairs]
 
 
 def _with_gradients(

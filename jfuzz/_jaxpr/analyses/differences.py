@@ -135,6 +135,9 @@ class Side:
                 else a
                 for a, v in zip(step.args, node.inputs)
             ]
+            if node.name == "bitcast_convert_type" and is_float(node.inputs[0].aval):
+                eps = float(jnp.finfo(node.inputs[0].aval.dtype).eps)  # It rounds its operand.
+                operands = [noise.moved(operands[0], noise.scale * eps)]
             if call := widenable(node):
                 return call.in_float64(operands, noise.share, noise.salt, noise.for_rounding)
             if node.name in CALLBACKS:
@@ -170,7 +173,7 @@ class Gaps(NamedTuple):
     logic_excess: list[Array]
     rounding: list[Array]  # Between the function as it runs, and the truth.
     rounding_excess: list[Array]
-    known: Array  # Whether the reference gave any number to compare with.
+    known: Array  # Whether each output of the reference has some number to compare with.
 
 
 class _Sampling(NamedTuple):
@@ -239,7 +242,7 @@ class Sides:
         def gaps_of(exact: list[list[Array]], spreads: list[list[Array]], ended: Array) -> Gaps:
             leaves = zip(own, reference, *exact, *spreads)
             columns = [list(column) for column in zip(*itertools.starmap(self._compare, leaves))]
-            is_known = jnp.array([(a == a).any() for a in exact[1]]).any() & ended
+            is_known = jnp.array([(a == a).any() for a in exact[1] if a.size], bool).all() & ended
             excesses = ([jnp.where(ended, a, 0) for a in columns[n]] for n in (1, 3))
             return Gaps(columns[0], next(excesses), columns[2], next(excesses), is_known)
 

@@ -24,8 +24,9 @@ _ONLY_PLACE = {"sharding_constraint", "reshard", "pvary", "device_put"}
 _PLACEMENTS = "sharding", "out_sharding"
 
 
-def on_one_device(closed: Any) -> Any:
-    if not any(map(_is_placed, retracing.equations(closed))):
+def on_one_device(closed: Any, is_kernel: bool = False) -> Any:
+    """A kernel from inside a `shard_map` places nothing, but its types name the mesh."""
+    if not any(map(_has_mesh if is_kernel else _is_placed, retracing.equations(closed))):
         return closed
     avals = (var.aval for var in opened(closed).invars)
     like = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
@@ -76,6 +77,9 @@ def _apply(eqn: Any, args: list[Array]) -> Sequence[Array]:
     if name == "all_gather_invariant":
         options = {"axis": params["all_gather_dimension"], "tiled": params["tiled"]}
         return lax.all_gather(args, params["axis_name"], **options)
+    if name == "pallas_call":
+        avals = (jax.core.ShapedArray(a.shape, a.dtype) for a in params["out_avals"])
+        return retracing.bind(eqn, args, out_avals=tuple(avals))
     if name == "ppermute":
         return [_permuted(a, params["axis_name"], params["perm"]) for a in args]
     # A call that stays whole keeps its custom derivative.

@@ -150,7 +150,7 @@ class _Flattener:
             return params[CALLS[name]], inputs
         self.shared.has_kernel |= name == "pallas_call"
         if name == "pallas_call" and (kernel := opened_kernel(eqn, self.options.reorders)):
-            return kernel, inputs
+            return on_one_device(kernel, is_kernel=True), inputs
         if name in SPELLED and all(isinstance(axis, int) for axis in params.get("axes", ())):
             return spelled(eqn.primitive, params, [var.aval for var in eqn.invars]), inputs
         if self.options.opens and name == "custom_linear_solve":

@@ -6,9 +6,11 @@ module is not changed, and casts inside it are widened as well.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
@@ -152,8 +154,11 @@ class _Call(_Callback):
         self.module, self.structure, self.like, self.weights = module, structure, like, weights
         rng = np.random.default_rng(0)
         trial = [rng.uniform(0.1, 1, a.shape).astype(a.dtype) for a in like]
+        self.state = _State()
         with torch.random.fork_rng([]):
-            first, second = self.results(trial), self.results(trial)
+            with self.state.noting(module):
+                first = self.results(trial)
+            second = self.results(trial)
         self.shapes = shapes_of(first)
         if not all(a.tobytes() == b.tobytes() for a, b in zip(first, second)):
             raise InputError(
@@ -162,15 +167,58 @@ class _Call(_Callback):
             )
 
     def run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        args, kwargs = jax.tree.unflatten(self.structure, tensors)
-        with torch.set_grad_enabled(any(a.requires_grad for a in tensors)):
-            if isinstance(self.module, torch.nn.Module):  # A step in training mode changes buffers.
-                buffers = {name: a.clone() for name, a in self.module.named_buffers()}
-                output = torch.func.functional_call(self.module, buffers, args, kwargs)
-            else:
-                output = self.module(*args, **kwargs)
+        with torch.set_grad_enabled(any(a.requires_grad for a in tensors)), self.state.kept():
+            # A module may change its input in place.
+            args, kwargs = jax.tree.unflatten(self.structure, [a.clone() for a in tensors])
+            output = self.module(*args, **kwargs)
         leaves, self.returned = jax.tree.flatten(_tensors_in(output))
         return leaves
+
+
+class _State:
+    """What a call may change in modules: their buffers, and weights such as a `max_norm` table."""
+
+    def __init__(self) -> None:
+        self._tensors: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def noting(self, root: Callable[..., PyTree]) -> Iterator[None]:
+        """Finds them in a first call, which may reach modules through a closure, and undoes it."""
+        saved: dict[tuple[torch.nn.Module, str], tuple[torch.Tensor, torch.Tensor, int]] = {}
+
+        def save(module: torch.nn.Module, args: object = ()) -> None:
+            for part in module.modules():
+                own = *part.named_parameters(recurse=False), *part.named_buffers(recurse=False)
+                for name, a in own:
+                    if (part, name) not in saved:
+                        saved[part, name] = a, a.detach().clone(), a._version
+
+        if isinstance(owner := getattr(root, "__self__", root), torch.nn.Module):
+            save(owner)
+        try:
+            with torch.nn.modules.module.register_module_forward_pre_hook(save):
+                yield
+        finally:
+            for (module, name), (a, copy, version) in saved.items():
+                if a._version != version or not isinstance(a, torch.nn.Parameter):
+                    setattr(module, name, a)
+                    a.data.copy_(copy)
+                    self._tensors.append((module, name, a))
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """The call works on copies."""
+        with self._lock:
+            originals = [a.data for _, _, a in self._tensors]
+            for _, _, a in self._tensors:
+                a.data = a.data.clone()
+            try:
+                yield
+            finally:
+                for (module, name, a), original in zip(self._tensors, originals):
+                    a.data = original
+                    setattr(module, name, a)
 
 
 class _Backward(_Callback):
