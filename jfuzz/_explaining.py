@@ -39,6 +39,7 @@ from jfuzz._jaxpr.running.compact import any_of, nans
 from jfuzz._jaxpr.running.tape import Tape
 from jfuzz._locate.case import Case, array_names, is_train_step
 from jfuzz._locate.readings import by_layer
+from jfuzz._locate.widening import overflows_in
 from jfuzz._results import health
 from jfuzz._results.health import HealthWarning
 from jfuzz._results.result import Failures, Finding, Result
@@ -139,18 +140,17 @@ class _Inquiry:
             self._check(check)
         if checks or self._check(plain := objectives.non_finite()):
             return
-        # In float32 that would be a second compilation for a fault that is rare.
-        if any(
-            is_float(v.aval) and v.aval.dtype == np.float16
-            for n in program.walk()
-            for v in n.outputs
-        ):
-            if any(map(self._check, plain.follow_ups())):
-                return
+        values = (value.aval for node in program.walk() for value in node.outputs)
+        has_half = any(is_float(a) and a.dtype == np.float16 for a in values)
+        if has_half and any(map(self._check, plain.follow_ups())):
+            return
         try:
             _ = is_train_step(program) or self._check(objectives.non_finite_grad())
         except InputError as error:
             self.warnings.append(f"gradient_unchecked: {first_line(error)}")
+        # In float32 a hidden overflow is rare, so the float64 copy waits for a sign of one.
+        if not (has_half or self.findings) and overflows_in(self.case, program):
+            any(map(self._check, plain.follow_ups()))
 
     def _trace(self) -> Program:
         try:

@@ -22,9 +22,10 @@ def in_dtype(fn: Callable[..., PyTree], dtype: DTypeLike) -> Callable[..., PyTre
     """Returns a copy of `fn` that runs every float operation in `dtype`, whatever casts it has.
 
     It takes the same arguments, and returns its floats as float32, or as float64 where the
-    program has that switched on. Nothing needs to be switched on for a float64 copy.
+    program has that switched on. Nothing needs to be switched on for a float64 copy. What `fn`
+    writes into NNX objects, the copy writes too.
 
-    Random draws, callbacks and kernels keep their own dtypes, and constants their values. For a
+    Random draws and callbacks keep their own dtypes, and constants their values. For a
     gradient in `dtype`, use `in_dtype(jax.grad(fn), dtype)`.
 
     Args:

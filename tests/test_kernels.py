@@ -246,3 +246,16 @@ def test_a_kernel_that_is_right_only_in_interpret_mode_fails(fn, reference, word
     result = jfuzz.compare(fn, reference, X[None], max_executions=64)
     assert words in str(result.findings[0])
     assert jfuzz.replay(fn, result, objective=objectives.differs_from(reference)).status == "failed"
+
+
+def logarithms(x):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = jnp.log(x_ref[...])
+
+    return pl.pallas_call(kernel, like(x))(x)
+
+
+def test_an_exported_test_runs_a_kernel_that_a_plain_call_cannot():
+    exec(jfuzz.explain(logarithms, X).findings[0].as_test(), scope := {})
+    with pytest.raises(AssertionError):
+        next(value for name, value in scope.items() if name.startswith("test_"))()

@@ -334,3 +334,41 @@ def test_accepted_findings(tmp_path):
     damaged = checked(FAULTY, "--jfuzz-accept")
     assert damaged.code == 4 and "can't be read" in damaged.printed
     assert path.read_text() == "<<<<<<< HEAD"
+
+
+METHODS = """
+from flax import nnx
+
+class Layer(nnx.Module):
+    def __init__(self):
+        self.kept = nnx.BatchStat(jnp.ones(3))
+
+    @staticmethod
+    def inverse(x):
+        return 1 / x
+
+    @classmethod
+    def root(cls, x):
+        return jnp.sqrt(x**2)
+
+    def keep(self, x):
+        self.kept[...] = 1 / x
+        return x
+
+def log_widths(edges):
+    return jnp.log(jnp.diff(edges))
+"""
+METHODS_TESTS = """
+from mylib import Layer, log_widths
+
+def test_all():
+    x = jnp.array([2.0, -1.0, 3.0])
+    Layer.inverse(x), Layer().root(x), Layer().keep(x), log_widths(jnp.array([1.0, 2.0, 4.0]))
+"""
+
+
+@pytest.mark.slow
+def test_static_methods_and_written_state_are_searched_and_edges_keep_their_order(tmp_path):
+    run = pytest_in(tmp_path, "--jfuzz=mylib", mylib=METHODS, test_it=METHODS_TESTS)
+    failing = dict.fromkeys(["Layer.inverse", "Layer.root", "Layer.keep"], "failure")
+    assert run.outcomes == {**failing, "log_widths": "passed"} and not run.broken

@@ -286,3 +286,15 @@ def test_a_fix_is_not_called_checked_if_no_other_input_could_be_tried():
 def test_a_fault_of_the_dtype_is_no_singularity_to_guard(fn, x, words):
     site = jfuzz.explain(fn, x).findings[0].site
     assert words in site.remedy and "singular" not in site.remedy and not site.remedy_checked
+
+
+def test_a_fix_is_not_right_only_because_an_axis_has_one_element(tmp_path):
+    fn = defined(path := tmp_path / "total.py", "e = jnp.exp(x); return e / e.sum()")
+    site = jfuzz.explain(fn, np.float32([[100, 99]])).findings[0].site
+    assert site.remedy_checked
+    np.testing.assert_allclose(written(path, site)(SEEDS[0]), fn(SEEDS[0]), rtol=1e-5)
+
+
+def test_float32_lines_say_if_the_result_outgrows_its_dtype():
+    site = jfuzz.explain(lambda x: 2 * jnp.exp(x), np.float16([15])).findings[0].site
+    assert "too large for its dtype" in site.remedy

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jfuzz
-from jfuzz import domains, objectives
+from jfuzz import domains, objectives, references
 from jfuzz.testing import assert_no_findings
 
 pytestmark = pytest.mark.filterwarnings("ignore::jfuzz.HealthWarning")
@@ -178,3 +178,45 @@ def test_a_profiler_or_a_debugger_keeps_its_hook_and_modules_keep_their_names(ho
         (finding,) = jfuzz.explain(lambda model, x: model(x), ONES[0], params=model).findings
         kept = [getattr(sys, f"get{name}")() for name in hooks]
     assert kept == [hook] * len(hooks) and finding.site.module_path == "Model/norm"
+
+
+class Keeper(nnx.Module):
+    def __init__(self):
+        self.scale, self.kept = nnx.Param(jnp.full(4, 1.001)), nnx.BatchStat(jnp.zeros(4))
+
+
+@pytest.mark.parametrize(
+    "copy", [lambda f: references.in_dtype(f, "bfloat16"), lambda f: references.as_on(f, "tpu")]
+)
+def test_a_copy_of_a_step_writes_what_the_step_does(copy):
+    @nnx.jit
+    def step(model, x):
+        model.kept[...] = jnp.log(x * model.scale[...])
+        return x.sum()
+
+    model, x = Keeper(), np.full(4, 2, np.float32)
+    result = jfuzz.run(copy(step), x[None], params=model, domain=domains.box(-3, 3), max_findings=1)
+    assert result.status == "failed" and not model.kept[...].any()
+    copy(step)(model, x)
+    np.testing.assert_allclose(model.kept[...], np.log(2.002), rtol=1e-2)
+    assert (model.scale[...] == np.float32(1.001)).all()
+
+
+def test_an_index_out_of_bounds_counts_if_it_reaches_only_the_state():
+    def step(model, place):
+        model.kept[...] = model.kept[...].at[place].set(1)
+        return model.scale[0]
+
+    options = {"params": Keeper(), "objective": objectives.runtime_error()}
+    assert jfuzz.explain(step, np.int32(3), **options).status == "passed"
+    assert "out of bounds" in str(jfuzz.explain(step, np.int32(9), **options))
+
+
+@pytest.mark.slow
+def test_a_square_that_overflows_in_float32_and_leaves_zeros_is_found():
+    def unit(x):
+        return x / jnp.sqrt((x * x).sum())
+
+    given = jfuzz.explain(unit, np.float32([1e20, 1]))
+    found = jfuzz.run(unit, np.ones((1, 2), np.float32), domain=domains.box(1, 1e20), **SHORT)
+    assert [r.findings[0].objective for r in (given, found)] == ["hidden_overflow"] * 2

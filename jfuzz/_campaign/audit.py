@@ -185,13 +185,23 @@ def _crossed(collector: Collector, state: State) -> Iterator[tuple[Watch, Points
                 yield watch, take(goals.champion, number)
 
 
+def _largest(state: State) -> Iterator[Points]:
+    """A few lanes, those with the largest floats first."""
+    points = host_view(state.points)
+    if points.code.floats is not None:
+        sizes = np.abs(np.asarray(points.code.floats)).max(1, initial=0)
+        yield from _rows(points, np.argsort(-sizes)[: _MOST_FOLLOWED_UP // 2])
+
+
 def follow_up(collector: Collector, state: State) -> None:
     log, searched = collector.log, len(collector.engine.objectives)
     executions = collector.timeline.executions(int(state.step))
+    ends = jax.tree.leaves((collector.regions.low.floats, collector.regions.high.floats))
+    reach = max((float(np.abs(a).max(initial=0)) for a in ends), default=0.0)
     for number, objective in list(enumerate(log.examiner.objectives))[searched:]:
         points = [p for watch, p in _crossed(collector, state) if objective.leads_to(watch.hazard)]
-        if objective.concerns(collector.engine.probe.as_traced):
-            points.append(take(_homes(collector), 0))
+        if objective.concerns(collector.engine.probe.as_traced, reach):
+            points += [take(_homes(collector), 0), *_largest(state)]
         for point in points[:_MOST_FOLLOWED_UP]:
             if all(finding.objective != objective.name for finding in log.findings):
                 home = collector.suspect(take(_homes(collector), int(point.seed_index)), number, 0)

@@ -123,13 +123,14 @@ class Examiner:
         if not trial.raised or objective.with_any_size():
             fields |= objective.facts(trial, self._case_of(failure))
         x, seed = jax.tree.map(jnp.asarray, (trial.input, failure.seed))
+        runs_alone = not self.is_hosted and self.confirmer(x).program(failure.arrays, x).runs_alone
         return Finding(
             input=x,
             seed=seed,
             output=trial.output,
             objective=objective.name,
             site=site,
-            recipe=Recipe.of(self.target, objective),
+            recipe=dataclasses.replace(Recipe.of(self.target, objective), runs_alone=runs_alone),
             batch=trial.batch,
             **{"seed_index": 0, "execution": 0, **fields},
         )

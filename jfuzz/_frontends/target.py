@@ -34,17 +34,20 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
-def _split(params: PyTree) -> tuple[Hashable, PyTree]:
-    """An NNX graph and its state, or None and `params`. Flattening would copy shared variables."""
-    nnx = sys.modules.get("flax.nnx")
-    if nnx is None:
-        return None, params
+def has_objects(tree: PyTree) -> bool:
+    """Whether it holds NNX objects."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return False
 
     def is_graph(node: object) -> bool:
         return isinstance(node, nnx.Object | nnx.Variable)
 
-    has_graph = any(map(is_graph, jax.tree.leaves(params, is_leaf=is_graph)))
-    return nnx.split([params]) if has_graph else (None, params)
+    return any(map(is_graph, jax.tree.leaves(tree, is_leaf=is_graph)))
+
+
+def _split(params: PyTree) -> tuple[Hashable, PyTree]:
+    """An NNX graph and its state, or None and `params`. Flattening would copy shared variables."""
+    return sys.modules["flax.nnx"].split([params]) if has_objects(params) else (None, params)
 
 
 def arrays_of(params: PyTree) -> list[Array]:
@@ -175,6 +178,10 @@ class Target:
         y, after = self._with_state(arrays, x)
         return y, [a for a in after if id(a) not in before]
 
+    def effects(self, arrays: list[Array], x: PyTree) -> PyTree:
+        """All that it computes: the output, and any writes."""
+        return self.with_writes(arrays, x) if self.may_write else self(arrays, x)
+
     def with_state(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
         """The output, and all the arrays of its arguments as it leaves them."""
         return self._placed(self._with_state, arrays, x)
@@ -198,7 +205,7 @@ class Target:
 
     def learn(self, x: PyTree, still_leaves: Iterable[int] | None = None) -> None:
         """Takes note of what its examples are like."""
-        self.has_objects = _split(x)[0] is not None
+        self.has_objects = has_objects(x)
         self.still_leaves = self.still_leaves if still_leaves is None else frozenset(still_leaves)
 
     def argument_names(self, x: PyTree) -> list[str]:

@@ -79,6 +79,11 @@ class Case:
         """Of the function, or of another `fn(arrays, x)`, with each operation at its own line."""
         return self.cached(_program, fn, opens)
 
+    @property
+    def with_writes(self) -> Program:
+        """The opened program, with what it writes into NNX objects among its outputs."""
+        return self.program(self.target.with_writes if self.target.may_write else None, opens=True)
+
     def recorder(self, fused: bool) -> Recorder:
         return self.cached(_recorder, fused)
 

@@ -38,7 +38,7 @@ def checked_program(
     target = target.with_fn(functools.partial(target.fn))  # A kept trace would have no marks.
 
     def fn(arrays: list[Array], x: PyTree) -> PyTree:
-        y = target(arrays, x)
+        y = target.effects(arrays, x)
         if not (checkify := sys.modules.get("jax.experimental.checkify")):
             return y
         parts = jax.tree.leaves(y, is_leaf=lambda node: isinstance(node, checkify.Error))

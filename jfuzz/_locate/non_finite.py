@@ -273,7 +273,7 @@ class _Decisions:
     """The comparisons and choices of a function that a NaN might decide."""
 
     def __init__(self, case: Case) -> None:
-        self.program = program = case.program(opens=True)
+        self.program = program = case.with_writes
         self.risks = risks = decisions.decisions_of(program)
         self.hidden = compiling.jit(
             lambda args, chosen: decisions.hidden(program, args, risks, chosen), compiling.HASTY

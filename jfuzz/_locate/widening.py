@@ -98,6 +98,7 @@ class Cure(NamedTuple):
     parts: list[_Part]  # In the order of execution.
     before: float  # The largest error in an output.
     after: float
+    outgrows: bool  # Whether the true result is too large for the dtype that the function returns.
 
     @property
     def lines(self) -> list[Line]:
@@ -118,6 +119,8 @@ class Cure(NamedTuple):
                 f"    {os.path.basename(frame.file)}:{frame.line}{inside}",
                 f"        {frame.source}",
             ]
+        if self.outgrows:
+            listed.append("Return float32 too, as the result is too large for its dtype.")
         return "\n".join(["Compute this in float32:", *listed, f"Then {self.gain}."])
 
 
@@ -162,7 +165,11 @@ class Widening:
         as_run = widened(jax.tree.leaves(self.case.output))  # XLA rounds its sums in its own way.
         if [a.shape for a in as_run] == [a.shape for a in truth]:
             before = max(before, error_in(as_run))
-        cure = Cure(wide, before, error(wide))
+        returned = zip(sizes, (value.aval for value in self.program.outputs))
+        outgrows = any(
+            is_float(like) and (a > jnp.finfo(like.dtype).max).any() for a, like in returned
+        )
+        cure = Cure(wide, before, error(wide), outgrows)
         return cure if 0 < len(cure.lines) <= _MOST_LINES else None
 
     def overflow_site(self) -> Site | None:

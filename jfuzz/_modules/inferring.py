@@ -46,7 +46,7 @@ def is_mask(values: Sequence[Array]) -> bool:
     return all(not is_key(a) and ((a == 0) | (a == 1)).all() for a in values)
 
 
-def domain_code(values: Sequence[Array], alike: Sequence[Array]) -> str:
+def domain_code(values: Sequence[Array], alike: Sequence[Array], may_be_grid: bool = False) -> str:
     """For a leaf that had these `values`, of which `alike` are from calls of the searched shape."""
     first = alike[0]
     if is_key(first) or (first.dtype == np.uint32 and first.shape[-1:] == (2,)):
@@ -63,6 +63,8 @@ def domain_code(values: Sequence[Array], alike: Sequence[Array]) -> str:
         return f"domains.box({int(min(map(np.min, alike)))}, {int(max(map(np.max, alike)))})"
     slack = max(_SLACK, 2 * float(jnp.finfo(first.dtype).eps))
     box = f"domains.box({_range_code(low, high, first.dtype)})"
+    if may_be_grid and all(a.ndim and a.shape[-1] > 1 and (np.diff(a) > 0).all() for a in arrays):
+        return f"domains.increasing({box}, strict=True)"
     return _structure_code(arrays, box, slack, first.dtype) or box
 
 

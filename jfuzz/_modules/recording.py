@@ -27,6 +27,7 @@ from jfuzz._core.types import Array, PyTree, first_line, is_inexact, is_key, is_
 # Enough to tell a simplex from chance, and few enough that the tests hardly slow down.
 _TESTS, _CALLS_PER_TEST, _ROWS_OF_A_VMAP = 16, 8, 4
 _MOST_ELEMENTS = 2**18  # Of one call. All the calls of a function then fit in 128 MB of float32.
+_UNBOUND = staticmethod, classmethod
 # By function, the pickled calls of each test and the reasons, in types that xdist can send.
 Packed = dict[str, tuple[dict[str, bytes], list[str]]]
 
@@ -90,7 +91,8 @@ def public_functions(module: types.ModuleType) -> Iterator[Function]:
             continue
         path = f"{module.__name__}.{name}"
         if inspect.isclass(value):
-            for method, function in vars(value).items():
+            for method, held in vars(value).items():
+                function = held.__func__ if isinstance(held, _UNBOUND) else held
                 is_public = method == "__call__" or not method.startswith("_")
                 if is_public and inspect.isfunction(function) and _is_in(package, function):
                     yield Function(f"{path}.{method}", value, function)
@@ -167,6 +169,8 @@ class Recorder:
             for name, value in list(vars(owner).items()):
                 if id(value) in replacements:
                     setattr(owner, name, replacements[id(value)])
+                elif type(value) in _UNBOUND and id(value.__func__) in replacements:
+                    setattr(owner, name, type(value)(replacements[id(value.__func__)]))
 
     def _wrapper(self, function: Function) -> Callable[..., PyTree]:
         name, _, original = function

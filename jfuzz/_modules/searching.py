@@ -34,6 +34,8 @@ _MOST_SEEDS = 16  # Each then gets 256 of those executions.
 _MOST_SEARCHED, _MOST_TRACED = 3, 12  # Ways to call a function. A trace costs a tenth of a search.
 # Values can't tell soft labels from predictions, nor a log density from any other logarithm.
 _LABELS = re.compile(r"(^|_)(label|target|mask)s?$")
+# Tests often pass 1, 2, 3 where any order would do.
+_GRIDS = re.compile(r"(^|_)(atoms|bins|boundaries|edges|grid|knots|support|times)($|_)")
 _LOG_PROBABILITY = re.compile(r"log_?(prob|p[dm]f|cdf|sf|survival|density|lik)")
 
 
@@ -138,7 +140,9 @@ class Way:
         named = call.structure.unflatten(leaves)
         positional = [named.pop(name) for name in call.positional]
         output = self.function.original(*positional, **named)
-        arrays = [a for a in jax.tree.leaves(output) if isinstance(a, jax.Array)]
+        given = {*map(id, leaves)}  # An NNX object may hold new arrays now.
+        written = [a for a in jax.tree.leaves((positional, named)) if id(a) not in given]
+        arrays = [a for a in jax.tree.leaves((output, written)) if isinstance(a, jax.Array)]
         return arrays[0] if len(arrays) == 1 else arrays
 
     def search(self, left_out: list[str]) -> Searched:
@@ -209,7 +213,7 @@ class Way:
             elif not moves_all and (name == "self" or inferring.is_mask(values)):
                 codes[n] = FIXED
             else:
-                codes[n] = inferring.domain_code(values, alike)
+                codes[n] = inferring.domain_code(values, alike, bool(_GRIDS.search(name)))
         return codes
 
     def _differentiated(self, codes: dict[int, str]) -> list[str]:

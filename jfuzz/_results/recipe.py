@@ -33,6 +33,7 @@ class Recipe:
         writes: Whether what the function writes into NNX objects was judged.
         differentiated: The leaves of the params' arrays and the example that had a gradient taken.
         still_leaves: Those of the example that the domain couldn't move.
+        runs_alone: Whether the function has a kernel or a mesh, which a plain call may not run.
         spread: For each leaf of an example that was sharded, the mesh's axes along each of its own.
         widened: The dtype in which those got each leaf of the example, if JAX's was narrower.
     """
@@ -51,6 +52,7 @@ class Recipe:
     writes: bool = False
     differentiated: tuple[int, ...] | None = None
     still_leaves: tuple[int, ...] = ()
+    runs_alone: bool = False
     spread: tuple[tuple[str | tuple[str, ...] | None, ...], ...] = ()
 
     @property

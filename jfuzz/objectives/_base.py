@@ -200,8 +200,11 @@ class Objective:
         """As a follow-up: whether an input that crossed the hazard is worth checking."""
         return False
 
-    def concerns(self, program: Program) -> bool:
-        """As a follow-up: whether the first seed is worth checking, whatever it crossed."""
+    def concerns(self, program: Program, reach: float) -> bool:
+        """As a follow-up: whether a few inputs are worth checking, whatever they crossed.
+
+        `reach` is the largest size of a float in the domain.
+        """
         return False
 
     def unchecked(self, target: Target) -> list[str]:

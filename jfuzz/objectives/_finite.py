@@ -46,6 +46,7 @@ from jfuzz.objectives._differentiating import (
 )
 
 _RUINED = 0.1  # Of an output's size: the error that no rounding explains.
+_HUGE = 1e12  # Its cube is near the end of float32.
 _FINITENESS_TESTS = {"isfinite", "isinf", "isnan", "nan_to_num"}
 
 
@@ -130,6 +131,10 @@ class HiddenOverflow(Objective):
 
     def leads_to(self, hazard: Hazard) -> bool:
         return hazard.event == "overflows"
+
+    def concerns(self, program: Program, reach: float) -> bool:
+        """No hazard watches products in float32, as only huge inputs make those overflow."""
+        return reach > _HUGE
 
     def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
         program, _ = trace(lambda *args: target(*args), arrays, x, opens=True)

@@ -129,7 +129,7 @@ class KernelErrors(RuntimeErrors):
         super().__init__(" ".join(kind for kind in errors.KINDS if kind not in ("memory", "order")))
         self.name = "kernel_error"
 
-    def concerns(self, program: Program) -> bool:
+    def concerns(self, program: Program, reach: float) -> bool:
         return any(node.origin.is_under(PALLAS) for node in program.walk())
 
 
@@ -185,9 +185,7 @@ class TooManyIterations(Objective):
         cause = f"{counts.max():,.0f} iterations" + (
             "" if case.observed["ended"] else ", and still going"
         )
-        return site_of(
-            _loops_of(case.program(opens=True))[counts.argmax()], cause, advice.SLOW_LOOP
-        )
+        return site_of(_loops_of(case.with_writes)[counts.argmax()], cause, advice.SLOW_LOOP)
 
     def expected(self, trial: Trial) -> PyTree:
         return trial.observed
@@ -232,4 +230,4 @@ class HiddenNan(Objective):
 
 def _opened_program(target: Target, arrays: list[Array], x: PyTree) -> Program:
     """With the loops inside JAX's solvers, and with each operation at its own line."""
-    return trace(lambda *args: target(*args), arrays, x, merge=False, opens=True)[0]
+    return trace(lambda *args: target.effects(*args), arrays, x, merge=False, opens=True)[0]

@@ -253,8 +253,7 @@ class Trial:
     # What is compared.
 
     def _values(self, arrays: list[Array], x: PyTree) -> list[Array]:
-        call = self.target.with_writes if self.target.may_write else self.target
-        return [a for a in jax.tree.leaves(call(arrays, x)) if not is_key(a)]
+        return [a for a in jax.tree.leaves(self.target.effects(arrays, x)) if not is_key(a)]
 
     def _with_slopes(self, arrays: list[Array], x: PyTree) -> list[Array]:
         """Uneven cotangents show what a sum would hide."""
@@ -411,6 +410,8 @@ class Trial:
             return False
         if version.has_guard:  # It is another function, and its note says where.
             return True
+        if not self._holds_on_longer_axes(version):
+            return False
         # Where `compare` tells the two apart, the original may be wrong even in float64.
         for point in itertools.islice(filter(version.differs_at, self.points), _MOST_JUDGED):
             outputs = version.run(point.args)
@@ -419,6 +420,34 @@ class Trial:
             if not point.is_contradicted_by(point.before or []):
                 return False
         return True
+
+    def _holds_on_longer_axes(self, version: _Version) -> bool:
+        """Along an axis of 1, a sum over the wrong axis gives the right result."""
+        if not any(1 in a.shape for a in filter(is_inexact, jax.tree.leaves(self.x))):
+            return True
+
+        def longer(*rows: Array) -> Array:
+            shape = [2 if n == 1 else n for n in rows[0].shape]
+            return rows[0] if is_key(rows[0]) else np.resize(np.stack(rows), shape)
+
+        arrays = self.seeds[0].arrays
+        x = jax.tree.map(longer, *(point.x for point in self.points))
+        try:
+            original = trace(self._values, arrays, x, merge=False)[0]
+        except (*_WRONG_GUESS, AssertionError):  # The function takes only that length.
+            return True
+        try:
+            with written(version.edits):
+                fixed = trace(lambda *args: self._values(*args), arrays, x)[0]
+        except _WRONG_GUESS:
+            return False
+        args = jax.tree.leaves((arrays, x))
+        outputs = compiling.jit(lambda a: evaluate(fixed, a, _FUEL).outputs, compiling.HASTY)(args)
+        truth = Truth(original, len(arrays)).at(args).outputs
+        return all(
+            a.shape == true.shape and not np.greater(*self.gap(a, true, scale)).any()
+            for a, true, scale in zip(widened(outputs), truth, self.scales)
+        )
 
     def _fault_elsewhere(self, version: _Version) -> tuple[Site | None, _Point] | None:
         """What a new search finds on the site's line or on an edited one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jfuzz._core.types import Array, InputError, PyTree, is_float, is_inexact
+from jfuzz._frontends.target import has_objects
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running import float64
 from jfuzz._jaxpr.running.evaluator import evaluate
@@ -40,13 +42,47 @@ class Rewritten:
         leaves, structure = jax.tree.flatten((args, kwargs))
         places = [n for n, a in enumerate(leaves) if isinstance(a, _TRACED)]
 
-        def original(*arrays: Array) -> PyTree:
+        def called(*arrays: Array) -> tuple[PyTree, PyTree]:
             given = dict(zip(places, arrays))
             filled = [given.get(n, a) for n, a in enumerate(leaves)]
             args, kwargs = jax.tree.unflatten(structure, filled)
-            return self.fn(*args, **kwargs)
+            return self.fn(*args, **kwargs), (args, kwargs)
 
-        return self._run(original, [jnp.asarray(leaves[n]) for n in places])
+        arrays = [jnp.asarray(leaves[n]) for n in places]
+        if has_objects((args, kwargs)):
+            return self._run_and_write(called, arrays, (args, kwargs))
+        return self._run(lambda *arrays: called(*arrays)[0], arrays)
+
+    def _run_and_write(
+        self, called: Callable[..., tuple[PyTree, PyTree]], arrays: list[Array], objects: PyTree
+    ) -> PyTree:
+        """What the function writes into NNX objects is written into the caller's, in its dtypes."""
+        nnx = sys.modules["flax.nnx"]
+        paths: list[tuple[str | int, ...]] = []
+
+        def with_state(*arrays: Array) -> tuple[list[Array], PyTree]:
+            y, changed = called(*arrays)
+            variables = nnx.to_flat_state(nnx.state([changed]))
+            held = ((path, jax.tree.leaves(variable)) for path, variable in variables)
+            state = {path: a[0] for path, a in held if len(a) == 1 and isinstance(a[0], _TRACED)}
+            paths[:] = state
+            return [*state.values()], y
+
+        program, (shapes, _) = trace(with_state, *arrays)
+        written = [n for n in range(len(shapes)) if program.outputs[n] not in program.inputs]
+
+        def with_writes(*arrays: Array) -> tuple[list[Array], PyTree]:
+            state, y = with_state(*arrays)
+            return [state[n] for n in written], y
+
+        state, y = self._run(with_writes, arrays)
+        plain = (a.near if isinstance(a, Split) else a for a in state)
+        new = {
+            paths[n]: cast(a, shapes[n].dtype) if is_inexact(a) else a
+            for n, a in zip(written, plain)
+        }
+        nnx.update([objects], nnx.from_flat_state(new))
+        return y
 
     def _run(self, fn: Callable[..., PyTree], arrays: list[Array]) -> PyTree:
         raise NotImplementedError

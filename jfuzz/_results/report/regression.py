@@ -152,7 +152,10 @@ def _template(finding: FindingFields, recipe: Recipe) -> tuple[str | None, dict[
         ), {}
     if finding.batch:
         return None, {}
-    return ("", {}) if recipe.by_step else kind_of(recipe.factory).test_for(finding, recipe.options)
+    kind = kind_of(recipe.factory)
+    check, named = kind.test_for(finding, recipe.options)
+    needs_jfuzz = recipe.by_step or (recipe.runs_alone and check and not kind.compares_with_seed)
+    return ("", {}) if needs_jfuzz else (check, named)
 
 
 def _in_a_worker(alias: str, timeout: float | None) -> str:
