@@ -333,3 +333,14 @@ def test_pytorch_modules_that_change_their_state_or_input_are_left_as_they_were(
     in_place = references.from_torch(torch.nn.LeakyReLU(0.01, inplace=True))
     options = {"gradient": True, "max_executions": 64}
     assert not jfuzz.compare(jax.nn.leaky_relu, in_place, np.float32([[-1, 2]]), **options).findings
+
+
+@pytest.mark.slow
+def test_a_step_that_returns_what_it_writes_may_be_compared_with_a_pure_one():
+    def step(model, x):
+        train_step(model, x)
+        return model.bias[...]
+
+    pure = lambda model, x: model.bias[...] - 0.2 * model(x)
+    options = {"params": Counting(), "max_executions": 64}
+    assert jfuzz.compare(step, pure, np.eye(3, dtype=np.float32), **options).status == "passed"

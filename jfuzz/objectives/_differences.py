@@ -482,12 +482,16 @@ def _has_backward_rule(target: Target, arrays: list[Array], x: PyTree) -> bool:
 
 
 def _changes(target: Target, arrays: list[Array], x: PyTree) -> list[bool]:
-    """Which arrays of its arguments get new floats. Empty if it adds or removes some."""
-    program, _ = trace(lambda *args: target.with_state(*args)[1], arrays, x)
-    if len(program.inputs) != len(program.outputs):
+    """Which arrays of its arguments get new floats that it doesn't also return.
+
+    Empty if it adds or removes arrays.
+    """
+    program, (_, state) = trace(lambda *args: target.with_state(*args), arrays, x)
+    if len(program.inputs) != len(state):
         return []
-    pairs = zip(program.inputs, program.outputs)
-    return [is_inexact(after.aval) and after is not before for before, after in pairs]
+    returned, after = program.outputs[: -len(state)], program.outputs[-len(state) :]
+    pairs = zip(program.inputs, after)
+    return [is_inexact(new.aval) and new is not old and new not in returned for old, new in pairs]
 
 
 def _with_gradients(
