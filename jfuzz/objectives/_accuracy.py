@@ -21,7 +21,7 @@ from jfuzz._locate.case import Case, Element
 from jfuzz._locate.non_finite import is_bad_anywhere, non_finite_site
 from jfuzz._locate.wrong_results import Comparison, lost_precision_site, silent_fault_site
 from jfuzz.objectives._base import Objective, Options, Shown, Trial, Verdict, any_of, widest_gap
-from jfuzz.objectives._differences import require_same_shapes
+from jfuzz.objectives._tolerances import require_same_shapes
 
 MEASURES = "absolute", "relative", "ulp"
 _WEIGHT = 100.0  # The function's hazards keep a few lanes, as large errors often lie near them.

@@ -1,18 +1,17 @@
-"""Outputs that must agree: with those of a reference, or with those of their seed."""
+"""Outputs that must agree with those of a reference."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfuzz._core.codes import span, to_ordered
 from jfuzz._core.types import (
     Array,
     InputError,
@@ -21,7 +20,6 @@ from jfuzz._core.types import (
     is_complex,
     is_inexact,
     is_key,
-    namespace,
 )
 from jfuzz._core.values import leaf_names, widened
 from jfuzz._frontends.rollouts import Rollout
@@ -43,7 +41,6 @@ from jfuzz._locate.wrong_results import (
 )
 from jfuzz.objectives._base import (
     WITH_REFERENCE,
-    WITH_SEED,
     Objective,
     Options,
     Shown,
@@ -51,56 +48,23 @@ from jfuzz.objectives._base import (
     Verdict,
     any_of,
     inexact_leaves,
-    require_domain,
     widest_gap,
 )
 from jfuzz.objectives._differentiating import of_chosen, refusing_undifferentiable
 from jfuzz.objectives._runtime import KernelErrors
+from jfuzz.objectives._tolerances import (
+    CLOSE,
+    any_apart,
+    largest,
+    require_same_shapes,
+    require_tolerance,
+    within_tolerance,
+)
 
 _ATOL, _RTOL = 1e-5, 1e-3
 _KEPT_SHARE = 0.5  # Of the gap. Shrinking it to the tolerance would make a bug look like rounding.
 _PLAIN_SHARE = 0.05  # Of the largest output: a gap that nobody takes for rounding.
 _MISCOMPILED = "one operation at a time it agrees, so the fault is in how JAX compiles it"
-_CLOSE = """\
-for pair in zip(numbers(y), numbers(expected), strict=True):
-    wide = [np.asarray(a, np.promote_types(a.dtype, np.float32)) for a in pair]
-    np.testing.assert_allclose(*wide, rtol={rtol}, atol={atol})
-"""
-
-
-def output_changes(*, atol: float = 1e-5, rtol: float = 1e-3) -> Objective:
-    """Fails where the output is not close to the output for the seed.
-
-    Use it with a domain that stays near the seed, such as `ball`.
-
-    Args:
-        atol, rtol: The tolerances of `numpy.isclose(y, seed_y, rtol, atol, equal_nan=True)`.
-    """
-    _require_tolerance(atol, rtol)
-    return OutputChanges(atol=atol, rtol=rtol)
-
-
-class OutputChanges(Objective):
-    factory = "output_changes"
-    compares_with_seed = True
-    proved_in = "reals"
-    test = WITH_SEED + _CLOSE
-
-    def of_seed(self, output: PyTree) -> PyTree:
-        return output
-
-    def judge(self, trial: Trial) -> Verdict:
-        return within_tolerance(trial.output, trial.baseline, **self.options)
-
-    def may_fail(self, trial: Trial) -> Array:
-        return _any_apart(trial.output, trial.baseline, **self.options)
-
-    def require_fit(self, domain: PyTree) -> None:
-        require_domain(self, domain)
-
-    @classmethod
-    def describe(cls, finding: Shown, options: Options) -> list[str]:
-        return widest_gap(finding, "seed")
 
 
 def differs_from(
@@ -128,13 +92,8 @@ def differs_from(
     if atol is None and rtol is None and not isinstance(reference, Copy):
         return Differs(reference=reference, atol=None, rtol=None, gradient=gradient)
     atol, rtol = _ATOL if atol is None else atol, _RTOL if rtol is None else rtol
-    _require_tolerance(atol, rtol)
+    require_tolerance(atol, rtol)
     return Differs(reference=reference, atol=atol, rtol=rtol, gradient=gradient)
-
-
-def _require_tolerance(atol: float, rtol: float) -> None:
-    if not (atol >= 0 and rtol >= 0):
-        raise InputError(f"atol and rtol must not be negative, but are {atol} and {rtol}.")
 
 
 class Differs(Objective):
@@ -213,18 +172,18 @@ class Differs(Objective):
         if self.tolerance:
             return within_tolerance(got, expected, *self.tolerance)
         assert gaps
-        logic, rounding = (_largest(e) for e in (gaps.logic_excess, gaps.rounding_excess))
+        logic, rounding = (largest(e) for e in (gaps.logic_excess, gaps.rounding_excess))
         plain = [
             distance(*map(_as_floats, pair)) for pair in zip(*map(jax.tree.leaves, (got, expected)))
         ]
         slope = -jnp.log(sum(jnp.where(gap < np.inf, gap, 0).sum() for gap in plain) + 1e-30)
         margin = follow(-jnp.log(jnp.maximum(logic, rounding) + 1e-12), slope)
-        size = jnp.where(logic > 1, _largest(gaps.logic), _largest(gaps.rounding))
+        size = jnp.where(logic > 1, largest(gaps.logic), largest(gaps.rounding))
         return Verdict((logic > 1) | (rounding > 1), (margin,), gaps.known, size)
 
     def may_fail(self, trial: Trial) -> Array:
         assert self.tolerance
-        return _any_apart(*_compared(trial)[:2], *self.tolerance)
+        return any_apart(*_compared(trial)[:2], *self.tolerance)
 
     def for_proofs(self) -> Objective:
         """Over the reals there is no rounding to allow for, so a claim needs a tolerance."""
@@ -267,7 +226,7 @@ class Differs(Objective):
     def _difference(self, case: Case) -> str:
         got, expected, gaps = _compared(case)
         if gaps:
-            return "logic" if _largest(gaps.logic_excess) > 1 else "rounding"
+            return "logic" if largest(gaps.logic_excess) > 1 else "rounding"
         if isinstance(self.reference, Copy) and self.reference.fn is case.target.fn:
             return "rounding"
         assert self.tolerance
@@ -282,7 +241,7 @@ class Differs(Objective):
             return False
         truth = widened(jax.tree.leaves(expected))
         as_run, stepwise = (
-            _largest([*map(distance, widened(jax.tree.leaves(outputs)), truth)])
+            largest([*map(distance, widened(jax.tree.leaves(outputs)), truth)])
             for outputs in (got, case.record(program).outputs)
         )
         return bool(as_run > self.plain_size(case) and stepwise < _PLAIN_SHARE**2 * as_run)
@@ -348,14 +307,14 @@ class Differs(Objective):
     def is_located_once(self, trial: Trial) -> bool:
         """Aligning two runs needs an input with no round numbers in it."""
         got, expected, gaps = _compared(trial)
-        is_logic = _largest(gaps.logic_excess) > 1 if gaps else not isinstance(self.reference, Copy)
+        is_logic = largest(gaps.logic_excess) > 1 if gaps else not isinstance(self.reference, Copy)
         return bool(is_logic) and not is_bad_anywhere((got, expected))
 
     def plain_size(self, trial: Trial | Case) -> float:
         sizes = (
             np.abs(a[np.isfinite(a)]) for a in widened(inexact_leaves(_compared(trial).expected))
         )
-        return _PLAIN_SHARE * float(_largest([*sizes]))
+        return _PLAIN_SHARE * float(largest([*sizes]))
 
     def facts(self, trial: Trial, case: Case) -> dict[str, PyTree]:
         got, expected, gaps = _compared(trial)
@@ -375,7 +334,7 @@ class Differs(Objective):
                 gap.max(initial=0, where=b == b) for gap, b in zip(map(distance, own, other), other)
             )
             sizes = [
-                f"{float(_largest(gaps.logic)):.3g} in float64, and {as_run:.3g} as the code runs"
+                f"{float(largest(gaps.logic)):.3g} in float64, and {as_run:.3g} as the code runs"
             ]
         if gaps and difference == "logic":  # As the code runs, rounding may hide the pattern.
             comparison = case.cached(self._comparison)
@@ -401,7 +360,7 @@ class Differs(Objective):
         if is_plain and finding.output is not None and finding.expected is not None:
             tolerance = options["atol"], options["rtol"]  # What differs may be what a step writes.
             is_plain = bool(within_tolerance(finding.output, finding.expected, *tolerance).failed)
-        return WITH_REFERENCE + _CLOSE if is_plain else "", {}
+        return WITH_REFERENCE + CLOSE if is_plain else "", {}
 
 
 class _OnHost(Objective):
@@ -427,7 +386,7 @@ class _OnHost(Objective):
             jnp.where(jnp.isfinite(a), jnp.abs(a), 0)
             for a in inexact_leaves((trial.observed, trial.input))
         ]
-        atol = jnp.maximum(_ATOL, self._ULPS * eps * _largest(sizes) if eps > 1e-6 else 0)
+        atol = jnp.maximum(_ATOL, self._ULPS * eps * largest(sizes) if eps > 1e-6 else 0)
         verdict = within_tolerance(trial.output, trial.observed, atol, max(_RTOL, self._ULPS * eps))
         outputs = inexact_leaves(trial.observed)  # Zeros would pass for outputs within `atol`.
         is_telling = any_of(jnp.abs(a) > _ATOL for a in outputs) | (not outputs)
@@ -460,13 +419,6 @@ def _compared(trial: Trial | Case) -> _Compared:
     if isinstance(trial.observed, _Compared):
         return trial.observed
     return _Compared((trial.output, None), (trial.observed, None), None)
-
-
-def _largest(arrays: Sequence[Array]) -> Array:
-    xp = namespace(*arrays)
-    return functools.reduce(
-        xp.maximum, (a.max(initial=0).astype(np.float32) for a in arrays), np.float32(0)
-    )
 
 
 def _as_floats(a: Array) -> Array:
@@ -517,57 +469,3 @@ def _with_gradients(
             for a, s in zip(outputs, signs)
         ]
         return y, backward(cotangents)[0]
-
-
-def require_same_shapes(output: PyTree, expected: PyTree) -> None:
-    shapes = [jax.tree.map(lambda a: list(a.shape), tree) for tree in (output, expected)]
-    if shapes[0] != shapes[1]:
-        raise InputError(
-            f"The function returns shapes {shapes[0]} but the reference returns {shapes[1]}. "
-            "Make them return the same structure and shapes."
-        )
-
-
-def within_tolerance(output: PyTree, expected: PyTree, atol: Array, rtol: float) -> Verdict:
-    require_same_shapes(output, expected)
-    pairs = list(
-        zip(
-            *(
-                [jax.random.key_data(a) if is_key(a) else a for a in jax.tree.leaves(t)]
-                for t in (output, expected)
-            )
-        )
-    )
-    apart, margins, gaps = zip(*(_compare_leaf(a, b, atol, rtol) for a, b in pairs))
-    return Verdict(
-        any_of(apart), margins, any_of(jnp.isfinite(a) for a, _ in pairs), _largest(gaps)
-    )
-
-
-def _compare_leaf(a: Array, b: Array, atol: float, rtol: float) -> tuple[Array, ...]:
-    if is_inexact(a) or is_inexact(b) or a.dtype != b.dtype:
-        with jax.numpy_dtype_promotion("standard"):
-            dtype = jnp.result_type(a, b, jnp.float32)
-        a, b = a.astype(dtype), b.astype(dtype)
-        gap, allowed = jnp.abs(a - b), atol + rtol * jnp.abs(b)
-        apart = ~jnp.isclose(a, b, rtol=rtol, atol=atol, equal_nan=True)
-    else:  # Floats would round large integers together.
-        gap = span(to_ordered(jnp.minimum(a, b)), to_ordered(jnp.maximum(a, b)))
-        allowed = atol + rtol * jnp.abs(b.astype(jnp.float32))
-        apart = gap > allowed
-    # On a log scale, so that a gap that grows from 1e-7 to 1e-6 counts as progress.
-    margin = jnp.log(allowed + 1e-20) - jnp.log(gap + 1e-12 * allowed + 1e-30)
-    return apart, margin, jnp.where(apart, jnp.where(gap == gap, gap, np.inf), 0)
-
-
-def _any_apart(output: PyTree, expected: PyTree, atol: float, rtol: float) -> Array:
-    pairs = zip(jax.tree.leaves(output), jax.tree.leaves(expected))
-    return any_of(_apart(*pair, atol, rtol) for pair in pairs)
-
-
-def _apart(a: Array, b: Array, atol: float, rtol: float) -> Array:
-    """`~isclose` for finite values, without the special cases that would swell the clauses."""
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(a, b, jnp.float32)
-    a, b = a.astype(dtype), b.astype(dtype)
-    return ~(jnp.abs(a - b) <= atol + rtol * jnp.abs(b))
