@@ -344,3 +344,99 @@ def test_a_step_that_returns_what_it_writes_may_be_compared_with_a_pure_one():
     pure = lambda model, x: model.bias[...] - 0.2 * model(x)
     options = {"params": Counting(), "max_executions": 64}
     assert jfuzz.compare(step, pure, np.eye(3, dtype=np.float32), **options).status == "passed"
+
+
+def within(shape, low, high, dtype="float32"):
+    return domains.arrays(shape, domains.box(low, high), dtype=dtype)
+
+
+def status_of(fn, reference, seeds=None, **options):
+    return jfuzz.compare(fn, reference, seeds, max_executions=1024, **options).status
+
+
+def test_half_precision_excuses_only_what_it_touches():
+    def rotated(dtype):
+        return lambda x, position: x * jnp.cos(position.astype(dtype) / 2).astype(x.dtype)
+
+    domain = within((8,), 1, 2, "bfloat16"), within((8,), 0, 4096, "int32")
+    (finding,) = jfuzz.compare(rotated("bfloat16"), rotated("float32"), domain=domain).findings
+    assert finding.difference == "rounding"
+
+
+@pytest.mark.slow
+def test_an_unrelated_argument_in_half_precision_hides_no_cancellation():
+    one_pass = lambda x, c: ((x * x).mean() - x.mean() ** 2, c * 2)
+    domain = within((16,), 1000, 1001), within((2,), 0, 1, "bfloat16")
+    assert status_of(one_pass, lambda x, c: (x.var(), c * 2), domain=domain) == "failed"
+
+
+@pytest.mark.slow
+def test_a_table_in_half_precision_hides_no_other_table():
+    def scaled(base):
+        table = jnp.cos(jnp.outer(jnp.arange(8.0), base ** -(jnp.arange(4) / 4))).astype("bfloat16")
+        return lambda x: x * table
+
+    assert compared(scaled(1e4), scaled(2e4), (8, 4), "bfloat16").status == "failed"
+
+
+@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
+def test_two_that_are_equal_only_in_their_domain_pass(dtype):
+    domain = domains.arrays((5,), domains.simplex(), dtype=dtype), within((5,), -3, 3, dtype)
+    short = lambda p, z: jax.nn.logsumexp(z) - p @ z
+    assert status_of(short, lambda p, z: -p @ jax.nn.log_softmax(z), domain=domain) == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scale", "status"), [(1, "passed"), (1.001, "failed")])
+def test_merged_weights_are_allowed_their_rounding(scale, status):
+    w, a, b, seeds = (np.float32(rng.normal(size=s)) for s in [(8, 8), (8, 2), (2, 8), (4, 8)])
+    params = {"w": w, "a": a, "b": b, "merged": w + scale * a @ b}
+    apart = lambda p, x: x @ p["w"] + x @ p["a"] @ p["b"]
+    assert status_of(lambda p, x: x @ p["merged"], apart, seeds, params=params) == status
+
+
+@pytest.mark.slow
+def test_scores_that_a_softmax_rounds_to_one_number_are_no_tie():
+    picked = lambda x, scores: x[jnp.argmax(scores)]
+    seeds = np.float32([[1e-30, 3e-30, 2e-30]])
+    both = lambda x: picked(x, x), lambda x: picked(x, jax.nn.softmax(x))
+    assert status_of(*both, seeds) == "passed"
+
+
+@pytest.mark.parametrize(("bounds", "status"), [((-6, 6), "passed"), slow((-7, -5), "failed")])
+def test_a_tail_counts_only_where_the_seeds_are_in_it_too(bounds, status):
+    textbook = lambda x: x * (1 + lax.erf(x / np.sqrt(2))) / 2
+    library = lambda x: jax.nn.gelu(x, approximate=False)
+    assert compared(textbook, library, (4,), bounds=bounds).status == status
+
+
+class Cached(nnx.Module):
+    def __init__(self):
+        self.index, self.mean = nnx.Cache(jnp.int32(0)), nnx.BatchStat(jnp.zeros(2))
+
+
+def stepping(stride, keeps_mean=False):
+    def step(model, x):
+        model.index[...] += stride
+        model.latest = nnx.Intermediate(x)
+        if keeps_mean:
+            model.mean[...] = x
+        return 2 * x
+
+    return step
+
+
+def test_an_index_that_both_steps_write_is_compared_and_other_state_is_named():
+    with pytest.warns(jfuzz.HealthWarning, match="state_uncompared.*params.mean"):
+        result = compared(stepping(2), stepping(1, True), (2,), params=Cached())
+    assert "the new params.index" in str(result.findings[0])
+
+
+@pytest.mark.slow
+def test_replay_compares_the_backward_pass_if_the_search_did():
+    doubled = jax.custom_vjp(jnp.sin)
+    doubled.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (2 * g * jnp.cos(x),))
+    result = compared(doubled, jnp.sin, (2,))
+    objective = objectives.differs_from(jnp.sin)
+    assert jfuzz.replay(doubled, result, objective=objective).status == "failed"
+    assert jfuzz.replay(jnp.sin, result, objective=objective).status == "passed"

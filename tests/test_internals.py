@@ -25,7 +25,7 @@ def functions_in(fn, *args):
 
 def test_the_modules_exist():
     names = internals.RANDOM, internals.TRACEBACK_FILTER, internals.ARRAY_METHODS
-    names += internals.PALLAS, internals.SHARD_MAP
+    names += (internals.SHARD_MAP,)
     for name in (*names, *internals.COMPOSITE_FUNCTIONS, *internals.CALLBACK_LOGGERS):
         assert importlib.util.find_spec(name), name
 

@@ -259,3 +259,21 @@ def test_an_exported_test_runs_a_kernel_that_a_plain_call_cannot():
     exec(jfuzz.explain(logarithms, X).findings[0].as_test(), scope := {})
     with pytest.raises(AssertionError):
         next(value for name, value in scope.items() if name.startswith("test_"))()
+
+
+@pytest.mark.slow
+def test_a_comparison_reports_an_index_that_only_the_cpu_clamps():
+    def kernel(table_ref, page_ref, out_ref):
+        out_ref[...] = page_ref[...]
+
+    def gathered(table, pages):
+        read = pl.BlockSpec((1, 6), lambda i, table: (table[i], 0))
+        written = pl.BlockSpec((1, 6), lambda i, table: (i, 0))
+        grid = pltpu.PrefetchScalarGridSpec(1, (2,), [read], written)
+        return pl.pallas_call(kernel, like(pages[:2]), grid_spec=grid)(table, pages)
+
+    options = {"domain": (domains.box(0, len(X)), domains.fixed()), "max_executions": 256}
+    seeds = np.int32([[0, 1]]), X[None]
+    result = jfuzz.compare(gathered, lambda table, pages: pages[table], seeds, **options)
+    (finding,) = result.findings
+    assert finding.objective == "kernel_error" and len(X) in finding.input[0]

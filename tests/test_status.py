@@ -11,7 +11,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
-from jax.experimental import io_callback
+from jax.experimental import checkify, io_callback
 
 import jfuzz
 from jfuzz import domains, objectives, references
@@ -220,3 +220,54 @@ def test_a_square_that_overflows_in_float32_and_leaves_zeros_is_found():
     given = jfuzz.explain(unit, np.float32([1e20, 1]))
     found = jfuzz.run(unit, np.ones((1, 2), np.float32), domain=domains.box(1, 1e20), **SHORT)
     assert [r.findings[0].objective for r in (given, found)] == ["hidden_overflow"] * 2
+
+
+def searched(fn, seeds, bounds, **options):
+    return jfuzz.run(fn, seeds, domain=domains.box(*bounds), max_findings=1, **options)
+
+
+def test_a_variable_that_a_step_creates_counts():
+    def step(model, x):
+        model.auxiliary = nnx.Intermediate(jnp.log(x))
+        return 2 * x
+
+    assert searched(step, np.float32([[1]]), (-1, 1), params=nnx.Module()).status == "failed"
+
+
+def test_an_infinity_that_a_step_leaves_in_its_state_is_no_finding():
+    def step(best, x):
+        best[...] = best[...].at[0].min(x.sum())
+        return x
+
+    options = {"params": nnx.Variable(jnp.full(3, jnp.inf)), "max_executions": 256}
+    assert searched(step, np.float32([[1]]), (-1, 1), **options).status == "passed"
+
+
+def test_a_failed_check_is_a_finding_under_any_objective():
+    def total(p):
+        checkify.check(p.sum() > -1.9, "too low")
+        return p.sum()
+
+    result = searched(total, np.float32([[1, 1]]), (-1, 1))
+    (finding,) = result.findings
+    assert finding.input.sum() <= -1.9 and "too low" in str(finding)
+    assert finding.site.source.startswith("checkify.check")
+    assert jfuzz.replay(total, result).status == "failed"
+    assert searched(total, np.float32([[1, 1]]), (0, 1), max_executions=256).status == "passed"
+
+
+@pytest.mark.slow
+def test_an_overflow_that_is_handled_or_changes_nothing_is_no_finding():
+    def scaled_step(x):
+        gradient = jnp.float32(x * 1024) / 1024
+        return jnp.where(jnp.isfinite(gradient).all(), 1 - gradient, 1)
+
+    for fn in scaled_step, lambda x: 1 / (1 + x**2):
+        result = searched(fn, np.float16([[1, 2]]), (-1000, 1000), max_executions=2048)
+        assert result.status == "passed"
+
+
+@pytest.mark.filterwarnings("ignore:not_vectorized")
+def test_an_operation_that_vmap_takes_only_with_all_operands_is_searched():
+    experts = lambda x: jnp.sqrt(lax.ragged_dot(x, jnp.ones((2, 2, 2)), jnp.int32([1, 2])))
+    assert searched(experts, np.ones((1, 3, 2), np.float32), (-1, 1)).status == "failed"

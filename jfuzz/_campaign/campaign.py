@@ -88,10 +88,13 @@ class Campaign:
         own_arrays = self.engine.placement.for_this_process(arrays)
         self._audits = budget.audit is not Audit.NONE and audit.applies(compiled)
         self._audits_batches = budget.audit is Audit.IN_BATCHES_TOO
-        compiled.prepare_start(seeds, own_arrays)
-        if self._audits:  # A finding needs this too.
-            compiled.examiner.confirmer(x := take(seeds, 0)).prepare(own_arrays, x)
-        self.state = state = compiled.start(key, compiled.motion.joined(seeds), own_arrays)
+        state = budget.ends_at_failing_seed and compiled.start_at_failure(key, seeds, own_arrays)
+        if not state:
+            compiled.prepare_start(seeds, own_arrays)
+            if self._audits:  # A finding needs this too.
+                compiled.examiner.confirmer(x := take(seeds, 0)).prepare(own_arrays, x)
+            state = compiled.start(key, compiled.motion.joined(seeds), own_arrays)
+        self.state = state
         self.collector = Collector(compiled, state, own_arrays, clock, budget.findings)
         self.collector.one_seed_suffices = budget.ends_at_failing_seed
         self.log = self.collector.log

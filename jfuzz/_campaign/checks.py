@@ -82,9 +82,9 @@ def _differs(a: np.ndarray, b: np.ndarray) -> bool:
 
 def of_setup(engine: Engine, seeds: PyTree) -> Iterator[str]:
     if node := engine.probe.unbatchable:
+        advice = " Set its vmap_method." if node.name == "pure_callback" else ""
         yield (
-            f"not_vectorized: {_place(node)} can't be vmapped, so inputs run one at a time. "
-            "For a pure_callback, set vmap_method."
+            f"not_vectorized: {_place(node)} can't be vmapped, so inputs run one at a time.{advice}"
         )
     blocking = engine.guide.survey.hiding_slopes() if engine.guide else ()
     blockers = (n for n in engine.probe.program.walk() if n in blocking)

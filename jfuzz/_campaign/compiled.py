@@ -82,6 +82,24 @@ class CompiledEngine:
         like = self._execute_like(arrays, self.motion.joined(seeds))
         self.execute.prepare(self._options(0), *like)
 
+    def start_at_failure(self, key: Array, seeds: PyTree, arrays: list[Array]) -> State | None:
+        """If the first seed fails where that is usual, a state for which no search is compiled."""
+        engine, numbers = self.engine, range(len(self.engine.objectives))
+        is_special = self.examiner.is_hosted or self.motion.moves or engine.placement.mesh
+        if is_special or any(objective.expects_passing_seeds for objective in engine.objectives):
+            return None
+        confirmer = self.examiner.confirmer(take(seeds, 0))
+        rows: list[tuple[np.ndarray, PyTree]] = []
+        for x in (take(seeds, n) for n in range(examples.count(seeds))):
+            with contextlib.nullcontext() if rows else compiling_time():
+                judged = [one for n in numbers if (one := confirmer.judge(n, arrays, x, x))]
+            is_plain = len(judged) == len(numbers) and not any(j.trial.raised for j in judged)
+            if not (is_plain and (rows or any(j.failed for j in judged))):
+                return None
+            rows.append((np.array([j.failed for j in judged]), [j.trial.baseline for j in judged]))
+        given = np.asarray(key), seeds, self.regions_of(seeds), self.sizes.first, self.sizes.corpus
+        return engine.start(self.on_host(arrays), *given, examples.stacked(rows))
+
     def start(self, key: Array, seeds: PyTree, own_arrays: list[Array]) -> State:
         """The first state, on the host. `own_arrays` are parameters that need no other process."""
         self.ripen(0)

@@ -58,8 +58,14 @@ class Engine:
         regions: Region,
         width: int,
         capacity: int,
+        known: tuple[np.ndarray, PyTree] | None = None,
     ) -> State:
-        baselines, reading, fuel = self._read_seeds(execute, seeds, regions, width)
+        """Nothing runs if it is `known` which objectives each seed fails, and its baselines."""
+        if known is None:
+            baselines, reading, fuel = self._read_seeds(execute, seeds, regions, width)
+        else:
+            (failed, baselines), fuel = known, np.int32(MOST_ITERATIONS)
+            reading = Reading(None, failed, failed, fuel, failed, baselines, None, None)
         xp, homes, passes = namespace(fuel), _homes(regions), ~reading.failed.any(1)
         first, lanes = take(homes, 0), take(homes, np.arange(width) % len(passes))
         strategy, kept = self.strategy, None
@@ -96,9 +102,12 @@ class Engine:
             lambda a: xp.zeros((count, *a.shape), a.dtype), self.probe.baseline_shapes
         )
         read = functools.partial(self._read, execute, fuel, homes, width)
-        if jax.tree.leaves(baselines):
-            baselines = read(Origins(seeds, regions, baselines)).baselines
         reading = read(Origins(seeds, regions, baselines))
+        baselines = reading.baselines
+        # Any other baseline only excuses, so a seed that passed without it needn't run again.
+        compares = any(objective.compares_with_seed for objective in self.objectives)
+        if compares or (jax.tree.leaves(baselines) and (xp is not np or reading.failed.any())):
+            reading = read(Origins(seeds, regions, baselines))
         usual = xp.where(reading.fuel > 0, fuel - reading.fuel, 0).max()
         allowed = xp.clip(_LOOP_ALLOWANCE * usual, self.probe.least_fuel, MOST_ITERATIONS)
         return baselines, reading, allowed.astype(np.int32)

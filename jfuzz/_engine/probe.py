@@ -20,7 +20,7 @@ from jfuzz._jaxpr.program import Program, Value
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.evaluator import evaluate, reevaluated
 from jfuzz._jaxpr.running.raising import catching, caught, raisers_of
-from jfuzz.objectives._base import Objective, Trial, any_of, summed_up
+from jfuzz.objectives._base import Objective, Trial, any_of, checks_raise, summed_up
 
 _LARGEST_PER_LANE = 1 << 16  # Parameters; above this, per-lane gradients of them cost too much.
 # A solver raises only after its `max_steps`: by default 4,096 in Diffrax, each with inner loops.
@@ -68,7 +68,8 @@ class Probe:
         try:
             self.baseline_shapes = jax.eval_shape(self._baselines, output)
             operands = arrays, like, self.baseline_shapes
-            self.full_program, self.shapes = trace(self._examine, *operands, raises=True)
+            options = {"raises": True, "checks": checks_raise(objectives)}
+            self.full_program, self.shapes = trace(self._examine, *operands, **options)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise untraceable("The objective's property or reference", error) from error
         self.as_traced, self.may_raise = self.full_program, self.full_program.may_raise
@@ -77,7 +78,7 @@ class Probe:
             self.full_program, self.shapes = trace(self._examine_catching, *operands)
             self.least_fuel = max(self.least_fuel, _FUEL_TO_GIVE_UP)
         self.program = self.full_program.keeping(jax.tree.leaves(self.values[:5]))
-        self.unbatchable = unbatchable(self.program)
+        self.unbatchable = unbatchable(self.program, len(arrays))
 
     @property
     def values(self) -> Examined:

@@ -20,7 +20,7 @@ from jfuzz._jaxpr.running import lapack
 from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, reevaluated
 from jfuzz._jaxpr.running.raising import Silence, catching, raisers_of
 from jfuzz._locate import raised
-from jfuzz.objectives._base import Objective, Trial, verdict_of
+from jfuzz.objectives._base import Objective, Trial, checks_raise, verdict_of
 
 
 class Judged(NamedTuple):
@@ -50,6 +50,7 @@ class Confirmer:
     ) -> None:
         self.target, self.objectives = target, objectives
         self._program, self._is_quiet = program, is_quiet
+        self._checks_raise = checks_raise(objectives)
         self._guard: _Guard | None = None
         self._compiled: dict[Hashable, _Jitted] = {}
 
@@ -73,7 +74,7 @@ class Confirmer:
             return None
         try:
             baseline = None
-            if objective.compares_with_seed:
+            if objective.reads_seed:
                 if (usual := self.output(seed_arrays or arrays, seed)) is None:
                     self._output(
                         arrays, x
@@ -164,7 +165,8 @@ class Confirmer:
         if (key := (fn, *first)) not in self._compiled:
             bound = functools.partial(fn, *first)
             call = functools.partial(reevaluated, bound) if is_rewritten else bound
-            self._compiled[key] = _Jitted(call, compiling.HASTY if is_light else compiling.USUAL)
+            options = compiling.HASTY if is_light else compiling.USUAL
+            self._compiled[key] = _Jitted(call, options, self._checks_raise)
         return self._compiled[key]
 
     def _runner(
@@ -223,7 +225,8 @@ class Confirmer:
 
         if self._guard is None:
             with compiling_time(), annotated():
-                self._guard = _Guard(trace(everything, arrays, x, raises=True)[0])
+                program, _ = trace(everything, arrays, x, raises=True, checks=self._checks_raise)
+                self._guard = _Guard(program)
         return self._guard
 
 
@@ -252,7 +255,7 @@ class _Guard:
 
 
 class _Raised(Exception):
-    """A callback raised."""
+    """A callback raised, or a check failed."""
 
     is_observed = False  # Whether that was in what an objective observes.
 
@@ -260,17 +263,26 @@ class _Raised(Exception):
 class _Jitted:
     """`jax.jit(fn)`. A function with a `checkify.check` gets the wrapper that jit requires."""
 
-    def __init__(self, fn: Callable[..., PyTree], options: compiling.Options) -> None:
+    def __init__(
+        self, fn: Callable[..., PyTree], options: compiling.Options, checks_raise: bool
+    ) -> None:
         self.fn, self.compiled = fn, compiling.jit(fn, options)
+        self._checks_raise, self._has_checks = checks_raise, False
 
     def __call__(self, *args: PyTree) -> PyTree:
         try:
             with raised.unlogged():
-                return jax.block_until_ready(self._checked(lambda compiled: compiled(*args)))
+                result = jax.block_until_ready(self._checked(lambda compiled: compiled(*args)))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if raised.is_from_callback(error):
                 raise _Raised(str(error)) from error
             raise
+        if not self._has_checks:
+            return result
+        checked, result = result
+        if self._checks_raise and (message := checked.get()):
+            raise _Raised(message)
+        return result
 
     def prepare(self, *args: PyTree) -> None:
         self._checked(lambda compiled: compiled.prepare(compiled.options, *args))
@@ -283,5 +295,5 @@ class _Jitted:
                 raise
         from jax.experimental import checkify
 
-        self.compiled = compiling.jit(lambda *args: checkify.checkify(self.fn)(*args)[1])
+        self.compiled, self._has_checks = compiling.jit(checkify.checkify(self.fn)), True
         return use(self.compiled)

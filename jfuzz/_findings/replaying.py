@@ -260,6 +260,8 @@ def _objectives_for(
     named = {finding.objective for finding in result.findings}
     given += [more for check in given for more in check.follow_ups() if more.name in named]
     saved = {finding.objective: finding for finding in result.findings}
+    recipes = {name: finding.recipe.options for name, finding in saved.items() if finding.recipe}
+    given = [check.as_saved(recipes.get(check.name, {})) for check in given]
     missing = [name for name in saved if name not in {check.name for check in given}]
     if given and missing and len(saved) == 1 and missing != [Crashes.factory]:
         names = ", ".join(check.name for check in given)

@@ -14,10 +14,11 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jfuzz._core.sharding import UserLayout, gathered, without_mesh
 from jfuzz._core.trees import plain_key
-from jfuzz._core.types import Array, InputError, PyTree, first_line, shapes_of
+from jfuzz._core.types import Array, InputError, PyTree, first_line, is_float, shapes_of
 from jfuzz._frontends import arguments
 
 T = TypeVar("T")
+ByPath = dict[jax.tree_util.KeyPath, Array]
 CALLING_ADVICE = (
     "The call is fn(x), or fn(params, x) with params=. For several arguments, make the example a "
     "tuple of them all, or a dict whose keys are their names."
@@ -40,7 +41,7 @@ def has_objects(tree: PyTree) -> bool:
         return False
 
     def is_graph(node: object) -> bool:
-        return isinstance(node, nnx.Object | nnx.Variable)
+        return isinstance(node, nnx.Pytree | nnx.Variable)
 
     return any(map(is_graph, jax.tree.leaves(tree, is_leaf=is_graph)))
 
@@ -53,6 +54,10 @@ def _split(params: PyTree) -> tuple[Hashable, PyTree]:
 def arrays_of(params: PyTree) -> list[Array]:
     """The leaves of `params` that are arguments of compiled code."""
     return [leaf for leaf in jax.tree.leaves(_split(params)[1]) if is_array(leaf)]
+
+
+def _by_path(tree: PyTree) -> ByPath:
+    return {path: leaf for path, leaf in jax.tree.leaves_with_path(tree) if is_array(leaf)}
 
 
 @dataclasses.dataclass(eq=False)
@@ -174,22 +179,34 @@ class Target:
         return self._placed(self._with_writes, arrays, x)
 
     def _with_writes(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
-        before = {id(a): a for a in (*arrays, *jax.tree.leaves(x))}
-        y, after = self._with_state(arrays, x)
-        return y, [a for a in after if id(a) not in before]
+        y, before, after = self._before_and_after(arrays, x)
+        given = {id(a) for a in before.values()}
+        others = zip(before.items(), self.are_weights(arrays, x) if self.may_write else ())
+        for (path, old), is_weight in others:
+            new = after[path] if path in after else old
+            if not is_weight and is_float(old) and jax.typeof(new) == jax.typeof(old):
+                # A running minimum starts at infinity, and the step didn't write what it left so.
+                after[path] = new if id(new) in given else jnp.where(new == old, 0, new)
+        return y, [a for a in after.values() if id(a) not in given]
 
     def effects(self, arrays: list[Array], x: PyTree) -> PyTree:
         """All that it computes: the output, and any writes."""
         return self.with_writes(arrays, x) if self.may_write else self(arrays, x)
 
     def with_state(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
-        """The output, and all the arrays of its arguments as it leaves them."""
+        """The output, and each array that its arguments came with, as it leaves them."""
         return self._placed(self._with_state, arrays, x)
 
     def _with_state(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, list[Array]]:
+        y, before, after = self._before_and_after(arrays, x)
+        return y, [after.get(path, old) for path, old in before.items()]
+
+    def _before_and_after(self, arrays: list[Array], x: PyTree) -> tuple[PyTree, ByPath, ByPath]:
+        """The output, and the arrays of its arguments. It may add some, as `sow` does."""
         x = jax.tree.map(lambda a: a, x)
+        before = _by_path((None if self.structure is None else self._state(arrays), x))
         y = self._one_example(arrays, x)
-        return y, [*arrays_of(self._latest.pop() if self._latest else None), *jax.tree.leaves(x)]
+        return y, before, _by_path((_split(self._latest.pop() if self._latest else None)[1], x))
 
     def are_weights(self, arrays: list[Array], x: PyTree) -> list[bool]:
         """For each array of its arguments, whether an `nnx.Param` holds it."""

@@ -37,7 +37,7 @@ RULES = {"custom_jvp_call", "custom_vjp_call", HIGH_LEVEL}  # Calls with a deriv
 # Modules, as tracebacks show them.
 RANDOM = "jax._src.random"
 
-PALLAS, SHARD_MAP = "jax._src.pallas", "jax._src.shard_map"
+SHARD_MAP = "jax._src.shard_map"
 TRACEBACK_FILTER = "jax._src.traceback_util"
 SPECIAL_FUNCTIONS = "jax._src.scipy"
 COMPOSITE_FUNCTIONS = "jax._src.numpy", "jax._src.nn", SPECIAL_FUNCTIONS

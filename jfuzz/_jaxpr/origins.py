@@ -45,6 +45,7 @@ class Origin:
     info: Any
     parent: Origin | None
     primal: str  # The primitive that the user's line asked for.
+    is_kernel: bool = False  # Whether this is a `pallas_call`.
 
     @functools.cached_property
     def frames(self) -> tuple[tuple[str, int], ...]:
@@ -118,6 +119,10 @@ class Origin:
     def is_under(self, package: str) -> bool:
         """Whether `package` is anywhere among its callers."""
         return any(is_in(package, file) for file, _ in self.frames)
+
+    @property
+    def in_kernel(self) -> bool:
+        return self.is_kernel or bool(self.parent and self.parent.in_kernel)
 
     @property
     def states_mode(self) -> bool:

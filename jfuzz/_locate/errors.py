@@ -20,7 +20,7 @@ from jfuzz._core.values import brief
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.analyses import errors
 from jfuzz._jaxpr.analyses.keys import reused_keys
-from jfuzz._jaxpr.internals import EXPONENT_BITS, PALLAS
+from jfuzz._jaxpr.internals import EXPONENT_BITS
 from jfuzz._jaxpr.origins import Origin
 from jfuzz._jaxpr.program import Node, Program
 from jfuzz._jaxpr.reading.annotating import annotated
@@ -129,7 +129,7 @@ def _site(node: Node, kind: str, cause: str, operands: list[Array], **fields: An
         node = dataclasses.replace(node, origin=Origin(info, None, node.name))
     primitive = "pow" if errors.halves_exponent(node) else "rem" if node.name == "eq" else node.name
     remedy = advice.BY_KIND[kind]
-    if node.origin.is_under(PALLAS):
+    if node.origin.in_kernel:
         remedy = advice.IN_A_KERNEL.get(node.params.get("kind", kind), remedy)
     return site_of(node, cause or f"{kind} error", remedy, primitive, **fields)
 

@@ -44,6 +44,9 @@ def unlogged() -> Iterator[None]:
 
 def site_of_error(error: Exception, raiser: Node | None, iteration: tuple[int, ...]) -> Site:
     """Without a `raiser`, it is the line in the callback."""
+    if raiser and raiser.name == "check":
+        message = textwrap.shorten(str(error), LONGEST_MESSAGE, placeholder=" ...")
+        return site_of(raiser, f"raises the error: {message}", "", iteration=iteration)
     *_, file, line, message = _FRAME.split(str(error))
     equinox = _EQUINOX.fullmatch(message)
     message = textwrap.shorten(

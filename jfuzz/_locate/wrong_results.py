@@ -353,7 +353,8 @@ def _of_shards(walk: Walk, first: Visit) -> str:
     if first.node.origin.called in _COLLECTIVES:
         return f"Each shard has its right part here. {_WHICH_COLLECTIVE}"
     return (
-        "This takes parts that only together are the reference's. A psum or pmean may be missing."
+        "This takes parts that only together are the reference's. A psum or pmean may be missing "
+        "before it."
     )
 
 
@@ -435,7 +436,7 @@ def _stretch_site(visits: list[Visit], first: Visit, last: Visit | None) -> Site
     else:
         evidence = "This is the first value that should be the reference's and isn't."
     evidence += _steering(visits[:start], first.site)
-    if first.node.origin.is_under(internals.PALLAS) and not any(v.agrees for v in visits[:start]):
+    if first.node.origin.in_kernel and not any(v.agrees for v in visits[:start]):
         evidence += " Or the fault is in an index map, which chooses the blocks that it reads."
     return first.site.replaced(evidence=evidence)
 

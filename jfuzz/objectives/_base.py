@@ -81,13 +81,14 @@ class Objective:
     Attributes:
         factory: The name of that function, which no other objective has.
         reference: The function that the output is compared with, if any.
-        compares_with_seed: Whether `of_seed` gives a baseline.
+        compares_with_seed: Whether the output is held against the seed's, through `of_seed`.
         weight: The share of lanes that its own margin gets, where a hazard gets about 1. Above 1,
             the margin leads straight to the failure, and `per_seed` relies on it.
         called: For a property, `called(x, output)` gives what it says without a trace.
         favours: The events of the hazards that lead straight to this failure.
         reruns: Whether `observe` only runs the function again, and so has no hazards of its own.
         is_sketched: Whether the search uses `sketch`, which may fail some inputs that pass.
+        judges_checks: Whether it decides what a failed `checkify.check` means.
         iteration_limit: If set, an execution that is cut off for its loops fails.
         kept_share: Of a failure's `Verdict.size`, what shrinking must keep.
         reports_margin: Whether its margin says how close a search came, and not only how it rounds.
@@ -107,6 +108,7 @@ class Objective:
     favours: tuple[str, ...] = ()
     reruns = False
     is_sketched = False
+    judges_checks = False
     iteration_limit: int | None = None
     kept_share = 0.0
     reports_margin = True
@@ -132,7 +134,12 @@ class Objective:
         return other
 
     def baseline(self, target: Target, arrays: list[Array], seed: PyTree) -> PyTree:
-        return self.of_seed(target(arrays, seed)) if self.compares_with_seed else None
+        return self.of_seed(target(arrays, seed)) if self.reads_seed else None
+
+    @property
+    def reads_seed(self) -> bool:
+        """Whether `of_seed` gives a baseline."""
+        return self.compares_with_seed
 
     @property
     def observes_as_written(self) -> bool:
@@ -245,6 +252,10 @@ class Objective:
             raise NoCode
         return cls(**options)
 
+    def as_saved(self, options: Options) -> Objective:
+        """For `replay`, with what else the run checked under these saved options."""
+        return self
+
     @classmethod
     def test_for(cls, finding: Shown, options: Options) -> tuple[str | None, dict[str, PyTree]]:
         """The check of an exported test, and the values that it names."""
@@ -305,6 +316,11 @@ def as_objectives(objective: Any) -> tuple[Objective, ...]:
         suffix = f" #{seen[item.name]}" if seen[item.name] > 1 else ""
         named.append(item.replaced(name=item.name + suffix))
     return tuple(named)
+
+
+def checks_raise(objectives: Iterable[Objective]) -> bool:
+    """Whether a failed `checkify.check` is an error like any that the function raises."""
+    return not any(objective.judges_checks for objective in objectives)
 
 
 def require_number(name: str, value: Any, least: float = 0.0) -> float:

@@ -21,10 +21,10 @@ from jfuzz._core.types import (
     is_inexact,
     is_key,
 )
-from jfuzz._core.values import leaf_names, widened
+from jfuzz._core.values import at_most, leaf_names, widened
 from jfuzz._frontends.rollouts import Rollout
 from jfuzz._frontends.target import Target
-from jfuzz._jaxpr.analyses.differences import Gaps, Sides, distance
+from jfuzz._jaxpr.analyses.differences import Gaps, Sides, distance, largest_size
 from jfuzz._jaxpr.origins import KERNEL_MEMORY
 from jfuzz._jaxpr.reading.flaws import UNWRITTEN_OUTPUT
 from jfuzz._jaxpr.reading.tracing import trace
@@ -64,6 +64,7 @@ from jfuzz.objectives._tolerances import (
 _ATOL, _RTOL = 1e-5, 1e-3
 _KEPT_SHARE = 0.5  # Of the gap. Shrinking it to the tolerance would make a bug look like rounding.
 _PLAIN_SHARE = 0.05  # Of the largest output: a gap that nobody takes for rounding.
+_TAIL_ULPS = 8  # Of float32 and float64. In half precision one last place is plain to see.
 _MISCOMPILED = "one operation at a time it agrees, so the fault is in how JAX compiles it"
 
 
@@ -125,7 +126,7 @@ class Differs(Objective):
         both = target, target.with_fn(self.reference)
         has_slopes = self._with_gradient(target, arrays, x)
         of_params = not getattr(self.reference, "takes_no_params", False)
-        written = target.cached(self._written, arrays, x)
+        written = target.cached(self._writes, arrays, x).compared
 
         def call(fn: Target, arrays: list[Array], x: PyTree) -> tuple[PyTree, _Besides | None]:
             if not (has_slopes or written):
@@ -136,20 +137,18 @@ class Differs(Objective):
 
         return [functools.partial(call, fn) for fn in both]
 
-    def _written(self, target: Target, arrays: list[Array], x: PyTree) -> list[int]:
-        """The floats in NNX objects that both change, and the weights that either does.
-
-        Other state that only one of them keeps, such as a cache, is its own affair.
-        """
+    def _writes(self, target: Target, arrays: list[Array], x: PyTree) -> _Writes:
         if not target.may_write or getattr(self.reference, "takes_no_params", False):
-            return []
+            return _Writes([], [])
         own, other = (_changes(fn, arrays, x) for fn in (target, target.with_fn(self.reference)))
-        if not (own and other):
-            return []
-        flags = zip(own, other, target.are_weights(arrays, x), strict=True)
-        return [
-            n for n, (a, b, is_weight) in enumerate(flags) if (a or b if is_weight else a and b)
-        ]
+        names = [*array_names(target, arrays), *leaf_names(x, "x")]
+        writes = _Writes([], [])
+        for n, (a, b, is_weight) in enumerate(zip(own, other, target.are_weights(arrays, x))):
+            if (a and b) or (is_weight and (a or b)):
+                writes.compared.append(n)
+            elif a or b:
+                writes.one_sided.append(names[n])
+        return writes
 
     def _sides(self, target: Target, arrays: list[Array], x: PyTree) -> Sides:
         has_kinks = self._with_gradient(target, arrays, x)
@@ -167,12 +166,19 @@ class Differs(Objective):
         gaps = sides.gaps(*map(jax.tree.leaves, ((arrays, x), got, expected)))
         return _Compared(got, expected, gaps)
 
+    @property
+    def reads_seed(self) -> bool:
+        return self.tolerance is None
+
+    def of_seed(self, output: PyTree) -> PyTree:
+        return [*map(largest_size, jax.tree.leaves(output))] if self.reads_seed else None
+
     def judge(self, trial: Trial) -> Verdict:
         got, expected, gaps = _compared(trial)
         if self.tolerance:
             return within_tolerance(got, expected, *self.tolerance)
         assert gaps
-        logic, rounding = (largest(e) for e in (gaps.logic_excess, gaps.rounding_excess))
+        logic, rounding = largest(gaps.logic_excess), _rounding_excess(trial, gaps)
         plain = [
             distance(*map(_as_floats, pair)) for pair in zip(*map(jax.tree.leaves, (got, expected)))
         ]
@@ -190,6 +196,12 @@ class Differs(Objective):
         if self.tolerance or self.gradient:
             return self
         return differs_from(self.reference, atol=_ATOL).replaced(name=self.name)
+
+    def as_saved(self, options: Options) -> Objective:
+        """`compare` turns the backward pass on by itself, where `differs_from` doesn't."""
+        if self.gradient is not False or options.get("gradient", False) is False:
+            return self
+        return Differs(**self.options | {"gradient": options["gradient"]}).replaced(name=self.name)
 
     def on_host(self) -> Objective | None:
         if self.gradient:
@@ -209,6 +221,18 @@ class Differs(Objective):
             "allowed for, and a smaller difference in logic would be missed."
             for node in nodes[:1]
         ]
+        if names := [name for writes in target.made_by(self._writes) for name in writes.one_sided]:
+            listed = ", ".join(at_most([*dict.fromkeys(names)], "arrays"))
+            warnings.append(
+                f"state_uncompared: only one of the two changes {listed}, "
+                "so that isn't compared. To compare it, return it from both."
+            )
+        lacks_params = target.structure and getattr(self.reference, "takes_no_params", False)
+        if lacks_params and (self.gradient or any(target.made_by(_has_backward_rule))):
+            warnings.append(
+                "params_uncompared: the reference has weights of its own, so only the gradients "
+                "of the example are compared. To compare a weight's, put it in the example."
+            )
         narrowing = [node for both in sides if (node := both.hidden_narrowing)]
         return warnings + [
             f"narrow_inside: {node.origin.site(node.name)} rounds to {node.outputs[0].aval.dtype}, "
@@ -325,7 +349,7 @@ class Differs(Objective):
             names += [
                 f"the gradient of {name}" for name in floats[len(floats) - len(got[1].slopes) :]
             ]
-            written = case.target.cached(self._written, case.arrays, case.x)
+            written = case.target.cached(self._writes, case.arrays, case.x).compared
             names += [f"the new {inputs[n]}" for n in written]
         own, other = (widened(jax.tree.leaves(side)) for side in (got, expected))
         difference, sizes = self._difference(case), []
@@ -402,6 +426,13 @@ class _OnHost(Objective):
         ]
 
 
+class _Writes(NamedTuple):
+    """Into NNX objects."""
+
+    compared: list[int]  # What both sides change, and the weights that either does.
+    one_sided: list[str]  # Other state that only one of them keeps, such as a cache.
+
+
 class _Besides(NamedTuple):
     """What is compared besides the output."""
 
@@ -421,6 +452,19 @@ def _compared(trial: Trial | Case) -> _Compared:
     return _Compared((trial.output, None), (trial.observed, None), None)
 
 
+def _rounding_excess(trial: Trial, gaps: Gaps) -> Array:
+    """A gap in the last place of both the input and the seed's output is only that of a tail."""
+    reach = largest([*map(largest_size, jax.tree.leaves(trial.input))])
+    excesses = [*gaps.rounding_excess]
+    for n, (y, usual) in enumerate(zip(jax.tree.leaves(trial.output), trial.baseline)):
+        if is_inexact(y):
+            info = jnp.finfo(y.dtype)
+            floor = float(info.eps) * (_TAIL_ULPS if info.bits > 16 else 1)
+            in_floors = gaps.rounding[n] / (floor * jnp.minimum(usual, reach))
+            excesses[n] = jnp.fmin(excesses[n], in_floors)
+    return largest(excesses)
+
+
 def _as_floats(a: Array) -> Array:
     a = jax.random.key_data(a) if is_key(a) else a
     return a.astype(np.complex64 if is_complex(a) else np.float32)
@@ -434,16 +478,18 @@ def _has_backward_rule(target: Target, arrays: list[Array], x: PyTree) -> bool:
 
 
 def _changes(target: Target, arrays: list[Array], x: PyTree) -> list[bool]:
-    """Which arrays of its arguments get new floats that it doesn't also return.
-
-    Empty if it adds or removes arrays.
-    """
+    """Which arrays of its arguments get new numbers of the same shape, that it doesn't return."""
     program, (_, state) = trace(lambda *args: target.with_state(*args), arrays, x)
-    if len(program.inputs) != len(state):
-        return []
     returned, after = program.outputs[: -len(state)], program.outputs[-len(state) :]
-    pairs = zip(program.inputs, after)
-    return [is_inexact(new.aval) and new is not old and new not in returned for old, new in pairs]
+    return [
+        _is_state(new.aval) and new.aval.shape == old.aval.shape and new not in (old, *returned)
+        for old, new in zip(program.inputs, after, strict=True)
+    ]
+
+
+def _is_state(a: Array) -> bool:
+    """Rather than a key or its counter, of which two correct programs may use more or fewer."""
+    return not (is_key(a) or a.dtype == np.uint32)
 
 
 def _with_gradients(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 
 import jax
@@ -46,8 +47,10 @@ from jfuzz.objectives._differentiating import (
 )
 
 _RUINED = 0.1  # Of an output's size: the error that no rounding explains.
+_NOTHING = 3e-10  # A result this small may well become 0, as may a subnormal one.
 _HUGE = 1e12  # Its cube is near the end of float32.
 _FINITENESS_TESTS = {"isfinite", "isinf", "isnan", "nan_to_num"}
+_SHIFTING = re.compile("softmax|logsumexp|logadd")
 
 
 def non_finite(*, state: bool = True) -> Objective:
@@ -149,10 +152,10 @@ class HiddenOverflow(Objective):
 
     def judge(self, trial: Trial) -> Verdict:
         pairs = zip(inexact_leaves(trial.output), inexact_leaves(trial.observed["exact"]))
-        floats = [(a.astype(b.dtype), b) for a, b in pairs]
+        floats = [*pairs]
         ruined = any_of(
-            jnp.abs(a - b)
-            > _RUINED * jnp.abs(b).max(initial=0) + float(jnp.finfo(a.dtype).tiny) ** 0.25
+            jnp.abs(a.astype(b.dtype) - b)
+            > _RUINED * jnp.abs(b).max(initial=0) + max(float(jnp.finfo(a.dtype).tiny), _NOTHING)
             for a, b in floats
         )
         return Verdict(trial.observed["overflowed"] & ruined & ~has_non_finite(floats))
@@ -177,16 +180,12 @@ class HiddenOverflow(Objective):
 
 def _tests_finiteness(program: Program) -> bool:
     """JAX's own softmax and logsumexp do too, but only for their shift."""
-    calls = (
-        set(node.origin.library_calls)
-        for node in program.walk()
-        if node.name in ("is_finite", "eq", "ne")
-    )
-    return any(
-        names & _FINITENESS_TESTS
-        and not any("softmax" in n or "logsumexp" in n or "logadd" in n for n in names)
-        for names in calls
-    )
+    for node in program.walk():
+        calls = node.origin.library_calls if node.name in ("is_finite", "eq", "ne") else ()
+        is_test = node.name == "is_finite" or _FINITENESS_TESTS.intersection(calls)
+        if is_test and not any(map(_SHIFTING.search, calls)):
+            return True
+    return False
 
 
 def non_finite_grad(*, wrt: Wrt = None, of: Callable[[PyTree], Array] | None = None) -> Objective:

@@ -12,7 +12,7 @@ from jfuzz._core.types import Array, InputError, PyTree, Site, require_count
 from jfuzz._frontends.host.function import HostFunction, needs_tracing
 from jfuzz._frontends.target import Target
 from jfuzz._jaxpr.analyses import decisions, errors
-from jfuzz._jaxpr.internals import PALLAS
+from jfuzz._jaxpr.primitives.hazards import Hazard
 from jfuzz._jaxpr.program import Node, Program
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, evaluate
@@ -96,7 +96,7 @@ def runtime_error(*, ignore: str | Iterable[str] = ()) -> Objective:
 class RuntimeErrors(Objective):
     factory = "runtime_error"
     weight = 3.0
-    reruns = True
+    reruns = judges_checks = True
     test = None
 
     def __init__(self, ignore: str) -> None:
@@ -125,12 +125,17 @@ class RuntimeErrors(Objective):
 class KernelErrors(RuntimeErrors):
     """What a kernel gets away with on the CPU, and not on its own device."""
 
+    judges_checks = False
+
     def __init__(self) -> None:
         super().__init__(" ".join(kind for kind in errors.KINDS if kind not in ("memory", "order")))
-        self.name = "kernel_error"
+        self.name, self.kinds = "kernel_error", (*self.kinds, errors.KERNEL_INDEX)
+
+    def leads_to(self, hazard: Hazard) -> bool:
+        return hazard.event in _EVENTS["index"]
 
     def concerns(self, program: Program, reach: float) -> bool:
-        return any(node.origin.is_under(PALLAS) for node in program.walk())
+        return any(node.origin.in_kernel for node in program.walk())
 
 
 def too_many_iterations(limit: int) -> Objective:

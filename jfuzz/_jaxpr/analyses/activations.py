@@ -31,7 +31,7 @@ class Network:
     def __init__(self, target: Target, arrays: list[Array], like: PyTree) -> None:
         with annotated():
             self.program, _ = trace(lambda arrays, x: target(arrays, x), arrays, like)
-        self.unbatchable = unbatchable(self.program)
+        self.unbatchable = unbatchable(self.program, len(arrays))
         self._layers: dict[Node, int] = {}
         self._handovers: dict[Node, int] = {}  # Which operand holds the activations.
         self._forks: dict[Node, None] = {}

@@ -22,6 +22,8 @@ from jfuzz._jaxpr.running.precision import draws_randomly
 
 _LARGEST_RESTORED = 1 << 20  # Elements. Larger constants are weights, which no trace rounds.
 
+# Of a last place in half precision. Allowances are many times this, and must leave slips to see.
+_NARROW_SHARE = 1 / 8
 _TYPED_DECIMALS = 8  # A computed table has more.
 _CUT_SHORT = range(
     7, 13
@@ -101,7 +103,7 @@ def restore_vanished(program: Program, fn: Callable[..., PyTree], args: PyTree) 
 
 
 def rounded_constants(program: Program, other: Program) -> dict[Value, float]:
-    """Those that may have been rounded, each with the epsilon of the dtype that did so.
+    """Those that may have been rounded, each with the share by which it is to be moved.
 
     An array that both programs hold, in any order, is the same to both.
     """
@@ -110,7 +112,8 @@ def rounded_constants(program: Program, other: Program) -> dict[Value, float]:
     for value in {value for _, value in _float_constants(program)}:
         held = value.aval.dtype if value.exact is None else value.exact.dtype
         if jnp.finfo(held).bits < 64 and not _is_round(value) and _digest(value) not in shared:
-            found[value] = float(jnp.finfo(held).eps)
+            share = _NARROW_SHARE if jnp.finfo(held).bits < 32 else 1
+            found[value] = share * float(jnp.finfo(held).eps)
         elif (digits := _typed_digits(value)) in _CUT_SHORT:
             found[value] = 10.0 ** (1 - digits)
     return found

@@ -6,13 +6,17 @@ function's own rounding error is held against what the reference would lose in t
 Both allowances are measured on the input itself: the programs run again with their values moved
 by a last place or two, and the results show how far such errors carry. The samples come in
 opposite pairs, so a decision that rounding could tip is tipped by one of them.
+
+Two programs may be equal only because of their inputs: a row sums to 1, or a merged weight is the
+sum of two others. Rounded inputs meet that only to their last place. So a gap in float64 is also
+allowed as much as it changes when both sides get the same inputs, moved by that much.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -60,9 +64,14 @@ _FLOAT64_NOISE = 2.0**-40  # Far above float64's rounding, to cover its library 
 _LEAST_LOGIC = 2.0**-28  # Of a result. A wrong epsilon in one norm of a real model makes more.
 _ORDINARY_ULPS = 32  # Of a result, that any way of computing it may lose.
 _SAMPLES = {False: 16, True: 4}  # For a cheap pair of programs, and for a costly one.
+_INPUT_SAMPLES = {False: 8, True: 4}
+# How far those move an input, in last places. Float32 inputs may be the results of long sums, while
+# in half precision a larger move would hide real slips.
+_INPUT_ULPS, _NARROW_INPUT_ULPS = 16, 1 / 8
 _COSTLY = 1e7  # In the units of `Cost.work`.
 _FILLER = 1e8  # Results of this size are masks, and say nothing of the others' errors.
 _LARGEST_SHARED = 1 << 16  # Elements. Moving a larger value that all lanes share would copy it.
+_FLAT_SOMEWHERE = frozenset("exp exp2 logistic tanh erf erfc cos cosh".split())
 _FUEL = np.int32(1_000_000)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -82,10 +91,19 @@ class Perturbation(NamedTuple):
             return lax.complex(*(self.moved(part, share, least) for part in (a.real, a.imag)))
         if not is_float(a):
             return a
-        a = cast(a, np.float64)
-        bits = lax.bitcast_convert_type(a, np.uint64)
-        unit = _signed_unit((bits ^ (bits >> np.uint64(32))) * self.salt)
+        unit = self._unit(a := cast(a, np.float64))
         return a * (1 + unit * share) + unit * least * lax.sign(a)
+
+    def _unit(self, a: Array) -> Array:
+        bits = lax.bitcast_convert_type(a, np.uint64)
+        return _signed_unit((bits ^ (bits >> np.uint64(32))) * self.salt)
+
+    @jax.jit
+    def flattened(self, result: Array, operand: Array) -> Array:
+        """Where a curve is flat, unequal operands round to one result, which is no true tie."""
+        is_exact = (operand == 0) | jnp.isinf(operand)
+        moved = result * (1 + self._unit(operand) * self.share)
+        return jnp.where(self.for_rounding | is_exact, self.rounded(result), moved)
 
     @jax.jit
     def rounded(self, a: Array) -> Array:
@@ -94,6 +112,12 @@ class Perturbation(NamedTuple):
             return self.moved(a, self.share)
         is_exact = ~self.for_rounding & (lax.reduce_precision(a, 11, 23) == a)
         return jnp.where(is_exact, a, self.moved(a, self.share, self.least))
+
+    def in_float32(self) -> Perturbation:
+        """For values that half precision never touches."""
+        info = np.finfo(np.float32)
+        share, least = jnp.minimum(self.share, info.eps), jnp.minimum(self.least, info.tiny)
+        return self._replace(share=share, least=least)
 
     def off_kinks(self, a: Array) -> Array:
         """Moves each element its own way, zeros too."""
@@ -117,6 +141,7 @@ class Side:
     program: Program
     varying: set[Value]
     rounded_constants: dict[Value, float]
+    fine: Collection[Value] = ()  # Those that keep float32's precision where others have less.
 
     @property
     def unwidened(self) -> list[Node]:
@@ -126,6 +151,7 @@ class Side:
 
     def run(self, args: Sequence[Array], noise: Perturbation) -> Run:
         """In float64."""
+        in_float32 = noise.in_float32()
 
         def visit(step: Step) -> list[Array]:
             node = step.node
@@ -152,7 +178,10 @@ class Side:
             if not may_round(node) or draws_randomly(node):
                 return results
             is_shared = node.outputs[0] not in self.varying and results[0].size > _LARGEST_SHARED
-            return results if is_shared else [*map(noise.rounded, results)]
+            own = in_float32 if node.outputs[0] in self.fine else noise
+            if node.name in _FLAT_SOMEWHERE and is_float(results[0]) and not is_shared:
+                return [own.flattened(results[0], cast(operands[0], np.float64))]
+            return results if is_shared else [*map(own.rounded, results)]
 
         return evaluate(
             self.program, args, _FUEL, visit=visit, lift=lambda a: cast(a, np.float64), exact=True
@@ -182,6 +211,8 @@ class _Sampling(NamedTuple):
     ended: Array
     spreads: list[list[Array]]  # The widest samples so far, for logic and for rounding.
     counts: Array  # Of the samples of either kind.
+    moves: Array  # The count of the samples that move the inputs alone.
+    change: list[Array]  # Of the gap, in the latest sample.
     gaps: Gaps  # By the samples so far.
 
 
@@ -212,8 +243,37 @@ class Sides:
             Side(p, p.depending_on(p.inputs[len(arrays) :]), rounded_constants(p, other))
             for p, other in (programs, programs[::-1])
         )
+        self.precisions = [self.coarsest] * len(self.own.program.outputs)
+        if self.coarsest.bits < 32:
+            self._follow_narrow_values()
         work = sum(cost_of(program, program.inputs).work for program in programs)
-        self.samples = _SAMPLES[work > _COSTLY]
+        self.samples, self.input_samples = (n[work > _COSTLY] for n in (_SAMPLES, _INPUT_SAMPLES))
+
+    def _follow_narrow_values(self) -> None:
+        """Half precision excuses only the outputs that it reaches, and the inputs that reach it.
+
+        What the reference computes in float32 from other inputs, such as an angle from a position,
+        is held to that.
+        """
+        own, reference = self.own.program, self.reference.program
+        narrow = [v for v in own.inputs if _is_narrow(v)]
+        for node in own.nodes:
+            inner = (v for body in node.bodies for step in body.walk() for v in step.outputs)
+            narrow += node.outputs if any(map(_is_narrow, (*node.outputs, *inner))) else ()
+        after, before = own.depending_on(narrow), own.keeping(narrow)
+        self.precisions = [
+            self.coarsest if v in after or _is_narrow(v) else jnp.finfo(np.float32)
+            for v in own.outputs
+        ]
+        read = {*narrow, *(v for node in before.nodes for v in node.inputs)}
+        sources = [
+            b for a, b in zip(own.inputs, reference.inputs) if a in read and is_inexact(a.aval)
+        ]
+        for node in reference.walk():
+            sources += (v for v in node.inputs if v.constant is not None and _is_weights(v))
+            sources += (v for v in node.outputs if _is_narrow(v) or draws_randomly(node))
+        made = (v for node in reference.walk() for v in node.outputs)
+        self.reference.fine = {*reference.inputs, *made} - reference.depending_on(sources)
 
     @property
     def hidden_narrowing(self) -> Node | None:
@@ -240,7 +300,7 @@ class Sides:
         """All is judged inside the loop: after it, XLA may compute `own` again, differently."""
 
         def gaps_of(exact: list[list[Array]], spreads: list[list[Array]], ended: Array) -> Gaps:
-            leaves = zip(own, reference, *exact, *spreads)
+            leaves = zip(own, reference, *exact, *spreads, self.precisions)
             columns = [list(column) for column in zip(*itertools.starmap(self._compare, leaves))]
             is_known = jnp.array([(a == a).any() for a in exact[1] if a.size], bool).all() & ended
             excesses = ([jnp.where(ended, a, 0) for a in columns[n]] for n in (1, 3))
@@ -253,31 +313,69 @@ class Sides:
             )
             return jnp.stack([logic, rounding & ~logic]) & (state.counts < self.samples)
 
+        def doubts_inputs(state: _Sampling) -> Array:
+            """The same for all lanes, which then share the moved params."""
+            is_left = any_above_one(state.gaps.logic_excess) & (state.counts[0] == self.samples)
+            return (state.moves % 2 == 1) | _in_any_lane(is_left) & (
+                state.moves < self.input_samples
+            )
+
         def sample(state: _Sampling) -> _Sampling:
-            is_first, wanted = state.number == 0, doubts(state)
-            runs = self._run(args, self._noise(state.number, wanted[1]))
+            is_first, moves_inputs = state.number == 0, doubts_inputs(state)
+            wanted = doubts(state) & ~moves_inputs
+            noise = self._noise(jnp.where(moves_inputs, 0, state.number), wanted[1])
+            given = self._moved_inputs(args, jnp.where(moves_inputs, state.moves + 1, 0))
+            runs = self._run(given, noise)
             outputs = [[*map(_comparable, run.outputs)] for run in runs]
             exact = choose(is_first, outputs, state.exact)
             moved = [[*map(distance, *pair)] for pair in zip(outputs, exact)]
-            wider = [[*map(jnp.add, *moved)], moved[1]]
+            change = [(a - b) - (c - d) for a, b, c, d in zip(*outputs, *exact)]
+            of_logic = choose(
+                moves_inputs, [*map(_smooth, change, state.change)], [*map(jnp.add, *moved)]
+            )
+            counts = wanted[0] | moves_inputs & (state.moves % 2 == 1), wanted[1]
             spreads = [
-                choose(wanted[n], [*map(jnp.maximum, wider[n], state.spreads[n])], state.spreads[n])
-                for n in range(2)
+                choose(count, [*map(jnp.maximum, new, old)], old)
+                for count, new, old in zip(counts, (of_logic, moved[1]), state.spreads)
             ]
             ended = jnp.where(is_first, (runs[0].fuel > 0) & (runs[1].fuel > 0), state.ended)
-            gaps = gaps_of(exact, spreads, ended)
-            return _Sampling(state.number + 1, exact, ended, spreads, state.counts + wanted, gaps)
+            return _Sampling(
+                state.number + ~moves_inputs,
+                exact,
+                ended,
+                spreads,
+                state.counts + wanted,
+                state.moves + moves_inputs,
+                change,
+                gaps_of(exact, spreads, ended),
+            )
 
         def goes_on(state: _Sampling) -> Array:
-            return (state.number == 0) | _in_any_lane(doubts(state).any())
+            return (state.number == 0) | _in_any_lane(doubts(state).any()) | doubts_inputs(state)
 
         outputs = [[jnp.zeros_like(_comparable(a)) for a in side] for side in (own, reference)]
         zeros = [jnp.zeros(a.shape, np.float64) for a in outputs[0]]
-        none = Gaps(zeros, zeros, zeros, zeros, np.False_)
+        none, zero = Gaps(zeros, zeros, zeros, zeros, np.False_), np.int32(0)
+        change = [*map(jnp.subtract, *outputs)]
         start = _Sampling(
-            np.int32(0), outputs, np.False_, [zeros, zeros], np.zeros(2, np.int32), none
+            zero, outputs, np.False_, [zeros, zeros], np.zeros(2, np.int32), zero, change, none
         )
         return lax.while_loop(goes_on, sample, start).gaps
+
+    def _moved_inputs(self, args: list[Array], number: Array) -> list[Array]:
+        """Large params stay, as moving would copy them; unless the sides read different ones."""
+        is_second, params = (number > 0) & (number % 2 == 0), range(self.n_arrays)
+        noise = self._noise(number - is_second, np.False_)
+        scale = jnp.where(is_second, -1, noise.scale)  # Another salt would be only nearly opposite.
+        own, other = (_inputs_read(side.program) for side in (self.own, self.reference))
+        one_sided = own ^ other if other.intersection(params) else set()
+        moved = [*args]
+        for n, a in enumerate(args):
+            if is_inexact(a) and (n not in params or a.size <= _LARGEST_SHARED or n in one_sided):
+                info = jnp.finfo(a.dtype)
+                ulps = _INPUT_ULPS if info.bits > 16 else _NARROW_INPUT_ULPS
+                moved[n] = noise.moved(a, scale * ulps * float(info.eps))
+        return moved
 
     def _noise(self, number: Array, for_rounding: Array) -> Perturbation:
         """Sample 0 has none."""
@@ -292,7 +390,9 @@ class Sides:
 
     def _run(self, args: list[Array], noise: Perturbation) -> tuple[Run, Run]:
         args = [cast(a, np.float64) for a in args]
-        args[self.n_arrays :] = map(noise.rounded, args[self.n_arrays :])
+        for n in range(self.n_arrays, len(args)):
+            is_fine = self.reference.program.inputs[n] in self.reference.fine
+            args[n] = (noise.in_float32() if is_fine else noise).rounded(args[n])
         if self.has_kinks:
             args = [*map(noise.off_kinks, args)]
         return self.own.run(args, noise), self.reference.run(args, noise)
@@ -305,6 +405,7 @@ class Sides:
         truth: Array,
         logic_spread: Array,
         rounding_spread: Array,
+        precision: jnp.finfo,
     ) -> tuple[Array, Array, Array, Array]:
         """One output's entries in `Gaps`."""
         logic = jnp.where(truth == truth, distance(own_exact, truth), 0)
@@ -325,13 +426,14 @@ class Sides:
         spread = logic_spread + _usual(logic_spread, size)
         usual_noise = _FLOAT64_NOISE * jnp.minimum(_usual(size, size), 1)
         logic_allowed = least * size + _SAFETY * (spread + usual_noise)
-        last_place = float(self.coarsest.eps) * size + float(info.tiny) * float(info.eps) ** (
+        last_place = float(precision.eps) * size + float(info.tiny) * float(info.eps) ** (
             info.nexp < 8
         )
         # An FFT spreads the rounding of its largest result over all others, zeros too.
         eps = min(float(self.coarsest.eps), float(np.finfo(np.float32).eps))
         shared = eps * jnp.where(size < _FILLER, size, 0).max(initial=0)
-        allowed = _ORDINARY_ULPS * last_place + _SAFETY * (lost + _usual(lost, size) + shared)
+        usual = _usual(jnp.maximum(lost, float(precision.eps) * size), size)
+        allowed = _ORDINARY_ULPS * last_place + _SAFETY * (lost + usual + shared)
         is_at_limit = jnp.abs(size - float(info.max)) <= allowed  # Rounding may tip it to infinity.
         allowed = jnp.where(is_at_limit, np.inf, allowed)
         return logic, _excess(logic, logic_allowed), rounding, _excess(rounding, allowed)
@@ -340,6 +442,32 @@ class Sides:
 def _float_dtypes(program: Program) -> set[np.dtype]:
     values = [*program.inputs, *(v for node in program.walk() for v in node.outputs)]
     return {jnp.finfo(value.aval.dtype).dtype for value in values if is_inexact(value.aval)}
+
+
+def _inputs_read(program: Program) -> set[int]:
+    read = {*program.outputs, *(value for node in program.nodes for value in node.inputs)}
+    return {n for n, value in enumerate(program.inputs) if value in read}
+
+
+def _smooth(change: Array, opposite: Array) -> Array:
+    """What two opposite moves both change. A slip at a tie or an edge doesn't change so."""
+    least = jnp.minimum(jnp.abs(change), jnp.abs(opposite))
+    return jnp.where(((change * opposite.conj()).real < 0) & (least < np.inf), least, 0)
+
+
+def largest_size(a: Array) -> Array:
+    """Of its finite floats, masks aside."""
+    sizes = jnp.abs(a).astype(np.float32) if is_inexact(a) else jnp.zeros(())
+    return jnp.where(sizes < _FILLER, sizes, 0).max(initial=0).astype(np.float32)
+
+
+def _is_narrow(value: Value) -> bool:
+    return is_float(value.aval) and jnp.finfo(value.aval.dtype).bits < 32
+
+
+def _is_weights(constant: Value) -> bool:
+    """Rather than a number, or a table of frequencies."""
+    return is_inexact(constant.aval) and sum(size > 1 for size in constant.aval.shape) > 1
 
 
 def _comparable(a: Array) -> Array:

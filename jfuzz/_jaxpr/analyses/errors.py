@@ -24,12 +24,14 @@ from jfuzz._jaxpr.primitives.facts import COMBINING_SCATTERS, WRAPPING
 from jfuzz._jaxpr.primitives.hazards import BY_PRIMITIVE, Op, index_room
 from jfuzz._jaxpr.program import Node, Program, Value
 from jfuzz._jaxpr.reading.flaws import UNWRITTEN
+from jfuzz._jaxpr.running import raising
 from jfuzz._jaxpr.running.evaluator import MOST_ITERATIONS, Step, evaluate
 from jfuzz._jaxpr.running.precision import draws_randomly, may_round
 
 SILENT = "index", "overflow", "division", "memory", "order"  # They count if they reach an output.
 ALWAYS = "check", "key"  # They count wherever they run.
 KINDS = (*SILENT, *ALWAYS)
+KERNEL_INDEX = "kernel_index"  # Asks for those of the kind "index" that are in a kernel.
 
 
 _PUSHES = np.array([0, 1, -1], np.int32)
@@ -53,10 +55,13 @@ def risks_of(program: Program, kinds: Sequence[str]) -> list[Risk]:
         Risk(node, kind) for node in program.walk() for kind in _kinds_of(node, hashed, halved)
     )
     reused = [Risk(node, "key") for node in (reused_keys(program) if "key" in kinds else ())]
-    return [
-        *(risk for risk in found if risk.kind in kinds and not draws_randomly(risk.node)),
-        *reused,
-    ]
+
+    def is_wanted(node: Node, kind: str) -> bool:
+        if kind == "index" and KERNEL_INDEX in kinds:
+            return node.origin.in_kernel
+        return kind in kinds and not draws_randomly(node)
+
+    return [*(risk for risk in found if is_wanted(*risk)), *reused]
 
 
 def _kinds_of(node: Node, hashed: set[Value], halved: set[Value]) -> Iterator[str]:
@@ -252,13 +257,8 @@ _RULES: dict[str, Callable[..., tuple[Array, Array]]] = {
 
 
 def failed_check(node: Node, args: Sequence[Array]) -> Array:
-    """The operands of a check are the leaves of an error, whose flags come first."""
-    if node.name != "check":  # It uses a key again.
-        return jnp.bool_(True)
-    failed = jnp.bool_(False)
-    for flag in args[: node.params["err_tree"].children()[0].num_leaves]:
-        failed |= jnp.any(flag)
-    return failed
+    """Any other operation than a check is here because it uses a key again."""
+    return raising.failed_check(node, args) if node.name == "check" else jnp.bool_(True)
 
 
 def _spoiling(

@@ -170,14 +170,17 @@ def _differentiable(node: Node) -> bool:
     return _traces(jax.grad(total, allow_int=True), node)
 
 
-def unbatchable(program: Program) -> Node | None:
-    """The first operation that `vmap` refuses, if any."""
+def unbatchable(program: Program, n_arrays: int) -> Node | None:
+    """The first operation that `vmap` refuses, if any. The first `n_arrays` inputs are shared."""
+    varying = program.depending_on(program.inputs[n_arrays:])
     for node in program.walk():
         if node.name in ORDINARY or node.bodies or not node.inputs:
             continue
 
         def batched(args: list[Array], node: Node = node) -> Any:
-            return jax.vmap(node.bind)(*(jnp.stack([a, a]) for a in args))
+            axes = [0 if value in varying else None for value in node.inputs]
+            rows = (a if axis is None else jnp.stack([a, a]) for a, axis in zip(args, axes))
+            return jax.vmap(node.bind, axes, axis_size=2)(*rows)
 
         if node.has_effects or not _traces(batched, node):
             return node

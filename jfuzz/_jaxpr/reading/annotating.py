@@ -43,6 +43,20 @@ def annotated(*, modes: bool = False) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For long work inside `annotated` that calls none of the user's code."""
+    hook = sys.getprofile()
+    is_own = getattr(hook, "__module__", None) == __name__
+    if is_own:
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if is_own:
+            sys.setprofile(hook)
+
+
+@contextlib.contextmanager
 def _watching(watchers: Sequence[Callable[[FrameType], Scope | None]]) -> Iterator[None]:
     """Runs each Python call inside the scopes that the watchers give for its frame.
 

@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, primitives
 from jfuzz._core.types import Array, PyTree, is_inexact
 from jfuzz._jaxpr.internals import CALLS, SPELLED
 from jfuzz._jaxpr.reading import retracing
+from jfuzz._jaxpr.reading.annotating import unwatched
 from jfuzz._jaxpr.reading.flaws import flawed
 from jfuzz._jaxpr.reading.refs import ACCESSES, Cell, Rule, run_on_cells
 from jfuzz._jaxpr.reading.retracing import Stays
@@ -59,7 +60,8 @@ def opened_kernel(call: JaxprEqn, checks_order: bool) -> ClosedJaxpr | None:
         ]
 
     try:
-        return jax.make_jaxpr(run)(*(var.aval for var in call.invars))
+        with unwatched():
+            return jax.make_jaxpr(run)(*(var.aval for var in call.invars))
     except Stays:
         return None
 

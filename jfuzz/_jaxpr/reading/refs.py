@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jfuzz._core.types import Array, InputError, PyTree
+from jfuzz._core.types import Array, InputError, PyTree, is_traced
 from jfuzz._jaxpr import internals
 from jfuzz._jaxpr.internals import opened
 from jfuzz._jaxpr.reading import retracing
@@ -22,6 +22,7 @@ from jfuzz._jaxpr.reading.retracing import Stays
 
 _MAKERS = "new_ref", "empty_ref"
 ACCESSES = "get", "swap", "addupdate"
+_PLAIN = 0, slice(None, None, 1)
 Rule = Callable[[JaxprEqn, list[PyTree]], Sequence[PyTree]]
 
 
@@ -53,18 +54,12 @@ class Cell:
         part = _read(self.array, views, mask is not True)
         if self.written is None:
             return part
-        return flawed(part, ~_read(self.written, views, mask is not True) & mask, "memory")
+        unwritten = lax.bitwise_not(_read(self.written, views, mask is not True))
+        return flawed(part, unwritten if mask is True else unwritten & mask, "memory")
 
     def write(self, views: Sequence[PyTree], new: Array, mask: Array = True) -> None:
-        def changed(array: Array, new: Array) -> Array:
-            old = _read(array, views, mask is not True)
-            new = jnp.broadcast_to(jnp.asarray(new, old.dtype), old.shape)
-            return _write(
-                array, views, new if mask is True else jnp.where(mask, new, old), mask is not True
-            )
-
-        self.array = changed(self.array, new)
-        self.written = None if self.written is None else changed(self.written, True)
+        self.array = _write(self.array, views, new, mask)
+        self.written = None if self.written is None else _write(self.written, views, True, mask)
 
 
 def without_refs(closed: Any) -> Any:
@@ -156,16 +151,32 @@ class _Window(NamedTuple):
                 )
             else:
                 raise Stays
-        starts = [jnp.asarray(start, jnp.int32) for start, _, _ in axes]
+        # A start that is known stays a number, which JAX needs no operations to check.
+        starts = [a.astype(np.int32) if is_traced(a) else np.int32(a) for a, _, _ in axes]
         return cls(starts, [size for _, size, _ in axes], tuple(index for *_, index in axes))
+
+    def covers(self, array: Array) -> bool:
+        at_zero = not is_traced(self.starts) and not any(self.starts)
+        return at_zero and tuple(self.sizes) == array.shape
 
     def with_room(self, array: Array, is_masked: bool) -> Array:
         """Under a mask a window may hang over the end, where a dynamic slice would move it back."""
-        return (
-            jnp.pad(array, [(0, size) for size in self.sizes])
-            if is_masked and self.sizes
-            else array
-        )
+        if is_masked and not self.covers(array):
+            return jnp.pad(array, [(0, size) for size in self.sizes])
+        return array
+
+    def cut(self, array: Array) -> Array:
+        return array if self.covers(array) else lax.dynamic_slice(array, self.starts, self.sizes)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `within` takes every element, and only drops axes."""
+        return all(isinstance(index, int | slice) and index in _PLAIN for index in self.within)
+
+    def picked(self, part: Array) -> Array:
+        if not self.is_plain:
+            return part[self.within]
+        return lax.squeeze(part, [axis for axis, index in enumerate(self.within) if index == 0])
 
 
 def _read(array: Array, views: Sequence[PyTree], is_masked: bool) -> Array:
@@ -174,21 +185,22 @@ def _read(array: Array, views: Sequence[PyTree], is_masked: bool) -> Array:
             array = array.reshape(view.shape)
             continue
         window = _Window.of(array, view)
-        array = lax.dynamic_slice(window.with_room(array, is_masked), window.starts, window.sizes)[
-            window.within
-        ]
+        array = window.picked(window.cut(window.with_room(array, is_masked)))
     return array
 
 
-def _write(array: Array, views: Sequence[PyTree], new: Array, is_masked: bool) -> Array:
+def _write(array: Array, views: Sequence[PyTree], new: Array, mask: Array) -> Array:
     if not views:
-        return new
+        new = jnp.broadcast_to(jnp.asarray(new, array.dtype), array.shape)
+        return new if mask is True else jnp.where(mask, new, array)
     if internals.is_reshape(views[0]):
-        return _write(array.reshape(views[0].shape), views[1:], new, is_masked).reshape(array.shape)
+        return _write(array.reshape(views[0].shape), views[1:], new, mask).reshape(array.shape)
     window = _Window.of(array, views[0])
-    roomy = window.with_room(array, is_masked)
-    part = lax.dynamic_slice(roomy, window.starts, window.sizes)
-    new = _write(part[window.within], views[1:], new, is_masked)
-    is_whole = new.size == part.size and not any(map(np.ndim, window.within))
-    part = new.reshape(part.shape) if is_whole else part.at[window.within].set(new)
-    return lax.dynamic_update_slice(roomy, part, window.starts)[tuple(map(slice, array.shape))]
+    roomy = window.with_room(array, mask is not True)
+    part = window.cut(roomy)
+    new = _write(window.picked(part), views[1:], new, mask)
+    part = lax.reshape(new, part.shape) if window.is_plain else part.at[window.within].set(new)
+    if window.covers(roomy):
+        return part
+    roomy = lax.dynamic_update_slice(roomy, part, window.starts)
+    return roomy if mask is True else lax.slice(roomy, [0] * array.ndim, array.shape)

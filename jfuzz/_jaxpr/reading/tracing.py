@@ -93,10 +93,11 @@ class _Flattener:
             # Derivatives inherit the traceback of the operation that they differentiate.
             traceback = eqn.source_info.traceback  # Kept, so that its id stays its own.
             primal, _ = self.shared.primals.setdefault(id(traceback), (name, traceback))
-            origin = Origin(eqn.source_info, parent, primal)
-            if primal in _PROMOTIONS and name != primal and not origin.transposed:
+            is_promoted = primal in _PROMOTIONS and name != primal
+            if is_promoted and not Origin(eqn.source_info, parent, primal).transposed:
                 self.shared.primals[id(traceback)] = name, traceback
-                origin = Origin(eqn.source_info, parent, name)
+                primal = name
+            origin = Origin(eqn.source_info, parent, primal, is_kernel=name == "pallas_call")
             if call := self.call(eqn, inputs):
                 values.update(zip(eqn.outvars, self.inline(*call, origin)))
             elif name == "cond" and (branch := _branch_that_raises(eqn)) is not None:
@@ -106,9 +107,13 @@ class _Flattener:
         return [read(var) for var in jaxpr.outvars]
 
     def keeps(self, eqn: JaxprEqn, origin: Origin) -> bool:
+        if eqn.primitive.name == "check":
+            raises = self.options.checks and self.options.raises and not eqn.params["debug"]
+            self.shared.may_raise |= raises
+            return raises if self.options.raises else self.options.checks
         kind = callbacks.kind_of(eqn)
         if kind is None:
-            return eqn.primitive.name != "check" or self.options.checks
+            return True
         if kind != "runs":
             self.shared.left_out.append(Callback(origin, kind))
             return False

@@ -23,7 +23,16 @@ from jfuzz._jaxpr.running.evaluator import UNLIMITED, Run, Step, evaluate, loops
 
 def raisers_of(program: Program) -> list[Node]:
     """Of a program that was traced with `raises`."""
-    return [node for node in program.walk() if node.name in CALLBACKS or node.primitive is RAISE_IF]
+    names = {*CALLBACKS, RAISE_IF.name, "check"}
+    return [node for node in program.walk() if node.name in names]
+
+
+def failed_check(node: Node, args: Sequence[Array]) -> Array:
+    """The operands of a check are the leaves of an error, whose flags come first."""
+    failed = jnp.bool_(False)
+    for flag in args[: node.params["err_tree"].children()[0].num_leaves]:
+        failed |= jnp.any(flag)
+    return failed
 
 
 class Silence(NamedTuple):
@@ -43,6 +52,8 @@ def catching(program: Program, args: Sequence[Array], fuel: Array = UNLIMITED) -
         if node.primitive is RAISE_IF:
             results = step.run()
             raised = step.args[0].astype(bool) if node.params["branch"] else step.args[0] < 1
+        elif node.name == "check":
+            results, raised = [], failed_check(node, step.args)
         elif always_raises(node.name, node.params):
             results, raised = (
                 [jnp.zeros(v.aval.shape, v.aval.dtype) for v in node.outputs],
