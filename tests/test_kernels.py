@@ -277,3 +277,24 @@ def test_a_comparison_reports_an_index_that_only_the_cpu_clamps():
     result = jfuzz.compare(gathered, lambda table, pages: pages[table], seeds, **options)
     (finding,) = result.findings
     assert finding.objective == "kernel_error" and len(X) in finding.input[0]
+
+
+def lower_triangle(x, slip=None):
+    def kernel(x_ref, out_ref):
+        row = pl.program_id(1 if slip == "axis" else 0)  # axis
+        rows, columns = (jax.lax.broadcasted_iota(np.int32, (4, 4), axis) for axis in (0, 1))
+        rows += row if slip == "offset" else 4 * row  # offset
+        columns += 4 * pl.program_id(1)
+        out_ref[...] = jnp.where(columns <= rows, jnp.exp(x_ref[...]), 0)
+
+    block = pl.BlockSpec((4, 4), lambda i, j: (i, j))
+    return pl.pallas_call(kernel, like(x), grid=(3, 3), in_specs=[block], out_specs=block)(x)
+
+
+@pytest.mark.parametrize("slip", ["offset", slow("axis")])
+def test_a_slip_in_a_blocks_position_is_named_at_its_line(slip):
+    domain = domains.arrays((12, 12), domains.box(-1, 1))
+    fn = functools.partial(lower_triangle, slip=slip)
+    (finding,) = jfuzz.compare(fn, lambda x: jnp.tril(jnp.exp(x)), domain=domain).findings
+    assert finding.site.source.endswith(f"# {slip}")
+    assert "the result is then the reference's" in finding.site.evidence

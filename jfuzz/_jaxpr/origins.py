@@ -125,6 +125,11 @@ class Origin:
         return self.is_kernel or bool(self.parent and self.parent.in_kernel)
 
     @property
+    def has_own_line(self) -> bool:
+        """Or else only that of the call around it."""
+        return not self.parent or self.user_frames != self.parent.user_frames
+
+    @property
     def states_mode(self) -> bool:
         """Whether `annotating` marked the innermost call from outside JAX, and no outer one."""
         line = next((line for file, line in self.frames if not is_in("jax", file)), None)
@@ -141,7 +146,7 @@ class Origin:
     def as_source(self) -> contextlib.AbstractContextManager[None]:
         """A context in which new operations seem to come from this one's line and scope."""
         origin = self
-        while origin.parent and origin.user_frames == origin.parent.user_frames:
+        while origin.parent and not origin.has_own_line:
             origin = origin.parent
         stack = source_info_util.current_name_stack()
         for name in filter(None, self.scope.split("/")):

@@ -225,8 +225,9 @@ class Walk:
                     departs |= any_of(each(np.logical_and, left, telling))
         reached = {n: mask for n, mask in enumerate(masks) if mask is not None and any_of(mask)}
         before = [_Flow(None, filled(True, v.aval.shape) if rejoins else None) for v in node.inputs]
-        if node.name in _TAKING_PARTS or not (rejoins or computes(node)):
+        if node.name in _TAKING_PARTS or not rejoins:
             before = _parts_that_rejoin(tape, node, after)
+        rejoins |= is_reached and all(flow.wrong_ones_rejoin for flow in after)
         for number, mask in reached.items():
             for n, operand in _operand_masks(tape, node, number, mask).items():
                 before[n] = before[n].joined(_Flow(operand))
@@ -312,6 +313,13 @@ class _Flow(NamedTuple):
     @property
     def all_rejoin(self) -> bool:
         return self.rejoining is not None and bool(core(self.rejoining).all())
+
+    @property
+    def wrong_ones_rejoin(self) -> bool:
+        """A kernel may keep copies of a value that nothing reads, and which so never rejoin."""
+        if self.wrong is None or self.rejoining is None:
+            return self.wrong is None
+        return not any_of(each(np.greater, self.wrong, self.rejoining))
 
     def joined(self, other: _Flow) -> _Flow:
         return _Flow(*map(_either, self, other))

@@ -15,6 +15,7 @@ import contextlib
 import dataclasses
 import dis
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -57,6 +58,7 @@ _SPARE = 0.6  # Of a finding's time, what is left for shrinking.
 _MOST_CHANGED = 300  # Changes of single operations. Each costs compile time.
 
 _SAME_LITERAL = 2.0**-8  # A constant may have been rounded to bfloat16.
+_COMMON = 10  # Whole numbers below this are axes and indices all over a function.
 _MOST_PLACES = 256  # Of one operation's decisions, that are tried singly.
 _FUEL = 100_000
 _LONGER, _LEAST_FUEL = 8, 64  # A change may keep a loop from ending, so it gets only so much more.
@@ -188,11 +190,21 @@ def _with_constant(change: Change) -> Array:
     return change.rerun([*change.args[:place], new, *change.args[place + 1 :]])
 
 
-def _other_constants(candidate: Candidate) -> Iterator[float]:
-    place, number = constant_of(candidate.nodes[0]) or (0, 0.0)
-    if is_integer(candidate.nodes[0].inputs[place].aval):
-        yield from (number + 1, number - 1)
-        return
+def _has_constant(is_kind: Callable[[Array], bool], node: Node, varying: set[Value]) -> bool:
+    found = constant_of(node)
+    return found is not None and is_kind(node.inputs[found[0]].aval)
+
+
+def _other_integers(candidate: Candidate) -> Iterable[float]:
+    node = candidate.nodes[0]
+    place, number = constant_of(node) or (0, 0.0)
+    if node.name == "select_n" and place == 0:  # As for the axis of a kernel's `program_id`.
+        return (case for case in range(len(node.inputs) - 1) if case != number)
+    return number + 1, number - 1
+
+
+def _other_floats(candidate: Candidate) -> Iterator[float]:
+    _, number = constant_of(candidate.nodes[0]) or (0, 0.0)
     if math.isfinite(number):
         yield candidate.solve(number)
     yield from (neutral for neutral in _NEUTRAL if neutral != number)
@@ -212,6 +224,17 @@ def _constant_in_words(node: Node, amount: float) -> str:
     return f"with {0 if is_zero else amount:.6g} in place of {number:.6g}"
 
 
+def _offsets(node: Node, varying: set[Value]) -> bool:
+    """Whether it adds one integer that is computed, such as a block's number, to many."""
+    is_sum = node.name == "add" and is_integer(node.outputs[0].aval) and not constant_of(node)
+    return is_sum and min(v.aval.size for v in node.inputs) == 1 < node.outputs[0].aval.size
+
+
+def _offset_in_blocks(change: Change) -> Array:
+    offset, places = sorted(change.args, key=np.size)
+    return places + offset * change.amount.astype(offset.dtype)
+
+
 _TIE = Experiment(
     _decides,
     _ties_reversed,
@@ -225,9 +248,9 @@ _LATER_TIES = _TIE._replace(
 )
 _TEST = "Check this test, and what is computed when it goes this way."
 _CONSTANT = Experiment(
-    lambda node, varying: constant_of(node) is not None,
+    functools.partial(_has_constant, is_float),
     _with_constant,
-    _other_constants,
+    _other_floats,
     _constant_in_words,
     "Check this constant.",
 )
@@ -263,6 +286,17 @@ EXPERIMENTS = (
         lambda candidate: [0],
         lambda node, amount: "if this compares the other way round",
         _TEST,
+    ),
+    # These two take fewer runs than solving for a float does.
+    _CONSTANT._replace(
+        applies=functools.partial(_has_constant, is_integer), amounts=_other_integers
+    ),
+    Experiment(
+        _offsets,
+        _offset_in_blocks,
+        lambda candidate: sorted({*candidate.nodes[0].outputs[0].aval.shape} - {1}),
+        lambda node, amount: f"if this offset is multiplied by {amount:g}",
+        "Check whether this offset counts blocks or elements.",
     ),
     _CONSTANT,
     _LATER_TIES,
@@ -377,7 +411,8 @@ def expression_of(node: Node) -> Hashable:
     """Equal for the operations that one piece of source makes in the same way."""
     origin = node.origin
     inside = origin.frames[: len(origin.library_calls)]
-    return node.name, origin.span, inside, origin.transposed, constant_of(node)
+    is_derived = origin.transposed and not origin.in_kernel  # A kernel runs as it is written.
+    return node.name, origin.span, inside, is_derived, constant_of(node)
 
 
 def _can_change(node: Node) -> bool:
@@ -385,6 +420,8 @@ def _can_change(node: Node) -> bool:
         return False
     result = node.outputs[0].aval
     if not result.size or is_key(result) or draws_randomly(node):
+        return False
+    if node.origin.in_kernel and not node.origin.has_own_line:  # It only goes through the grid.
         return False
     return is_inexact(result) or not any(
         map(internals.BOOKKEEPING.search, node.origin.library_calls)
@@ -544,7 +581,7 @@ def cured_site(
         where = f"line {line}" if file == lines[0][0] else f"{file}:{line}"
         evidence += f" A change on {where} cures it too."
     site = node.origin.site(node.name)
-    if experiment is _CONSTANT and (written := _where_written(node, site)):
+    if experiment.changed is _with_constant and (written := _where_written(node, site)):
         evidence += f" It is used on line {site.line}."
         site = site.replaced(line=written.line, source=written.source)
     return node, dataclasses.replace(
@@ -557,10 +594,12 @@ def _where_written(node: Node, site: Site) -> Frame | None:
     span, number = node.origin.span, (constant_of(node) or (0, 0.0))[1]
     if not span or span.code.co_filename != site.file or number in (0, 1, -1):
         return None
+    is_common = number in range(_COMMON)  # It may stand there by chance, unless it gets a name.
     lines = {
         step.positions.lineno
-        for step in dis.get_instructions(span.code)
+        for step, after in itertools.pairwise(dis.get_instructions(span.code))
         if step.opname.startswith("LOAD_") and step.positions and step.positions.lineno
+        if after.opname.startswith("STORE_") or not is_common
         for literal in (step.argval if isinstance(step.argval, tuple) else [step.argval])
         if isinstance(literal, int | float) and math.isclose(literal, number, rel_tol=_SAME_LITERAL)
     }

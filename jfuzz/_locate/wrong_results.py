@@ -247,7 +247,8 @@ class Comparison:
             first = next((v for v in walk.visits if v.node is node and v.departs), first)
             if node.origin.called in _COLLECTIVES:
                 site = site.replaced(remedy=_WHICH_COLLECTIVE)
-            if _is_branch(node) and not case.passing:  # One branch can make up for another.
+            if node.name in with_role(Role.COMPARES) and not case.passing:
+                # One test can make up for another.
                 earlier = walk.visits[: walk.visits.index(first)]
                 site = site.replaced(evidence=site.evidence + _steering(earlier, site))
         elif needs_cure:
@@ -388,9 +389,10 @@ def _resizing(visit: Visit) -> str:
         node.name == "slice"
         and sum(node.inputs[0] in other.inputs for other in tape.program.nodes) == 1
     ):
-        sizes = zip(node.outputs[0].aval.shape, node.inputs[0].aval.shape)
+        operand = node.inputs[0]
+        sizes = zip(node.outputs[0].aval.shape, operand.aval.shape)
         for axis, (kept, whole) in enumerate(sizes):
-            if whole / 2 < kept < whole and is_inexact(node.inputs[0].aval):
+            if whole / 2 < kept < whole and is_inexact(operand.aval) and operand in tape.varying:
                 return f"this reads {kept} of {whole} along axis {axis}, and nothing reads the rest"
     return ""
 

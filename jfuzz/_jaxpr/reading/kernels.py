@@ -212,7 +212,10 @@ class _Kernel:
             return run_on_cells(body, [Cell.blank(var.aval) for var in body.invars], rules, args)
 
         rules: dict[str, Rule] = {
-            "program_id": lambda eqn, args: [place[self.own_axes[eqn.params["axis"]]]],
+            # As an operation on its own line, so that an experiment can try another axis.
+            "program_id": lambda eqn, args: [
+                lax.select_n(np.int32(eqn.params["axis"]), *(place[n] for n in self.own_axes))
+            ],
             "num_programs": lambda eqn, args: [
                 jnp.int32(self.grid[self.own_axes[eqn.params["axis"]]])
             ],
