@@ -440,3 +440,15 @@ def test_replay_compares_the_backward_pass_if_the_search_did():
     objective = objectives.differs_from(jnp.sin)
     assert jfuzz.replay(doubled, result, objective=objective).status == "failed"
     assert jfuzz.replay(jnp.sin, result, objective=objective).status == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:search_restarted")
+def test_a_comparison_that_ended_at_a_seed_can_go_on(tmp_path):
+    wrong = lambda x: jnp.where(x > 0, 2 * x, x)
+    options = {"seeds": np.float32([[1], [-1]]), "domain": domains.box(-2, 2)}
+    first = jfuzz.compare(wrong, lambda x: x, save_to=tmp_path, **options)
+    assert first.executions == 0 and first.failed_at_start.tolist() == [True, False]
+    more = {"resume": tmp_path, "max_findings": 5, "max_executions": 256}
+    again = jfuzz.compare(wrong, lambda x: x, **more, **options)
+    assert again.failed_seeds[1] and again.executions == 256

@@ -298,3 +298,22 @@ def test_a_slip_in_a_blocks_position_is_named_at_its_line(slip):
     (finding,) = jfuzz.compare(fn, lambda x: jnp.tril(jnp.exp(x)), domain=domain).findings
     assert finding.site.source.endswith(f"# {slip}")
     assert "the result is then the reference's" in finding.site.evidence
+
+
+@pytest.mark.slow
+def test_the_programs_of_a_gpu_kernel_may_run_in_any_order():
+    def kernel(x_ref, out_ref):
+        @pl.when(pl.program_id(0) == 0)
+        def _():
+            out_ref[...] = jnp.zeros_like(out_ref)
+
+        out_ref[...] += x_ref[...].sum(0)
+
+    def total(x):
+        rows, options = pl.BlockSpec((2, 6), lambda i: (i, 0)), triton.CompilerParams()
+        return pl.pallas_call(kernel, like(x[0]), grid=5, in_specs=[rows], compiler_params=options)(
+            x
+        )
+
+    (finding,) = jfuzz.compare(total, lambda x: x.sum(0), X[None], max_executions=64).findings
+    assert finding.objective == "kernel_error"

@@ -79,6 +79,11 @@ def is_reshape(view: object) -> bool:
     return type(view).__name__ == "ReshapeTransform"
 
 
+def is_for_gpu(compiler_params: object) -> bool:
+    """Of a Pallas kernel."""
+    return bool(re.search("triton|mosaic_gpu", type(compiler_params).__module__))
+
+
 def manual_axes(shard_map: JaxprEqn) -> Collection[Hashable]:
     params = shard_map.params
     return params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]

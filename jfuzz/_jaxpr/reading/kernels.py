@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, primitives
 
 from jfuzz._core.types import Array, PyTree, is_inexact
-from jfuzz._jaxpr.internals import CALLS, SPELLED
+from jfuzz._jaxpr.internals import CALLS, SPELLED, is_for_gpu
 from jfuzz._jaxpr.reading import retracing
 from jfuzz._jaxpr.reading.annotating import unwatched
 from jfuzz._jaxpr.reading.flaws import flawed
@@ -144,6 +144,8 @@ class _Kernel:
         self.parallel_axes = [
             n for n, kind in zip(self.own_axes, semantics) if "parallel" in str(kind).lower()
         ]
+        if is_for_gpu(self.params["compiler_params"]):  # There, all programs run at once.
+            self.parallel_axes = self.own_axes
         is_for_tpu = semantics or mapping.scratch_avals or mapping.num_index_operands
         self.checks_revisits = bool(checks_order and is_for_tpu)
 
