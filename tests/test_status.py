@@ -271,3 +271,16 @@ def test_an_overflow_that_is_handled_or_changes_nothing_is_no_finding():
 def test_an_operation_that_vmap_takes_only_with_all_operands_is_searched():
     experts = lambda x: jnp.sqrt(lax.ragged_dot(x, jnp.ones((2, 2, 2)), jnp.int32([1, 2])))
     assert searched(experts, np.ones((1, 3, 2), np.float32), (-1, 1)).status == "failed"
+
+
+@pytest.mark.slow
+def test_an_overflow_that_ruins_only_what_a_step_writes_is_found():
+    def step(cache, x):
+        square = jnp.sum(x * x)
+        cache[...] = x * lax.rsqrt(square + 1)
+        return x
+
+    cache = nnx.Cache(jnp.zeros(2, np.float16))
+    (finding,) = searched(step, np.float16([[1, 2]]), (-1000, 1000), params=cache).findings
+    assert finding.objective == "hidden_overflow" and "x * x" in finding.site.source
+    assert "what the step writes" in str(finding)

@@ -140,28 +140,34 @@ class HiddenOverflow(Objective):
         return reach > _HUGE
 
     def observe(self, target: Target, arrays: list[Array], x: PyTree, y: PyTree) -> PyTree:
-        program, _ = trace(lambda *args: target(*args), arrays, x, opens=True)
+        program, _ = trace(lambda *args: target.effects(*args), arrays, x, opens=True)
         # Loss scaling expects an overflow, and a kernel that stays closed has no float64.
         if _tests_finiteness(program) or program.uses("pallas_call"):
-            return {"overflowed": np.False_, "exact": y}
-        overflowed = has_overflow(program, jax.tree.leaves((arrays, x)))
+            return {"overflowed": np.False_, "exact": y, "states": ([], [])}
+        wide = target.with_fn(Copy(target.fn, np.dtype(np.float64)))
+        exact, state = wide.with_state(arrays, x) if target.may_write else (wide(arrays, x), [])
         return {
-            "overflowed": overflowed,
-            "exact": target.with_fn(Copy(target.fn, np.dtype(np.float64)))(arrays, x),
+            "overflowed": has_overflow(program, jax.tree.leaves((arrays, x))),
+            "exact": exact,
+            "states": (target.with_state(arrays, x)[1] if state else [], state),
         }
 
     def judge(self, trial: Trial) -> Verdict:
-        pairs = zip(inexact_leaves(trial.output), inexact_leaves(trial.observed["exact"]))
-        floats = [*pairs]
-        ruined = any_of(
-            jnp.abs(a.astype(b.dtype) - b)
-            > _RUINED * jnp.abs(b).max(initial=0) + max(float(jnp.finfo(a.dtype).tiny), _NOTHING)
-            for a, b in floats
-        )
-        return Verdict(trial.observed["overflowed"] & ruined & ~has_non_finite(floats))
+        pairs = (trial.output, trial.observed["exact"]), trial.observed["states"]
+        ruined = any_of(_is_ruined(*pair) for pair in pairs)
+        return Verdict(trial.observed["overflowed"] & ruined & ~has_non_finite(pairs[0]))
 
     def locate(self, case: Case) -> Site | None:
-        return Widening(case, case.program(opens=True)).overflow_site()
+        if _is_ruined(case.output, case.observed["exact"]):
+            return Widening(case, case.program(opens=True)).overflow_site()
+        written = case.with_writes.outputs[len(jax.tree.leaves(case.output)) :]
+        return Widening(case, case.with_writes.keeping(written)).overflow_site()
+
+    def facts(self, trial: Trial, case: Case) -> dict[str, PyTree]:
+        is_written = _is_ruined(*trial.observed["states"])
+        return (
+            {"remarks": ("what the step writes into its params is ruined",)} if is_written else {}
+        )
 
     def is_located_once(self, trial: Trial) -> bool:
         return True
@@ -176,6 +182,17 @@ class HiddenOverflow(Objective):
     @classmethod
     def test_for(cls, finding: Shown, options: Options) -> tuple[str | None, dict[str, PyTree]]:
         return None, {}
+
+
+def _is_ruined(got: PyTree, exact: PyTree) -> Array:
+    def allowed(a: Array, truth: Array) -> Array:
+        least = max(float(jnp.finfo(a.dtype).tiny), _NOTHING)
+        return _RUINED * jnp.abs(truth).max(initial=0) + least
+
+    pairs = zip(inexact_leaves(got), inexact_leaves(exact))
+    return any_of(
+        jnp.isfinite(a) & (jnp.abs(a.astype(b.dtype) - b) > allowed(a, b)) for a, b in pairs
+    )
 
 
 def _tests_finiteness(program: Program) -> bool:
