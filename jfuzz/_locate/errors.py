@@ -118,6 +118,8 @@ def error_behind_wrong_result(case: Case) -> Site | None:
             node, kind = risk = watch.silent[number]
             event = "indexes out of bounds" if kind == "index" else "wraps around"
             evidence = f"{node.name} {event} {case.only_here}."
+            if not case.passing:  # Nothing then shows that the steps before it are sound.
+                evidence += " Or the fault is in what leads up to this line."
             return dataclasses.replace(watch.site(case, [risk]), evidence=evidence)
     return None
 
