@@ -452,3 +452,12 @@ def test_a_comparison_that_ended_at_a_seed_can_go_on(tmp_path):
     more = {"resume": tmp_path, "max_findings": 5, "max_executions": 256}
     again = jfuzz.compare(wrong, lambda x: x, **more, **options)
     assert again.failed_seeds[1] and again.executions == 256
+
+
+@pytest.mark.slow
+def test_pixels_that_are_averaged_in_half_precision_pass():
+    def brightness(dtype):
+        return lambda image: (image.astype(dtype) / 255 - 0.5).mean().astype("bfloat16")
+
+    domain = within((16,), 0, 255, "uint8")
+    assert status_of(brightness("bfloat16"), brightness("float32"), domain=domain) == "passed"

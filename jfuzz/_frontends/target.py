@@ -183,10 +183,11 @@ class Target:
         given = {id(a) for a in before.values()}
         others = zip(before.items(), self.are_weights(arrays, x) if self.may_write else ())
         for (path, old), is_weight in others:
-            new = after[path] if path in after else old
-            if not is_weight and is_float(old) and jax.typeof(new) == jax.typeof(old):
+            if is_weight or path not in after or id(new := after[path]) in given:
+                continue
+            if is_float(old) and jax.typeof(new) == jax.typeof(old):
                 # A running minimum starts at infinity, and the step didn't write what it left so.
-                after[path] = new if id(new) in given else jnp.where(new == old, 0, new)
+                after[path] = jnp.where(new == old, 0, new)
         return y, [a for a in after.values() if id(a) not in given]
 
     def effects(self, arrays: list[Array], x: PyTree) -> PyTree:

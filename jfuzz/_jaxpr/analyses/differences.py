@@ -135,9 +135,7 @@ class Sides:
             for v in own.outputs
         ]
         read = {*narrow, *(v for node in before.nodes for v in node.inputs)}
-        sources = [
-            b for a, b in zip(own.inputs, reference.inputs) if a in read and is_inexact(a.aval)
-        ]
+        sources = [b for a, b in zip(own.inputs, reference.inputs) if a in read and _is_data(a)]
         for node in reference.walk():
             sources += (v for v in node.inputs if v.constant is not None and _is_weights(v))
             sources += (v for v in node.outputs if _is_narrow(v) or draws_randomly(node))
@@ -185,9 +183,8 @@ class Sides:
         def doubts_inputs(state: _Sampling) -> Array:
             """The same for all lanes, which then share the moved params."""
             is_left = any_above_one(state.gaps.logic_excess) & (state.counts[0] == self.samples)
-            return (state.moves % 2 == 1) | _in_any_lane(is_left) & (
-                state.moves < self.input_samples
-            )
+            has_more = _in_any_lane(is_left) & (state.moves < self.input_samples)
+            return has_more | (state.moves % 2 == 1)  # A pair is always finished.
 
         def sample(state: _Sampling) -> _Sampling:
             is_first, moves_inputs = state.number == 0, doubts_inputs(state)
@@ -204,7 +201,7 @@ class Sides:
             of_logic = choose(
                 moves_inputs, [*map(_smooth, change, state.change)], [*map(jnp.add, *moved)]
             )
-            counts = wanted[0] | moves_inputs & (state.moves % 2 == 1), wanted[1]
+            counts = wanted[0] | (moves_inputs & (state.moves % 2 == 1)), wanted[1]
             spreads = [
                 choose(count, [*map(jnp.maximum, new, old)], old)
                 for count, new, old in zip(counts, (of_logic, moved[1]), state.spreads)
@@ -316,13 +313,18 @@ def _smooth(change: Array, opposite: Array) -> Array:
 
 
 def largest_size(a: Array) -> Array:
-    """Of its finite floats, masks aside."""
-    sizes = jnp.abs(a).astype(np.float32) if is_inexact(a) else jnp.zeros(())
+    """Of its finite numbers, masks aside."""
+    sizes = jnp.zeros(()) if is_key(a) else jnp.abs(a).astype(np.float32)
     return jnp.where(sizes < _FILLER, sizes, 0).max(initial=0).astype(np.float32)
 
 
 def _is_narrow(value: Value) -> bool:
     return is_float(value.aval) and jnp.finfo(value.aval.dtype).bits < 32
+
+
+def _is_data(value: Value) -> bool:
+    """Floats, pixels or quantized values, rather than positions or steps."""
+    return is_inexact(value.aval) or value.aval.dtype.itemsize == 1
 
 
 def _is_weights(constant: Value) -> bool:
