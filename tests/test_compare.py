@@ -461,3 +461,11 @@ def test_pixels_that_are_averaged_in_half_precision_pass():
 
     domain = within((16,), 0, 255, "uint8")
     assert status_of(brightness("bfloat16"), brightness("float32"), domain=domain) == "passed"
+
+
+@pytest.mark.slow
+def test_weights_that_are_looked_up_and_added_in_half_precision_pass():
+    table = jnp.float32(np.random.default_rng(0).normal(size=32))
+    bag = lambda dtype: lambda ids: table.astype(dtype)[ids].sum().astype("bfloat16")
+    domain = within((16,), 0, 31, "int32")
+    assert status_of(bag("bfloat16"), bag("float32"), domain=domain) == "passed"

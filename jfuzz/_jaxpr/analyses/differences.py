@@ -31,6 +31,7 @@ from jfuzz._core.types import (
     is_float,
     is_inexact,
     is_key,
+    is_traced,
     namespace,
     shapes_of,
 )
@@ -328,8 +329,12 @@ def _is_data(value: Value) -> bool:
 
 
 def _is_weights(constant: Value) -> bool:
-    """Rather than a number, or a table of frequencies."""
-    return is_inexact(constant.aval) and sum(size > 1 for size in constant.aval.shape) > 1
+    """Rather than a number, or a row that only rises or falls, as frequencies and schedules do."""
+    axes = sum(size > 1 for size in constant.aval.shape)
+    if not (is_float(constant.aval) and axes == 1) or is_traced(constant.constant):
+        return is_inexact(constant.aval) and axes > 0
+    steps = np.diff(np.asarray(constant.constant, np.float64).ravel())
+    return bool((steps > 0).any() and (steps < 0).any())
 
 
 def _comparable(a: Array) -> Array:
