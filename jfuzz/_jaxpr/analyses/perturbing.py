@@ -149,7 +149,13 @@ class Side:
                 return [
                     noise.moved(a, jnp.maximum(noise.scale * eps, noise.share)) for a in results
                 ]
-            if not may_round(node) or draws_randomly(node):
+            # No other step moves a table of weights, so its rows move as they are looked up.
+            looks_up = (
+                node.name == "gather"
+                and node.inputs[0] not in self.varying
+                and is_float(results[0])
+            )
+            if not (may_round(node) or looks_up) or draws_randomly(node):
                 return results
             is_shared = node.outputs[0] not in self.varying and results[0].size > LARGEST_SHARED
             own = in_float32 if node.outputs[0] in self.fine else noise
