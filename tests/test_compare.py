@@ -469,3 +469,16 @@ def test_weights_that_are_looked_up_and_added_in_half_precision_pass():
     bag = lambda dtype: lambda ids: table.astype(dtype)[ids].sum().astype("bfloat16")
     domain = within((16,), 0, 31, "int32")
     assert status_of(bag("bfloat16"), bag("float32"), domain=domain) == "passed"
+
+
+@pytest.mark.filterwarnings("ignore:gradient_unchecked")
+@pytest.mark.parametrize(
+    ("gradient", "status"), [(None, "inconclusive"), (True, "inconclusive"), (False, "passed")]
+)
+def test_a_rule_for_weights_that_pytorch_cannot_check_does_not_pass(gradient, status):
+    pytest.importorskip("torch")
+    scaled = jax.custom_vjp(lambda w, x: w * x)
+    scaled.defvjp(lambda w, x: (w * x, (w, x)), lambda kept, g: (7 * g * kept[1], g * kept[0]))
+    options = {"params": jnp.full(2, 2.0), "gradient": gradient, "max_executions": 64}
+    result = compared(scaled, references.from_torch(lambda x: 2 * x), (2,), **options)
+    assert result.status == status

@@ -284,3 +284,22 @@ def test_an_overflow_that_ruins_only_what_a_step_writes_is_found():
     (finding,) = searched(step, np.float16([[1, 2]]), (-1000, 1000), params=cache).findings
     assert finding.objective == "hidden_overflow" and "x * x" in finding.site.source
     assert "what the step writes" in str(finding)
+
+
+def accumulate(total, x):
+    total[...] += x.sum()
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda *a, **k: jfuzz.run(*a, objective=objectives.output_changes(), **k),
+        lambda *a, **k: jfuzz.verify(*a, objective=objectives.output_changes(), **k),
+        lambda fn, seeds, **k: jfuzz.compare(fn, lambda total, x: None, seeds, **k),
+        lambda fn, seeds, **k: jfuzz.compare(fn, lambda total, x: None, seeds, atol=0.1, **k),
+        jfuzz.output_range,
+    ],
+)
+def test_a_check_of_the_output_refuses_a_step_that_has_none(check):
+    with pytest.raises(jfuzz.InputError, match="returns no arrays"):
+        check(accumulate, ONES, params=nnx.Cache(jnp.zeros(())), domain=UNIT)

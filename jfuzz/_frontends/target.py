@@ -51,6 +51,11 @@ def _split(params: PyTree) -> tuple[Hashable, PyTree]:
     return sys.modules["flax.nnx"].split([params]) if has_objects(params) else (None, params)
 
 
+def require_arrays(output: PyTree, name: str = "The function") -> None:
+    if not jax.tree.leaves(output):
+        raise InputError(f"{name} returns no arrays. Return the values to be checked.")
+
+
 def arrays_of(params: PyTree) -> list[Array]:
     """The leaves of `params` that are arguments of compiled code."""
     return [leaf for leaf in jax.tree.leaves(_split(params)[1]) if is_array(leaf)]
@@ -279,8 +284,8 @@ class Target:
                 f"{self.name} raised {type(error).__name__} on one example, {shapes}: "
                 f"{first_line(error)}\n{self._likely_fix(error, arrays, seeds)}"
             ) from error
-        if not (jax.tree.leaves(y) or self.may_write):
-            raise InputError(f"{self.name} returns no arrays. Return the values to be checked.")
+        if not self.may_write:
+            require_arrays(y, self.name)
         return y
 
     def _likely_fix(self, error: Exception, arrays: list[Any], seeds: PyTree) -> str:

@@ -23,7 +23,7 @@ from jfuzz._core.types import (
 )
 from jfuzz._core.values import at_most, leaf_names, widened
 from jfuzz._frontends.rollouts import Rollout
-from jfuzz._frontends.target import Target
+from jfuzz._frontends.target import Target, require_arrays
 from jfuzz._jaxpr.analyses.differences import Gaps, Sides, distance, largest_size
 from jfuzz._jaxpr.origins import KERNEL_MEMORY
 from jfuzz._jaxpr.reading.flaws import UNWRITTEN_OUTPUT
@@ -116,9 +116,9 @@ class Differs(Objective):
             self.proved_in = "reals"
 
     def _with_gradient(self, target: Target, arrays: list[Array], x: PyTree) -> bool:
-        if self.gradient is not None:
-            return self.gradient
-        return target.cached(_has_backward_rule, arrays, x)
+        if self.gradient is False:
+            return False
+        return target.cached(_has_backward_rule, arrays, x) or bool(self.gradient)
 
     def _functions(
         self, target: Target, arrays: list[Array], x: PyTree
@@ -161,6 +161,7 @@ class Differs(Objective):
         expected = reference(arrays, x)
         require_same_shapes(y, expected[0])
         got = y, (None if expected[1] is None else own(arrays, x)[1])
+        require_arrays(got, target.name)
         if self.tolerance:
             return expected[0] if expected[1] is None else _Compared(got, expected, None)
         sides = target.cached(self._sides, arrays, x)
@@ -229,9 +230,12 @@ class Differs(Objective):
                 "so that isn't compared. To compare it, return it from both."
             )
         lacks_params = target.structure and getattr(self.reference, "takes_no_params", False)
-        if lacks_params and (self.gradient or any(target.made_by(_has_backward_rule))):
+        has_rule = self.gradient is not False and any(target.made_by(_has_backward_rule))
+        if lacks_params and (self.gradient or has_rule):
+            # JAX derives the weights' gradients, unless a rule does, which may be wrong.
+            name = "gradient_unchecked" if has_rule else "params_uncompared"
             warnings.append(
-                "params_uncompared: the reference has weights of its own, so only the gradients "
+                f"{name}: the reference has weights of its own, so only the gradients "
                 "of the example are compared. To compare a weight's, put it in the example."
             )
         narrowing = [node for both in sides if (node := both.hidden_narrowing)]

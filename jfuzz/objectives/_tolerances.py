@@ -18,6 +18,7 @@ from jfuzz._core.types import (
     is_key,
     namespace,
 )
+from jfuzz._frontends.target import require_arrays
 from jfuzz.objectives._base import (
     WITH_SEED,
     Objective,
@@ -56,6 +57,7 @@ class OutputChanges(Objective):
     test = WITH_SEED + CLOSE
 
     def of_seed(self, output: PyTree) -> PyTree:
+        require_arrays(output)
         return output
 
     def judge(self, trial: Trial) -> Verdict:

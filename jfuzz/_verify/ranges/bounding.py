@@ -21,7 +21,7 @@ from jfuzz._core.noise import Noise, key_words
 from jfuzz._core.settings import own_settings
 from jfuzz._core.types import Array, InputError, PyTree, is_complex, is_key, is_traced
 from jfuzz._findings.confirm import Confirmer
-from jfuzz._frontends.target import Target, arrays_of
+from jfuzz._frontends.target import Target, arrays_of, require_arrays
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._verify.ranges.attained import Attained
 from jfuzz._verify.ranges.closing import Closer, Questions
@@ -106,6 +106,7 @@ class _Survey:
 
     def __init__(self, subject: Subject) -> None:
         self.subject, target, arrays = subject, subject.target, subject.arrays
+        require_arrays(subject.outputs, target.name)
         _require_ordered(target.name, subject.outputs)
         self.program, _ = trace(target, arrays, subject.example, raises=True)
         self.groups = np.arange(subject.count)
