@@ -46,6 +46,7 @@ STOPPED = "If that is meant, check the parts around it by themselves, or pick ot
 TIE = "At the tie, JAX follows a branch that lacks the slope. Use one smooth formula, or a rule."
 NOTICE_NAN = "Where it decides, test for NaN with jnp.isnan, and treat that as a failure."
 STRENGTHEN_MASK = "Mask with jnp.where and the dtype's least value, jnp.finfo(scores.dtype).min."
+OR_EARLIER = "Or the fault is in what leads up to this line."
 SLOW_LOOP = "Check the stopping test and the start for this input, and give the loop a limit."
 
 _SATURATES = "It saturates: compute the loss from the logits, with log_sigmoid or log_softmax."

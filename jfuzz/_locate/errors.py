@@ -119,7 +119,7 @@ def error_behind_wrong_result(case: Case) -> Site | None:
             event = "indexes out of bounds" if kind == "index" else "wraps around"
             evidence = f"{node.name} {event} {case.only_here}."
             if not case.passing:  # Nothing then shows that the steps before it are sound.
-                evidence += " Or the fault is in what leads up to this line."
+                evidence += f" {advice.OR_EARLIER}"
             return dataclasses.replace(watch.site(case, [risk]), evidence=evidence)
     return None
 

@@ -30,6 +30,7 @@ from jfuzz._jaxpr.reading.flaws import UNWRITTEN_OUTPUT
 from jfuzz._jaxpr.reading.tracing import trace
 from jfuzz._jaxpr.running.copies import Copy
 from jfuzz._jaxpr.running.tangents import follow
+from jfuzz._locate import advice
 from jfuzz._locate.case import Case, array_names, step_site
 from jfuzz._locate.non_finite import is_bad_anywhere, one_sided_site
 from jfuzz._locate.patterns import first_wrong_element, pattern_of
@@ -65,7 +66,6 @@ _ATOL, _RTOL = 1e-5, 1e-3
 _KEPT_SHARE = 0.5  # Of the gap. Shrinking it to the tolerance would make a bug look like rounding.
 _PLAIN_SHARE = 0.05  # Of the largest output: a gap that nobody takes for rounding.
 _TAIL_ULPS = 8  # Of float32 and float64. In half precision one last place is plain to see.
-_OR_EARLIER = "The bad value begins here. Or the fault is in what leads up to this line."
 _MISCOMPILED = "one operation at a time it agrees, so the fault is in how JAX compiles it"
 
 
@@ -321,7 +321,7 @@ class Differs(Objective):
                     evidence = f"Or the fault is on line {cured.line}. {cured.evidence}"
                     return site.replaced(evidence=evidence)
                 if is_logic and not (cured or site.evidence):
-                    return site.replaced(evidence=_OR_EARLIER)
+                    return site.replaced(evidence=f"The bad value begins here. {advice.OR_EARLIER}")
                 return cured or site
         is_copy = isinstance(self.reference, Copy) or isinstance(case.target.fn, Copy)
         if not is_copy and (site := silent_fault_site(case)):
